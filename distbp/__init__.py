@@ -1,0 +1,32 @@
+"""Distributed message passing for sparse linear systems, Gaussian fields and discrete graphical models."""
+
+import logging
+from importlib import import_module
+from typing import Any
+
+from distbp.errors import ClusterError, InputError, Interrupted, NotConvergedError
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that a program pays only for the imports of the solvers it calls.
+_HOMES = {
+    "Cluster": "runtime.cluster",
+    "Delays": "runtime.delays",
+}
+_MODULES = ("covers", "gallery", "plots")
+
+__all__ = ["ClusterError", "InputError", "Interrupted", "NotConvergedError", *_HOMES]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES])

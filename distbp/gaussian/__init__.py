@@ -1,0 +1,1 @@
+"""Sparse positive definite systems and Gaussian random fields."""

@@ -1,0 +1,1 @@
+"""The block protocol, the coordinator, and the engines that run block programs."""
