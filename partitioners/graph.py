@@ -1,0 +1,67 @@
+"""Turn what users call a graph into CSR arrays."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+_SYMMETRY_SAMPLES = 64
+
+
+class PartitionError(ValueError):
+    """A graph, weight, assignment or option is wrong. The message names the cause."""
+
+
+def adjacency(graph: Any) -> Any:
+    """Return a square CSR matrix that may share the caller's arrays, and may be asymmetric."""
+    import scipy.sparse as sp
+
+    # A networkx graph cannot exist unless its module is loaded, and loading it is slow.
+    nx = sys.modules.get("networkx")
+    try:
+        if nx is not None and isinstance(graph, nx.Graph):
+            graph = nx.to_scipy_sparse_array(graph, dtype=float) if len(graph) else np.zeros((0, 0))
+        matrix = sp.csr_array(graph if sp.issparse(graph) else np.asarray(graph))
+    except (TypeError, ValueError) as error:
+        raise PartitionError(f"the graph must be a numeric matrix or a networkx graph: {error}") from None
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise PartitionError(f"an adjacency matrix must be square, not of shape {matrix.shape}")
+    return matrix
+
+
+def undirected(matrix: Any, weighted: bool) -> Any:
+    """Return a symmetric copy with no diagonal and no stored zero: max(|a_ij|, |a_ji|), or 1."""
+    import scipy.sparse as sp
+
+    copy = matrix.copy()
+    copy.sum_duplicates()
+    weights = strengths(copy) if weighted else (copy.data != 0).astype(np.float64)
+    weights[copy.indices == row_of_entries(copy)] = 0.0
+    directed = sp.csr_array((weights, copy.indices, copy.indptr), shape=copy.shape)
+    return directed.maximum(directed.T.tocsr())
+
+
+def strengths(matrix: Any) -> np.ndarray:
+    """Return the magnitudes of the stored entries, which must be finite."""
+    weights = np.abs(matrix.data).astype(np.float64, copy=False)
+    if not np.isfinite(weights.max(initial=0.0)):
+        entry = np.flatnonzero(~np.isfinite(weights))[0]
+        row, column = row_of_entries(matrix)[entry], matrix.indices[entry]
+        raise PartitionError(f"the weight of edge ({row}, {column}) is {matrix.data[entry]}, not finite")
+    return weights
+
+
+def row_of_entries(matrix: Any) -> np.ndarray:
+    """Return the row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr))
+
+
+def looks_symmetric(matrix: Any) -> bool:
+    """Tell from a sample of entries whether edges are stored in both directions.
+
+    A few one-way edges only cost coarsening a little quality, which is not worth a transposition.
+    """
+    indptr, indices = matrix.indptr, matrix.indices
+    entries = np.random.default_rng(0).integers(0, matrix.nnz, _SYMMETRY_SAMPLES if matrix.nnz else 0)
+    rows = np.searchsorted(indptr, entries.astype(indptr.dtype), side="right") - 1
+    return all(i in indices[indptr[j] : indptr[j + 1]] for i, j in zip(rows, indices[entries], strict=True))

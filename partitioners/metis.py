@@ -1,0 +1,85 @@
+"""METIS, guarded against the inputs that crash it and the empty blocks that it returns."""
+
+import heapq
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from partitioners.graph import undirected
+
+# Below this METIS takes less time than loading the coarsening kernels.
+_COARSEN_ABOVE = 50_000
+# METIS sums integer weights; this total leaves room in 32 bits.
+_TOTAL_WEIGHT = 2**28
+_RECURSIVE_UP_TO = 8
+
+
+def metis(matrix: Any, blocks: int, node_weights: np.ndarray | None, weighted: bool, seed: int) -> np.ndarray:
+    """Return METIS's blocks, found on a coarsened copy if the graph is large."""
+    cut = partial(plain_metis, blocks=blocks, seed=seed)
+    if matrix.shape[0] <= _COARSEN_ABOVE:
+        assignment = cut(undirected(matrix, weighted), node_weights)
+    else:
+        from partitioners.coarsening import cut_coarsened
+
+        assignment = cut_coarsened(matrix, blocks, node_weights, weighted, cut, _imbalance(blocks))
+    return _without_empty_blocks(assignment, blocks)
+
+
+def plain_metis(graph: Any, node_weights: np.ndarray | None, *, blocks: int, seed: int) -> np.ndarray:
+    """Run METIS on a symmetric CSR matrix with positive entries and no diagonal."""
+    import pymetis
+
+    index = pymetis.zero_copy_dtype()
+    if node_weights is not None:
+        # A node heavier than a block's share leaves METIS with empty halves, about which it prints.
+        node_weights = np.minimum(node_weights, _fair_share(node_weights, blocks))
+    _, assignment = pymetis.part_graph(
+        blocks,
+        pymetis.CSRAdjacency(graph.indptr.astype(index), graph.indices.astype(index)),
+        vweights=_integers(node_weights, index),
+        eweights=_integers(graph.data, index),
+        recursive=blocks <= _RECURSIVE_UP_TO,
+        options=pymetis.Options(seed=seed % 2**31, ufactor=int(1000 * _imbalance(blocks))),
+    )
+    return np.asarray(assignment).astype(np.int32)
+
+
+def _imbalance(blocks: int) -> float:
+    return 0.01 if blocks <= _RECURSIVE_UP_TO else 0.025
+
+
+def _fair_share(weights: np.ndarray, blocks: int) -> float:
+    """Return a block's share of the weight that is left once each heavier node has a block to itself."""
+    total = weights.sum()
+    if weights.max() * blocks <= total:
+        return total / blocks
+    heaviest = np.sort(weights)[::-1][:blocks]
+    shares = (total - np.cumsum(heaviest) + heaviest) / (blocks - np.arange(len(heaviest)))
+    return float(shares.min())
+
+
+def _integers(weights: np.ndarray | None, index: Any) -> np.ndarray | None:
+    if weights is None or not weights.size or weights.min() == weights.max():
+        return None
+    relative = weights / np.float64(weights.max())
+    return np.maximum(1, np.rint(relative * (_TOTAL_WEIGHT / relative.sum()))).astype(index)
+
+
+def _without_empty_blocks(assignment: np.ndarray, blocks: int) -> np.ndarray:
+    """Give each empty block half of the block that is then the largest."""
+    used = np.zeros(blocks, bool)
+    used[assignment] = True
+    if used.all():
+        return assignment
+    groups = np.split(np.argsort(assignment, kind="stable"), np.cumsum(np.bincount(assignment))[:-1])
+    largest = [(-len(nodes), block, nodes) for block, nodes in enumerate(groups) if len(nodes)]
+    heapq.heapify(largest)
+    for empty in np.flatnonzero(~used):
+        _, block, nodes = heapq.heappop(largest)
+        kept, moved = np.array_split(nodes, 2)
+        assignment[moved] = empty
+        heapq.heappush(largest, (-len(kept), block, kept))
+        heapq.heappush(largest, (-len(moved), empty, moved))
+    return assignment
