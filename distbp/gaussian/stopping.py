@@ -1,0 +1,55 @@
+"""The one stopping rule of the linear solvers, on the true residual r = b - Ax."""
+
+import math
+from dataclasses import dataclass
+
+from distbp.gaussian.matrix import EPSILON, Vector
+
+# A backward-stable answer leaves a residual of a few roundings of |A||x| + |b|.
+_FLOOR = 4 * EPSILON
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Both ``|r| <= rtol |b|`` and ``|r / D| <= rtol |b / D|``, or else ``|r| <= atol``; D is A's diagonal.
+
+    The methods take `sums`, the total over all blocks of what `BlockMatrix.squares` or `BlockMatrix.residual`
+    returns.
+    """
+
+    rtol: float
+    atol: float
+    b_norm: float
+    scaled_b_norm: float
+
+    @classmethod
+    def of(cls, b_sums: Vector, rtol: float, atol: float = 0.0) -> "StopRule":
+        """Build the rule from the sums of squares of the right-hand side, which must not be zero."""
+        return cls(rtol, atol, math.sqrt(b_sums[0]), math.sqrt(b_sums[1]))
+
+    def residual(self, sums: Vector) -> float:
+        """Return ``|r| / |b|``, the figure that results and histories show."""
+        return math.sqrt(sums[0]) / self.b_norm
+
+    def error(self, sums: Vector) -> float:
+        """Return the larger of the two relative residuals; NaN if either is."""
+        scaled = math.sqrt(sums[1]) / self.scaled_b_norm
+        return scaled if math.isnan(scaled) else max(self.residual(sums), scaled)
+
+    def target(self, sums: Vector) -> float:
+        """Return the `error` at which the rule will be met, if both residuals go on falling together."""
+        norm = math.sqrt(sums[0])
+        return max(self.rtol, self.error(sums) * self.atol / norm) if 0 < norm < math.inf else self.rtol
+
+    def met(self, sums: Vector) -> bool:
+        """Say whether the residual is small enough. NaN never is."""
+        return self.error(sums) <= self.rtol or math.sqrt(sums[0]) <= self.atol
+
+    def at_floor(self, sums: Vector) -> bool:
+        """Say whether each test that fails does so only by the rounding of the residual itself."""
+        plain, scaled, plain_terms, scaled_terms = map(math.sqrt, sums[:4])
+        return (
+            math.isfinite(plain_terms + scaled_terms)
+            and plain <= max(self.rtol * self.b_norm, _FLOOR * plain_terms)
+            and scaled <= max(self.rtol * self.scaled_b_norm, _FLOOR * scaled_terms)
+        )

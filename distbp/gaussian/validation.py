@@ -1,0 +1,295 @@
+"""Check and normalise the caller's matrix and vectors, once, at the edge.
+
+A clean CSR matrix costs one pass and no copy. Anything else takes the slower route through SciPy, which
+repairs what is harmless and names what is not.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from distbp.errors import InputError
+from distbp.gaussian.matrix import EPSILON, Indices, Matrix, Rows, Vector, read_only
+from partitioners.jit import kernel
+
+MAX_ENTRIES = 2**31 - 1
+
+# Assembly in another order moves an entry by a few hundred roundings of its row's scale, seldom more.
+_ASYMMETRY_FLOAT64 = 1e-11
+_ASYMMETRY_ROUNDINGS = 64
+# A Laplacian's diagonal is a rounded sum of its row.
+_ROW_SUM_ROUNDING = 4 * EPSILON
+
+_CLEAN, _IRREGULAR = -1, -2
+
+
+class IndefiniteError(InputError):
+    """The matrix has a negative eigenvalue. `evidence` says how that was found."""
+
+    def __init__(self, evidence: str, kind: str = "indefinite") -> None:
+        super().__init__(f"the matrix is {kind}, not positive definite: {evidence}")
+        self.evidence, self.kind = evidence, kind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndefiniteError, (self.evidence, self.kind)
+
+
+class AsymmetricError(InputError):
+    """The matrix differs from its transpose by more than rounding."""
+
+
+def check_matrix(A: Any) -> Matrix:
+    """Return `A` as a checked `Matrix`, or raise an `InputError` that names the cause and the entry."""
+    if isinstance(A, Matrix):
+        return A
+    csr = _as_csr(A)
+    matrix = _inspect(Rows.of(csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz]))
+    if matrix is not None:
+        return matrix
+    given = _canonical(csr)
+    symmetric = _symmetric_part(given, csr.dtype)
+    _check_diagonal(symmetric)
+    matrix = _inspect(Rows.of(symmetric.indptr, symmetric.indices, symmetric.data))
+    assert matrix is not None
+    if symmetric is given:
+        return matrix
+    return replace(matrix, given=Rows.of(given.indptr, given.indices, given.data))
+
+
+def check_vectors(values: Any, size: int, name: str) -> Vector:
+    """Return a finite float64 array of shape (size,) or (size, k); it may be the caller's own memory."""
+    array = _as_array(values.toarray() if sp.issparse(values) else values, name)
+    _check_real(array, name)
+    if array.ndim not in (1, 2) or array.shape[0] != size:
+        found = f"length {len(array)}" if array.ndim == 1 else f"shape {array.shape}"
+        raise InputError(f"{name} has {found}, but the matrix has {size} rows")
+    array = array.astype(np.float64, copy=False)
+    finite = np.isfinite(array)
+    if not finite.all():
+        place = tuple(np.argwhere(~finite)[0])
+        raise InputError(f"{name} is not finite: {name}[{', '.join(map(str, place))}] = {array[place]}")
+    return array
+
+
+def _as_array(values: Any, name: str) -> NDArray[Any]:
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked entries; fill them in first")
+    try:
+        array = np.asarray(values)
+        return array.astype(np.float64) if array.dtype == object and array.ndim else array
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array of real numbers: {error}") from None
+
+
+def _check_real(array: Any, name: str) -> None:
+    if array.dtype.kind == "c":
+        entries = sp.coo_array(array.imag)
+        found = np.flatnonzero(entries.data)
+        if not found.size:
+            raise InputError(f"{name} has a complex type, with no imaginary part; pass its .real")
+        place = ", ".join(str(axis[found[0]]) for axis in entries.coords)
+        raise InputError(
+            f"{name} is complex: entry [{place}] has the imaginary part {entries.data[found[0]]:g}; "
+            "only real systems are supported"
+        )
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+
+
+def _as_csr(A: Any) -> Any:
+    array = A if sp.issparse(A) else _as_array(A, "the matrix")
+    if array.ndim == 0:
+        advice = "; distbp.read_matrix reads files" if isinstance(A, str) or hasattr(A, "__fspath__") else ""
+        raise InputError(f"the matrix must be SciPy sparse or a 2-D array, not {type(A).__name__}{advice}")
+    if array.ndim != 2 or array.shape[0] != array.shape[1]:
+        raise InputError(f"the matrix is not square: its shape is {' x '.join(map(str, array.shape))}")
+    if array.shape[0] == 0:
+        raise InputError("the matrix is empty: its shape is 0 x 0")
+    _check_real(array, "the matrix")
+    if not sp.issparse(array):
+        return sp.csr_array(array.astype(np.float32) if array.dtype == np.float16 else array)
+    if max(array.shape[0], array.nnz) > MAX_ENTRIES:
+        raise InputError(f"the matrix has more than {MAX_ENTRIES:,} rows or entries; use a sharded problem")
+    if array.format == "coo" and array.dtype.kind != "f":
+        # Duplicates are summed in the matrix's own type, and small integers would wrap.
+        array = sp.coo_array((array.data.astype(np.float64), array.coords), shape=array.shape)
+    return array.tocsr()
+
+
+def _inspect(rows: Rows) -> Matrix | None:
+    """Return the checked matrix, or None if it needs repair or has a fault that is yet to be named."""
+    size = len(rows.indptr) - 1
+    diagonal, anchored = np.zeros(size), np.zeros(size, np.bool_)
+    status, ratios = _scan(*rows, diagonal, np.empty(size, np.uint32), anchored)
+    if status == _IRREGULAR:
+        return None
+    if status != _CLEAN:
+        raise _dominated_diagonal(rows, diagonal, status)
+    floating = None if anchored.all() else _floating_components(rows, anchored)
+    return Matrix(rows, read_only(diagonal, np.float64), ratios / size, floating)
+
+
+@kernel(fastmath=False)
+def _scan(
+    indptr: Indices, indices: Indices, data: Vector, diagonal: Vector, cursor: Indices, anchored: Any
+) -> tuple[int, float]:
+    # Row j's entries above the diagonal meet their mirror images in order, so a cursor a row checks symmetry.
+    # A node is anchored if its row does not sum to zero, or if an earlier neighbour is.
+    size = len(diagonal)
+    status, ratios, unmatched = _CLEAN, 0.0, 0
+    for i in range(size):
+        start, stop = indptr[i], indptr[i + 1]
+        if start > stop or stop > len(data):
+            return _IRREGULAR, 0.0
+        previous, total, absolute, largest, held = -1, 0.0, 0.0, 0.0, False
+        for k in range(start, stop):
+            j, value = indices[k], data[k]
+            if j <= previous or j >= size or value == 0.0:
+                return _IRREGULAR, 0.0
+            previous = j
+            total += value
+            absolute += abs(value)
+            if j < i:
+                mirror = cursor[j]
+                if mirror >= indptr[j + 1] or indices[mirror] != i or data[mirror] != value:
+                    return _IRREGULAR, 0.0
+                cursor[j] = mirror + 1
+                unmatched -= 1
+                held |= anchored[j]
+                largest = max(largest, value / diagonal[j] * value)
+            elif j == i:
+                diagonal[i] = value
+                cursor[i] = k + 1
+                unmatched += np.int64(stop) - np.int64(k) - 1
+        if start == stop:
+            cursor[i] = stop
+            continue
+        if not diagonal[i] > 0.0:
+            return _IRREGULAR, 0.0
+        if not absolute < np.inf:
+            for k in range(start, stop):
+                if not abs(data[k]) < np.inf:
+                    return _IRREGULAR, 0.0
+        if largest > diagonal[i] * (1 + 1e-6) and status == _CLEAN:
+            status = i
+        anchored[i] = held or not abs(total) < _ROW_SUM_ROUNDING * absolute
+        ratios += min(1.0, abs(total) / diagonal[i])
+    return (_IRREGULAR if unmatched else status), ratios
+
+
+def _floating_components(rows: Rows, anchored: NDArray[np.bool_]) -> NDArray[np.int32] | None:
+    loose = np.flatnonzero(~anchored)
+    labels = np.full(len(anchored), -1, np.int32)
+    found = _label_floating(rows.indptr, rows.indices, loose, anchored, labels, np.empty_like(loose))
+    return labels if found else None
+
+
+@kernel
+def _label_floating(
+    indptr: Indices, indices: Indices, loose: Any, anchored: Any, labels: Any, queue: Any
+) -> int:
+    # A breadth-first search from each loose node, abandoned when it meets an anchored one.
+    count = 0
+    for root in loose:
+        if anchored[root] or labels[root] >= 0:
+            continue
+        queue[0], labels[root] = root, count
+        head, tail, held = 0, 1, False
+        while head < tail and not held:
+            i = queue[head]
+            head += 1
+            for k in range(indptr[i], indptr[i + 1]):
+                j = indices[k]
+                if anchored[j]:
+                    held = True
+                elif labels[j] < 0:
+                    labels[j], queue[tail] = count, j
+                    tail += 1
+        if held:
+            for position in range(tail):
+                anchored[queue[position]], labels[queue[position]] = True, -1
+        else:
+            count += 1
+    return count
+
+
+def _canonical(csr: Any) -> sp.csr_array:
+    """Return a float64 copy with sorted columns, duplicates summed and zeros dropped."""
+    try:
+        parts = csr.data.astype(np.float64), csr.indices.copy(), csr.indptr.copy()
+        copy = sp.csr_array(parts, shape=csr.shape)
+        copy.check_format(full_check=True)
+    except ValueError as error:
+        raise InputError(f"the matrix's index arrays are damaged: {error}") from None
+    copy.sum_duplicates()
+    copy.eliminate_zeros()
+    bad = np.flatnonzero(~np.isfinite(copy.data))
+    if bad.size:
+        raise InputError(f"the matrix is not finite: {_entry(copy, *_place(copy, bad[0]))}")
+    return copy
+
+
+def _symmetric_part(given: sp.csr_array, dtype: np.dtype[Any]) -> sp.csr_array:
+    transposed = given.T.tocsr()
+    difference = given - transposed
+    if not difference.nnz:
+        return given
+    tolerance = _ASYMMETRY_FLOAT64
+    if dtype.kind == "f":
+        tolerance = max(tolerance, _ASYMMETRY_ROUNDINGS * float(np.finfo(dtype).eps))
+    root, entries = np.sqrt(np.abs(given.diagonal())), difference.tocoo()
+    with np.errstate(divide="ignore", over="ignore"):
+        relative = np.abs(entries.data) / root[entries.row] / root[entries.col]
+    worst = int(np.argmax(relative))
+    if relative[worst] > tolerance:
+        i, j = entries.row[worst], entries.col[worst]
+        triangular = not sp.triu(given, 1).nnz or not sp.tril(given, -1).nnz
+        advice = "; it holds one triangle only, so add the other" if triangular else ""
+        raise AsymmetricError(
+            f"the matrix is not symmetric: {_entry(given, i, j)} but {_entry(given, j, i)} "
+            f"(counting from 0){advice}"
+        )
+    symmetric = given * 0.5 + transposed * 0.5
+    symmetric.eliminate_zeros()
+    return symmetric
+
+
+def _check_diagonal(csr: sp.csr_array) -> None:
+    diagonal = csr.diagonal()
+    if (diagonal < 0).any():
+        i = int(np.argmax(diagonal < 0))
+        evidence = f"it has the negative diagonal entry {_entry(csr, i, i)} (counting from 0)"
+        if (diagonal > 0).any():
+            raise IndefiniteError(evidence)
+        raise IndefiniteError(
+            f"{evidence} and no positive one; if it is negative definite, solve -A x = -b",
+            kind="negative definite or indefinite",
+        )
+    hollow = np.flatnonzero((diagonal == 0) & (np.diff(csr.indptr) > 0))
+    if hollow.size:
+        i = hollow[0]
+        raise IndefiniteError(
+            f"it has a zero diagonal entry A[{i}, {i}] in a row that holds "
+            f"{_entry(csr, i, csr.indices[csr.indptr[i]])} (counting from 0)"
+        )
+
+
+def _dominated_diagonal(rows: Rows, diagonal: Vector, i: int) -> IndefiniteError:
+    row = slice(rows.indptr[i], rows.indptr[i + 1])
+    j = rows.indices[row][np.argmax(np.abs(rows.data[row]) / np.sqrt(diagonal[rows.indices[row]]))]
+    csr = rows.to_scipy()
+    return IndefiniteError(
+        f"{_entry(csr, i, j)} exceeds the geometric mean of {_entry(csr, i, i)} and {_entry(csr, j, j)} "
+        "in size (counting from 0)"
+    )
+
+
+def _place(csr: sp.csr_array, position: int) -> tuple[int, int]:
+    return int(np.searchsorted(csr.indptr, position, side="right")) - 1, int(csr.indices[position])
+
+
+def _entry(csr: sp.csr_array, i: int, j: int) -> str:
+    return f"A[{i}, {j}] = {csr[i, j]:.15g}"
