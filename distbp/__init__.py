@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Cluster": "runtime.cluster",
     "Delays": "runtime.delays",
+    "Model": "discrete.model",
 }
 _MODULES = ("covers", "gallery", "plots")
 

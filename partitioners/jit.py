@@ -71,15 +71,18 @@ def _scratch_cache() -> tempfile.TemporaryDirectory[str]:
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(*, inline: bool = False, fastmath: bool = True) -> Callable[[F], F]: ...
-def kernel(function: F | None = None, /, *, inline: bool = False, fastmath: bool = True) -> Any:
+def kernel(*, inline: bool = False, fastmath: bool = True, allocates: bool = True) -> Callable[[F], F]: ...
+def kernel(
+    function: F | None = None, /, *, inline: bool = False, fastmath: bool = True, allocates: bool = True
+) -> Any:
     """Compile a function with Numba on first use: cached, without the GIL, dividing as NumPy does.
 
     `inline` copies the function into its callers. `fastmath=False` forbids reordered arithmetic, which
-    compensated sums and products near the range of a float need.
+    compensated sums and products near the range of a float need. `allocates=False` promises that the
+    function makes no array, and spares it the counting of references.
     """
     if function is None:
-        return partial(kernel, inline=inline, fastmath=fastmath)
+        return partial(kernel, inline=inline, fastmath=fastmath, allocates=allocates)
     jit = numba.njit(
         cache=True,
         nogil=True,
@@ -87,6 +90,7 @@ def kernel(function: F | None = None, /, *, inline: bool = False, fastmath: bool
         fastmath=_FASTMATH if fastmath else False,
         forceinline=inline,
         no_cfunc_wrapper=True,
+        _nrt=allocates,
     )
     try:
         dispatcher = jit(function)

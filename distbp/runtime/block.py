@@ -1,0 +1,183 @@
+"""What a block program sees of the runtime.
+
+A block program is a module-level generator ``program(block, payload)``. It calls `Block.send`, and hands
+control back only through ``yield from block.receive(...)`` or the steps built on it, so one process can
+drive any number of blocks. A payload belongs to the message once sent: in process it arrives as the very
+same object, so neither side may write to an array that the other still uses.
+"""
+
+import math
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from distbp.runtime.deadline import Deadline
+
+T = TypeVar("T")
+
+
+class Request(Enum):
+    """Why a program hands control back."""
+
+    WAIT = "resume when a message arrives"
+    SWEPT = "a sweep has ended: let the other blocks have a turn"
+
+
+Step: TypeAlias = Generator[Request, None, T]
+Program: TypeAlias = Callable[["Block", Any], Any]
+# A block's share of a snapshot: by name, the global ids of the rows (an array or a slice) and the rows.
+SavedArrays: TypeAlias = Mapping[str, tuple[Any, np.ndarray]]
+
+# The most unacknowledged posts on one link; a newer one waits at the sender, replacing any that waits.
+POSTS_IN_FLIGHT = 4
+
+
+class Kind(IntEnum):
+    ORDERED = 0
+    POST = 1
+    RECEIPT = 2
+
+
+class Message(NamedTuple):
+    kind: int
+    source: int
+    target: int
+    serial: int
+    payload: Any
+
+
+class SavedPart(NamedTuple):
+    """The event by which a block hands the driver its share of snapshot number `serial`."""
+
+    serial: int
+    block: int
+    iteration: int
+    arrays: SavedArrays
+
+
+@dataclass
+class BlockStats:
+    """What one block did.
+
+    `staleness` is the most sweeps by which it led a neighbour's messages that it used. `activity` lists its
+    first spells of work and of stalls as (start, end, stalled), in seconds; in process with ``delays``,
+    `modelled` is set, and they and `finished` count ticks of the modelled clock.
+    """
+
+    index: int
+    residual: float = math.nan
+    sweeps: int = 0
+    staleness: int = 0
+    messages: int = 0
+    bytes: int = 0
+    compute_seconds: float = 0.0
+    exchange_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    finished: float = 0.0
+    modelled: bool = False
+    activity: list[tuple[float, float, bool]] = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Control:
+    """The driver's wishes for a run, which block 0 reads at each check."""
+
+    deadline: Deadline = field(default_factory=Deadline)
+    stop: bool = False
+    save: bool = False
+    save_at_end: bool = False
+
+
+def payload_bytes(payload: Any) -> int:
+    """Return the bytes of the numbers in a message."""
+    if isinstance(payload, np.ndarray):
+        return payload.nbytes
+    if isinstance(payload, (tuple, list)):
+        return sum(map(payload_bytes, payload))
+    if isinstance(payload, dict):
+        return sum(map(payload_bytes, payload.values()))
+    return 0 if payload is None else 8
+
+
+class Block:
+    """One block's identity, lasting store and mailboxes."""
+
+    def __init__(
+        self,
+        index: int,
+        count: int,
+        store: dict[str, Any],
+        control: Control,
+        route: Callable[[Message], None],
+        emit: Callable[[Any], None],
+    ) -> None:
+        self.index = index
+        self.count = count
+        self.store = store
+        self.control = control
+        self.stats = BlockStats(index)
+        self.emit = emit
+        self._route = route
+        self._sent: dict[int, int] = {}
+        self._taken: dict[int, int] = {}
+        self._inbox: dict[tuple[int, int], Any] = {}
+        self._posted: dict[int, int] = {}
+        self._acknowledged: dict[int, int] = {}
+        self._held: dict[int, Any] = {}
+        self._newest: dict[int, int] = {}
+        self._news: dict[int, Any] = {}
+        self._saves = 0
+
+    def send(self, target: int, payload: Any) -> None:
+        """Send without waiting. `target` receives this block's messages in the order they were sent."""
+        self._dispatch(Kind.ORDERED, self._sent, int(target), payload)
+
+    def receive(self, source: int) -> Step[Any]:
+        """Wait for the next message from `source`."""
+        serial = self._taken[source] = self._taken.get(source, 0) + 1
+        while (source, serial) not in self._inbox:
+            yield Request.WAIT
+        return self._inbox.pop((source, serial))
+
+    def post(self, target: int, payload: Any) -> None:
+        """Send a message that makes this block's earlier posts to `target` obsolete."""
+        if self._posted.get(target, 0) - self._acknowledged.get(target, 0) < POSTS_IN_FLIGHT:
+            self._dispatch(Kind.POST, self._posted, int(target), payload)
+        else:
+            self._held[target] = payload
+
+    def news(self) -> dict[int, Any]:
+        """Return the newest unread post of each block that has one."""
+        news, self._news = self._news, {}
+        return news
+
+    def save(self, iteration: int, arrays: SavedArrays) -> None:
+        """Hand over this block's share of a snapshot. Every block does so when a verdict says `save`."""
+        self._saves += 1
+        copies = {name: (ids, np.array(values)) for name, (ids, values) in arrays.items()}
+        self.emit(SavedPart(self._saves, self.index, iteration, copies))
+
+    def deliver(self, message: Message) -> None:
+        """File an arriving message. The host calls this, also while the program is stalled."""
+        kind, source, _, serial, payload = message
+        if kind == Kind.ORDERED:
+            self._inbox[source, serial] = payload
+        elif kind == Kind.POST:
+            if serial > self._newest.get(source, 0):
+                self._newest[source] = serial
+                self._news[source] = payload
+            if serial % (POSTS_IN_FLIGHT // 2) == 0:
+                self._route(Message(Kind.RECEIPT, self.index, source, serial, None))
+        elif serial > self._acknowledged.get(source, 0):
+            self._acknowledged[source] = serial
+            if source in self._held:
+                self.post(source, self._held.pop(source))
+
+    def _dispatch(self, kind: Kind, serials: dict[int, int], target: int, payload: Any) -> None:
+        serial = serials[target] = serials.get(target, 0) + 1
+        self.stats.messages += 1
+        self.stats.bytes += payload_bytes(payload)
+        self._route(Message(kind, self.index, target, serial, payload))

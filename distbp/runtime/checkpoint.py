@@ -1,0 +1,115 @@
+"""Snapshots of a run, and the file that holds one. docs/clusters.md describes the format."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import InputError
+from distbp.runtime.atomic import atomic_write
+from distbp.runtime.block import SavedPart
+
+FORMAT = "distbp checkpoint"
+VERSION = 1
+_HEADER = "header.json"
+
+
+def fingerprint(*parts: Any) -> str:
+    """Return a digest of arrays and plain values. Integer arrays count by value, whatever their width."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if not isinstance(part, np.ndarray):
+            digest.update(repr(part).encode() + b"\0")
+            continue
+        digest.update(repr(part.shape).encode())
+        flat = part.reshape(-1)
+        for start in range(0, flat.size, 1 << 18):
+            piece = flat[start : start + (1 << 18)]
+            digest.update(np.ascontiguousarray(piece, np.int64 if piece.dtype.kind in "iu" else None).data)
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The state of a whole run in global numbering, so that any other blocks can take it up."""
+
+    iteration: int
+    arrays: Mapping[str, np.ndarray]
+
+    @classmethod
+    def assemble(cls, parts: Iterable[SavedPart]) -> "Snapshot":
+        pieces: dict[str, list[tuple[Any, np.ndarray]]] = {}
+        iteration = 0
+        for part in parts:
+            iteration = part.iteration
+            for name, piece in part.arrays.items():
+                pieces.setdefault(name, []).append(piece)
+        arrays = {}
+        for name, shares in pieces.items():
+            length = max(_end(ids, values) for ids, values in shares)
+            arrays[name] = np.zeros((length, *shares[0][1].shape[1:]), shares[0][1].dtype)
+            for ids, values in shares:
+                arrays[name][ids] = values
+        return cls(iteration, arrays)
+
+    def write(self, path: str | os.PathLike[str], problem: str) -> None:
+        header = {"format": FORMAT, "version": VERSION, "problem": problem, "iteration": int(self.iteration)}
+        with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_HEADER, json.dumps(header | {"arrays": list(self.arrays)}))
+            for number, values in enumerate(self.arrays.values()):
+                with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                    np.save(member, values, allow_pickle=False)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], problem: str) -> "Snapshot":
+        """Load a checkpoint of the problem with this fingerprint, or say why the file is not one."""
+        try:
+            with zipfile.ZipFile(path) as archive:
+                header = json.loads(archive.read(_HEADER))
+                objection = _objection(header, problem)
+                if not objection and archive.testzip() is not None:
+                    objection = "is damaged (a checksum does not match)"
+                if not objection:
+                    arrays = {
+                        name: np.lib.format.read_array(archive.open(f"{number}.npy"), allow_pickle=False)
+                        for number, name in enumerate(header["arrays"])
+                    }
+                    return cls(int(header["iteration"]), arrays)
+        except (
+            zipfile.BadZipFile,
+            OSError,
+            EOFError,
+            KeyError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+        ) as error:
+            objection = f"is damaged, or is no distbp checkpoint ({error})"
+        raise InputError(f"{path} {objection}. It was left as it is; delete it or name another checkpoint")
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse, before any work, a checkpoint that could not be written."""
+    folder = Path(path).resolve().parent
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(
+            f"cannot write the checkpoint {path}: {folder} is not a folder that can be written to"
+        )
+
+
+def _end(ids: Any, values: np.ndarray) -> int:
+    return (ids.start or 0) + len(values) if isinstance(ids, slice) else int(np.max(ids, initial=-1)) + 1
+
+
+def _objection(header: Mapping[str, Any], problem: str) -> str | None:
+    if header["format"] != FORMAT:
+        return "is no distbp checkpoint"
+    if header["version"] != VERSION:
+        return f"has format version {header['version']}, and this distbp reads version {VERSION}"
+    return None if header["problem"] == problem else "is the checkpoint of another problem"

@@ -1,0 +1,2 @@
+class Cluster:
+    workers: int

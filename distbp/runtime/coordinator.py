@@ -1,0 +1,219 @@
+"""The decision to stop.
+
+The coordinator runs inside block 0, at the root of the reduction tree, so a check costs no round trip to
+the driver and its work does not grow with the problem. The driver only watches the events it emits.
+"""
+
+import math
+import operator
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from distbp.runtime.block import Block, BlockStats, Step
+from distbp.runtime.collectives import broadcast, reduce
+
+if TYPE_CHECKING:
+    from distbp.runtime.options import RunOptions
+
+_WIDEST_GAP = 200
+
+
+class Stop(StrEnum):
+    """Why a run ended."""
+
+    CONVERGED = "converged"
+    DIVERGED = "diverged"
+    STALLED = "stalled"
+    MAXITER = "maxiter"
+    TIME_LIMIT = "time limit"
+    INTERRUPTED = "interrupted"
+    METHOD = "ended by the method"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One check of a run: an entry of ``history``, and what ``callback`` receives.
+
+    `details` holds a method's own figures, such as an energy. Only the callback gets `blocks`.
+    """
+
+    iteration: int
+    residual: float
+    seconds: float
+    details: Mapping[str, Any] = field(default_factory=dict)
+    blocks: tuple[BlockStats, ...] = field(default=(), repr=False, compare=False)
+
+
+class Measurement(NamedTuple):
+    """A method's judgement of one consistent state.
+
+    `distance` is the factor by which the state misses convergence; by default, the residual over the
+    target. `restart` says that the method is about to go back to an earlier state, which excuses a
+    divergence and voids the messages in flight. `stop` ends the run for a reason of the method's own.
+    """
+
+    residual: float
+    converged: bool
+    distance: float | None = None
+    restart: bool = False
+    stop: Stop | None = None
+    details: Mapping[str, Any] = {}
+
+
+class Verdict(NamedTuple):
+    """What every block learns from a check.
+
+    `improved` marks the best state so far. `save` asks for `Block.save`. `gap` is the number of iterations
+    until the next check is worth its cost. `forecast` is the number still needed at the measured rate.
+    """
+
+    iteration: int
+    total: Any
+    measurement: Measurement
+    stop: Stop | None
+    improved: bool
+    save: bool
+    gap: int
+    forecast: float
+
+
+class Checked(NamedTuple):
+    """The event that block 0 emits at each check."""
+
+    progress: Progress
+    stop: Stop | None
+
+
+@dataclass(frozen=True)
+class Rules:
+    """When a run is checked and when it is given up.
+
+    A run has diverged when its distance is NaN or `divergence` times the best. It has stalled when, after
+    `grace` iterations, the rate over the later half of the run forecasts more than `patience` further ones;
+    `maxiter` turns that off. `start` is the iteration that a resumed run has reached. `first_check` is 1 for
+    a method with nothing to measure before a sweep. `spaced` skips checks while the end is far.
+    """
+
+    target: float = 1e-8
+    maxiter: int | None = None
+    schedule: str = "sync"
+    max_staleness: int | None = None
+    divergence: float = math.inf
+    patience: float = math.inf
+    grace: int = 20
+    start: int = 0
+    first_check: int = 0
+    spaced: bool = False
+
+    @classmethod
+    def of(cls, options: "RunOptions", **settings: Any) -> "Rules":
+        """Return the rules that the user's options set, completed by a method's own `settings`."""
+        shared = {name: getattr(options, name) for name in ("maxiter", "schedule", "max_staleness")}
+        return cls(**{"target": options.rtol, **shared, **settings})
+
+
+class Coordinator:
+    """Every block makes one and calls `check` together; block 0's keeps the record and decides."""
+
+    def __init__(self, block: Block, rules: Rules) -> None:
+        self._block = block
+        self._rules = rules
+        self._best = math.inf
+        self._iterations: list[int] = []  # since the last restart
+        self._records: list[float] = []  # the least distance since then, at each of those iterations
+        self._last = (rules.start, block.control.deadline.elapsed)
+
+    def check(
+        self,
+        iterations: int,
+        local: Any,
+        judge: Callable[[Any], Measurement],
+        combine: Callable[[Any, Any], Any] = operator.add,
+    ) -> Step[Verdict]:
+        """Combine each block's `local` figures, have block 0 `judge` the total, and share the verdict.
+
+        `iterations` counts this block's own since the program began. The total comes back in the verdict,
+        so a method can put its inner products into the same reduction.
+        """
+        block = self._block
+        summed, total = yield from reduce(
+            block, (iterations, local), lambda a, b: (a[0] + b[0], combine(a[1], b[1]))
+        )
+        verdict = None
+        if block.index == 0:
+            verdict = self._decide(self._rules.start + summed // block.count, total, judge(total))
+        return (yield from broadcast(block, verdict))
+
+    def _decide(self, iteration: int, total: Any, measurement: Measurement) -> Verdict:
+        control = self._block.control
+        distance = measurement.distance
+        if distance is None:
+            distance = measurement.residual / max(self._rules.target, 1e-17)
+        improved = bool(measurement.converged or distance < self._best)
+        diverged = math.isnan(distance) or distance > self._rules.divergence * self._best
+        if improved:
+            self._best = distance
+        forecast = self._forecast(iteration, distance, measurement.restart)
+        stop = self._reason(iteration, measurement, diverged, forecast)
+        save = (control.save and not stop) or (control.save_at_end and stop not in (None, Stop.CONVERGED))
+        save = save and not (diverged or measurement.restart)
+        if save:
+            control.save = False
+        seconds = control.deadline.elapsed
+        progress = Progress(iteration, float(measurement.residual), seconds, dict(measurement.details))
+        self._block.emit(Checked(progress, stop))
+        gap = self._gap(iteration, forecast, seconds)
+        return Verdict(iteration, total, measurement, stop, improved, save, gap, forecast)
+
+    def _forecast(self, iteration: int, distance: float, restart: bool) -> float:
+        """Return the iterations left at the rate of the later half of the run, or NaN if none is known."""
+        if restart:
+            self._iterations, self._records = [], []
+            return math.nan
+        best = min(self._records[-1] if self._records else math.inf, distance)
+        self._iterations.append(iteration)
+        self._records.append(best)
+        middle = bisect_right(self._iterations, (self._iterations[0] + iteration) / 2) - 1
+        span, then = iteration - self._iterations[middle], self._records[middle]
+        if span == 0 or then == math.inf:
+            return math.nan
+        if best <= 1:
+            return 0.0
+        gain = math.log(then / best)
+        return span * math.log(best) / gain if gain > 0 else math.inf
+
+    def _reason(
+        self, iteration: int, measurement: Measurement, diverged: bool, forecast: float
+    ) -> Stop | None:
+        rules, control = self._rules, self._block.control
+        if measurement.converged:
+            return Stop.CONVERGED
+        if measurement.stop:
+            return measurement.stop
+        if diverged and not measurement.restart:
+            return Stop.DIVERGED
+        if control.stop:
+            return Stop.INTERRUPTED
+        if control.deadline.remaining <= 0:
+            return Stop.TIME_LIMIT
+        if rules.maxiter is not None:
+            return Stop.MAXITER if iteration >= rules.maxiter else None
+        if forecast > rules.patience and iteration - self._iterations[0] >= rules.grace:
+            return Stop.STALLED
+        return None
+
+    def _gap(self, iteration: int, forecast: float, seconds: float) -> int:
+        rules = self._rules
+        (before, then), self._last = self._last, (iteration, seconds)
+        if not (rules.spaced or rules.schedule == "async") or not self._iterations:
+            return 1
+        gap = min((iteration - self._iterations[0]) / 3, _WIDEST_GAP, forecast)
+        if rules.maxiter is not None:
+            gap = min(gap, rules.maxiter - iteration)
+        # Timing moves a check only to meet a time limit, so that runs without one repeat exactly.
+        if iteration > before and seconds > then:
+            gap = min(gap, self._block.control.deadline.remaining * (iteration - before) / (seconds - then))
+        return max(1, math.ceil(gap))

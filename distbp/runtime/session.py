@@ -1,0 +1,103 @@
+"""A set of blocks that lives through several runs, in whichever engine, and survives lost actors."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+from distbp.errors import ClusterError
+from distbp.runtime.block import Program
+from distbp.runtime.in_process import InProcessEngine
+from distbp.runtime.options import Placement, RunOptions
+from distbp.runtime.watch import Watch
+
+logger = logging.getLogger(__name__)
+
+MOST_RECOVERIES = 5
+
+Inputs = Callable[[int], Any]
+
+
+class BlocksLost(Exception):
+    """An actor or its node died, and with it the stores of its blocks."""
+
+
+class Engine(Protocol):
+    def intact(self) -> bool:
+        """Say whether the stores are as the last run left them; if not, start again with empty ones."""
+
+    def run(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]: ...
+
+    def close(self) -> None: ...
+
+
+def _nothing(_: int) -> None:
+    return None
+
+
+class Session:
+    """Runs block programs on `placement.blocks` blocks.
+
+    A program is a module-level function ``program(block, payload)``, and a generator if it ever receives.
+    ``inputs(k)`` makes the payload of block k, and is called again when a run has to be repeated. Arrays in
+    payloads and results arrive writable in both engines, and in process are the very same objects.
+    """
+
+    def __init__(self, options: RunOptions, placement: Placement) -> None:
+        self.placement = placement
+        self.blocks = placement.blocks
+        self._prepared: dict[Any, tuple[Program, Inputs]] = {}
+        self._engine: Engine
+        if placement.workers:
+            from distbp.runtime.ray_engine import RayEngine
+
+            self._engine = RayEngine(options.cluster, placement, options.delays)
+        else:
+            self._engine = InProcessEngine(placement.blocks, options.delays)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the blocks, and stop Ray if this session started it."""
+        self._prepared.clear()
+        self._engine.close()
+
+    def prepare(self, program: Program, inputs: Inputs | None, watch: Watch, key: Any = None) -> list[Any]:
+        """Run a program that fills `block.store`, and remember it for rebuilding the stores after a loss.
+
+        It takes the place of an earlier one with the same `key`, by default the program itself.
+        """
+        results = self.run(program, inputs, watch)
+        if self.placement.workers:
+            self._prepared.pop(key or program, None)
+            self._prepared[key or program] = program, inputs or _nothing
+        return results
+
+    def forget(self, key: Any) -> None:
+        """Stop repeating a preparation whose part of the stores is no longer needed."""
+        self._prepared.pop(key, None)
+
+    def run(self, program: Program, inputs: Inputs | None, watch: Watch) -> list[Any]:
+        """Run a program on every block, and return their results in order."""
+        for attempt in range(MOST_RECOVERIES + 1):
+            try:
+                if not self._engine.intact():
+                    for earlier in self._prepared.values():
+                        self._run_once(*earlier, watch)
+                return self._run_once(program, inputs or _nothing, watch)
+            except BlocksLost as loss:
+                if attempt == MOST_RECOVERIES:
+                    raise ClusterError(f"gave up after {attempt} recoveries. The last loss: {loss}") from loss
+                watch.recoveries += 1
+                logger.warning("recovering: %s", loss)
+        raise AssertionError
+
+    def _run_once(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]:
+        watch.begin(self.placement)
+        try:
+            return self._engine.run(program, inputs, watch)
+        finally:
+            watch.end()

@@ -1,0 +1,113 @@
+"""Block programs with no numerics to speak of, for testing the runtime alone."""
+
+import os
+
+import numpy as np
+
+from distbp.runtime import collectives
+from distbp.runtime.checkpoint import fingerprint
+from distbp.runtime.coordinator import Measurement, Rules
+from distbp.runtime.options import RunOptions
+from distbp.runtime.relaxation import iterate
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+
+
+class Chain:
+    """Jacobi's method on 2.2 x[k] - x[k-1] - x[k+1] = b[k], one unknown a block."""
+
+    def __init__(self, block, b, x, quiet, gain):
+        self.index, self.b, self.x, self.quiet, self.gain = block.index, b, x, quiet, gain
+        self.neighbours = [k for k in (block.index - 1, block.index + 1) if 0 <= k < block.count]
+        self.ghosts = dict.fromkeys(self.neighbours, 0.0)
+        self.measured = self.best = x
+
+    def sweep(self):
+        change = self.gain * ((self.b + sum(self.ghosts.values())) / 2.2 - self.x)
+        self.x += change
+        return abs(change) > self.quiet
+
+    def outgoing(self, neighbour):
+        return self.x
+
+    def absorb(self, neighbour, payload):
+        self.ghosts[neighbour] = payload
+
+    def measure(self, block):
+        self.measured = self.x
+        ghosts = yield from collectives.exchange(block, dict.fromkeys(self.neighbours, self.measured))
+        return abs(self.b - 2.2 * self.measured + sum(ghosts.values()))
+
+    def combine(self, first, second):
+        return float(np.maximum(first, second))
+
+    def judge(self, total):
+        return Measurement(total, total <= 1e-8)
+
+    def review(self, verdict):
+        if verdict.improved:
+            self.best = self.measured
+
+    def snapshot(self):
+        return {"x": (np.array([self.index]), np.array([self.best]))}
+
+
+def chain_program(block, payload):
+    rules, *settings = payload
+    chain = Chain(block, *settings)
+    verdict = yield from iterate(block, chain, rules)
+    return chain.best, verdict
+
+
+def chain_matrix(n):
+    return 2.2 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
+
+
+def solve_chain(b, quiet=1e-10, gain=1.0, rules=None, **keywords):
+    options = RunOptions.parse({"blocks": len(b), **keywords})
+    with Watch(options, lambda: fingerprint(b)) as watch, Session(options, options.placement()) as session:
+
+        def inputs(k):
+            start, x = (watch.saved.iteration, watch.saved.arrays["x"][k]) if watch.saved else (0, 0.0)
+            return Rules.of(options, start=start, **rules or {}), float(b[k]), float(x), quiet, gain
+
+        results = session.run(chain_program, inputs, watch)
+        return watch.deliver((np.array([x for x, _ in results]), results[0][1], watch))
+
+
+def every_collective(block, _):
+    k, count = block.index, block.count
+    return {
+        "sum": (yield from collectives.allreduce(block, 0.1 * k + 1e-3)),
+        "text": (yield from collectives.allreduce(block, f"{k},")),
+        "gather": (yield from collectives.gather(block, k)),
+        "scatter": (yield from collectives.scatter(block, None if k else [10 * j for j in range(count)])),
+        "alltoall": (yield from collectives.alltoall(block, dict.fromkeys({0, k, k * k % count}, k))),
+        "broadcast": (yield from collectives.broadcast(block, k + 7)),
+    }
+
+
+def remember(block, payload):
+    block.store["value"] = payload
+    return os.getpid()
+
+
+def recall(block, _):
+    return (yield from collectives.allreduce(block, block.store["value"]))
+
+
+def swap(block, array):
+    incoming = yield from collectives.exchange(block, {1 - block.index: array})
+    return incoming[1 - block.index], array.flags.writeable and incoming[1 - block.index].flags.writeable
+
+
+def fail(block, error):
+    if block.index == 1:
+        raise error
+    yield from block.receive(1)
+
+
+def die(block, _):
+    if block.index == 1:
+        os._exit(1)
+    yield from block.receive(1)
