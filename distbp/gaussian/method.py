@@ -1,12 +1,60 @@
 """What `Solver` asks of a method."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from distbp.errors import InputError
-from distbp.gaussian.matrix import Matrix, Vector
+from distbp.gaussian.matrix import Matrix, Vector, read_only
+from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.stopping import StopRule
+from distbp.runtime.coordinator import Measurement, Rules, Stop
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+
+
+@dataclass
+class Goal:
+    """One run's right-hand side, which is not zero, with its start and its end. The arrays are read-only.
+
+    `done` counts the iterations of the call's earlier runs. `patience` is set when another method stands by:
+    it is the number of further iterations that would cost as much as switching.
+    """
+
+    b: Vector
+    x0: Vector | None
+    rule: StopRule
+    watch: Watch
+    done: int = 0
+    patience: float = math.inf
+
+    def __post_init__(self) -> None:
+        self._stale = self.watch.saved
+
+    def start(self, options: SolveOptions, **settings: Any) -> tuple[Rules, Vector | None]:
+        """Return the rules, completed by `settings`, and the whole starting vector or None for zero.
+
+        Call it inside a run's `inputs`: after a lost actor it gives the newest snapshot, which blocks save
+        under the name "x".
+        """
+        done, x0, saved = self.done, self.x0, self.watch.saved
+        if saved is not None and saved is not self._stale:
+            done, x0 = saved.iteration, read_only(saved.arrays["x"], np.float64)
+        rules = Rules.of(options, start=done, **{"target": self.rule.rtol, **settings})
+        if self.patience < math.inf:
+            rules = replace(rules, patience=self.patience, grace=min(rules.grace, 6))
+            if rules.maxiter is not None:
+                # `maxiter` turns off the exit on a stall, but must not keep the other method waiting.
+                rules = replace(rules, maxiter=min(rules.maxiter, self.done + math.ceil(self.patience)))
+        return rules, x0
+
+
+def measurement(rule: StopRule, sums: Vector) -> Measurement:
+    """Return what the coordinator needs to know of a residual's sums of squares."""
+    return Measurement(rule.residual(sums), rule.met(sums), rule.error(sums) / max(rule.target(sums), 1e-17))
 
 
 @dataclass(frozen=True)
@@ -14,24 +62,27 @@ class Attempt:
     """What one run of a method gave. `Solver` judges `x` by its true residual, whatever the run says."""
 
     x: Vector
-    """The best iterate, in global order."""
-    outcome: Any
-    """What `Session.run` returned: the reason for stopping, iterations, history and statistics."""
+    """The best iterate, in global order, in memory that the method will not touch again."""
+    stop: Stop
+    iterations: int
+    """Counted from the start of the call, as in `Verdict.iteration`."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """What the method chose for itself, such as c and damping."""
+    """What the method chose or found: "c", "damping", "null_pivots", or a "remedy" for a failure."""
 
 
 class Method(ABC):
-    """A way to solve A x = b on the blocks of a session that it has to itself.
+    """A way to solve A x = b, on a session of its own.
 
-    The matrix is exactly symmetric, with a positive diagonal of moderate range, and b is not zero. A method
-    that finds a direction of negative curvature raises `IndefiniteError`.
+    The matrix is exactly symmetric, with a positive diagonal of moderate range. A method that finds a
+    direction of negative curvature raises `IndefiniteError`.
     """
 
     name: ClassVar[str]
+    needs_grounding: ClassVar[bool] = True
+    session: Session
 
-    def __init__(self, matrix: Matrix, options: Any, session: Any) -> None:
-        self.matrix, self.options, self.session = matrix, options, session
+    def __init__(self, matrix: Matrix, options: SolveOptions) -> None:
+        self.matrix, self.options = matrix, options
 
     @classmethod
     @abstractmethod
@@ -39,21 +90,49 @@ class Method(ABC):
         """Estimate the peak bytes beyond the input, over all blocks, without setting anything up."""
 
     @abstractmethod
-    def set_up(self) -> None:
-        """Partition, and build in the blocks whatever does not depend on b."""
+    def set_up(self, watch: Watch) -> None:
+        """Call `open`, partition, and build in the blocks whatever does not depend on b."""
 
     @abstractmethod
-    def update(self, matrix: Matrix) -> None:
+    def update(self, matrix: Matrix, watch: Watch) -> None:
         """Take new values on the same pattern, keeping the partition or the elimination order."""
 
     @abstractmethod
-    def solve(self, b: Vector, x0: Vector | None, rule: StopRule) -> Attempt:
-        """Run until `rule` is met or the coordinator ends the run. `b` and `x0` are read-only."""
+    def solve(self, goal: Goal) -> Attempt:
+        """Run until the goal's rule is met or the coordinator ends the run."""
 
     @abstractmethod
     def describe(self) -> str:
         """Return a few lines on what was set up."""
 
-    def precondition(self, r: Vector) -> Vector:
+    def precondition(self, r: Vector, watch: Watch) -> Vector:
         """Apply a fixed, symmetric, positive definite approximation of the inverse."""
         raise InputError(f"method {self.name!r} has no preconditioner; use 'multilevel' or 'exact'")
+
+    def open(self, seconds: float) -> None:
+        """Start `session`, for work that would take about `seconds` on one core."""
+        placement = self.options.placement(seconds)
+        self.session = Session(
+            self.options, placement._replace(blocks=min(placement.blocks, self.matrix.size))
+        )
+
+    def assignment(self, **hints: Any) -> np.ndarray | None:
+        """Return the block of each node by the caller's partitioner, or None for one block by default."""
+        if self.session.blocks == 1 and "partitioner" not in self.options.given:
+            return None
+        graph = self.matrix.to_scipy()
+        return self.options.partition(graph, self.session.blocks, shape=self.options.grid, **hints)
+
+    def check_memory(self, needed: float) -> None:
+        """Refuse, before allocating, what will not fit."""
+        allowed = self.options.memory()
+        if needed > allowed:
+            raise InputError(
+                f"method {self.name!r} needs about {needed / 1e6:,.3f} MB, but {allowed / 1e6:,.3f} MB are "
+                "allowed; raise memory_limit, or use a cluster with more nodes"
+            )
+
+    def close(self) -> None:
+        """Free the blocks."""
+        if hasattr(self, "session"):
+            self.session.close()

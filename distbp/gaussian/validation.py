@@ -20,8 +20,6 @@ MAX_ENTRIES = 2**31 - 1
 # Assembly in another order moves an entry by a few hundred roundings of its row's scale, seldom more.
 _ASYMMETRY_FLOAT64 = 1e-11
 _ASYMMETRY_ROUNDINGS = 64
-# A Laplacian's diagonal is a rounded sum of its row.
-_ROW_SUM_ROUNDING = 4 * EPSILON
 
 _CLEAN, _IRREGULAR = -1, -2
 
@@ -175,7 +173,8 @@ def _scan(
                     return _IRREGULAR, 0.0
         if largest > diagonal[i] * (1 + 1e-6) and status == _CLEAN:
             status = i
-        anchored[i] = held or not abs(total) < _ROW_SUM_ROUNDING * absolute
+        # A Laplacian's diagonal is a rounded sum of its row, and `total` is rounded again.
+        anchored[i] = held or not abs(total) < (3 + 0.125 * (stop - start)) * EPSILON * absolute
         ratios += min(1.0, abs(total) / diagonal[i])
     return (_IRREGULAR if unmatched else status), ratios
 
