@@ -1,0 +1,1 @@
+"""Conjugate gradients around message passing on a hierarchy of coarse graphs."""

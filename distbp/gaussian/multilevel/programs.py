@@ -1,0 +1,142 @@
+"""The block programs of the multilevel method: set-up, conjugate gradients, and one fixed cycle."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix import EPSILON, Vector
+from distbp.gaussian.multilevel.coarsest import NEGATIVE
+from distbp.gaussian.multilevel.hierarchy import Hierarchy, Summary
+from distbp.gaussian.stopping import StopRule
+from distbp.gaussian.validation import IndefiniteError
+from distbp.runtime.block import Block, Request, Step
+from distbp.runtime.collectives import allreduce
+from distbp.runtime.coordinator import Coordinator, Measurement, Rules, Stop, Verdict
+
+# The coarse levels that wait are built if, after a trial, the smoother alone needs too many more iterations.
+_TRIAL, _TOO_MANY = 6, 30
+# The updated residual goes on falling after the true one has stopped, so it is not followed below this.
+_DEEPEST = EPSILON / 100
+
+
+class Task(NamedTuple):
+    """One block's share of a solve.
+
+    With `verify`, success is declared from the true residual, for a caller that cannot measure it.
+    """
+
+    b: Vector
+    x0: Vector | None
+    rule: StopRule
+    rules: Rules
+    verify: bool = False
+
+
+def set_up(block: Block, matrix: BlockMatrix) -> Step[list[Summary]]:
+    """Build the block's hierarchy, and return its summary."""
+    hierarchy = block.store["hierarchy"] = Hierarchy(matrix)
+    del matrix
+    yield from hierarchy.build(block)
+    return hierarchy.summaries
+
+
+def solve(block: Block, task: Task) -> Step[tuple[Vector, Verdict, list[Summary]]]:
+    """Return the block's share of x, the last verdict, and the summary of the hierarchy as it now is."""
+    hierarchy: Hierarchy = block.store["hierarchy"]
+    x, verdict = yield from iterate(block, task, lambda at, x: block.save(at, {"x": (hierarchy.nodes, x)}))
+    return x, verdict, hierarchy.summaries
+
+
+def precondition(block: Block, r: Vector) -> Step[Vector]:
+    """Return the block's share of one fixed cycle applied to `r`."""
+    hierarchy: Hierarchy = block.store["hierarchy"]
+    if hierarchy.shallow:
+        yield from hierarchy.deepen(block)
+    hierarchy.top.start(hierarchy.inside(r))
+    yield from hierarchy.top.precondition(block, fixed=True)
+    return hierarchy.outside(hierarchy.top.z.copy())
+
+
+def iterate(block: Block, task: Task, save: Callable[[int, Vector], None]) -> Step[tuple[Vector, Verdict]]:
+    """Run flexible conjugate gradients until the coordinator ends the run."""
+    hierarchy: Hierarchy = block.store["hierarchy"]
+    run = _Iteration(block, hierarchy, task)
+    coordinator = Coordinator(block, task.rules)
+    sums = yield from run.restart(zero=task.x0 is None)
+    iterations = 0
+    while True:
+        verdict = yield from coordinator.check(iterations, sums, run.judge)
+        if verdict.save:
+            save(verdict.iteration, hierarchy.outside(run.x))
+        if verdict.stop:
+            hierarchy.top.release()
+            return hierarchy.outside(run.x), verdict
+        if hierarchy.shallow and iterations >= _TRIAL and verdict.forecast > _TOO_MANY:
+            yield from hierarchy.deepen(block)
+            yield from run.restart()
+        sums = yield from run.step(sums)
+        iterations += 1
+        yield Request.SWEPT
+
+
+class _Iteration:
+    """The finest level's conjugate gradients, and the reasons for which it cannot go on."""
+
+    def __init__(self, block: Block, hierarchy: Hierarchy, task: Task) -> None:
+        self._block, self._hierarchy, self._task = block, hierarchy, task
+        self.x = np.zeros(len(task.b)) if task.x0 is None else hierarchy.inside(task.x0).copy()
+        self._stop: Stop | None = None
+        self._verified = math.inf
+
+    def restart(self, zero: bool = False) -> Step[Vector]:
+        """Begin again from the true residual, and return this block's sums of its squares."""
+        top, r = self._hierarchy.top, self._hierarchy.inside(self._task.b)
+        if not zero:
+            r = yield from top.residual(self._block, self.x, r)
+        top.start(r)
+        return top.matrix.squares(r)
+
+    def step(self, sums: Vector) -> Step[Vector]:
+        """Take one step, and return this block's sums of squares of the residual, which were `sums`."""
+        top = self._hierarchy.top
+        alpha, beta, energy = yield from top.direction(self._block)
+        if not energy > 0:
+            yield from self._break_down(beta, energy)
+            return sums
+        sums = np.array(top.advance(self.x, alpha, beta))
+        return (yield from self._verify(sums)) if self._task.verify else sums
+
+    def judge(self, sums: Vector) -> Measurement:
+        """Apply the stopping rule to the sums over all blocks."""
+        rule = self._task.rule
+        error = rule.error(sums)
+        stop = Stop.STALLED if error < _DEEPEST else self._stop
+        return Measurement(
+            rule.residual(sums), rule.met(sums), error / max(rule.target(sums), _DEEPEST), stop=stop
+        )
+
+    def _verify(self, sums: Vector) -> Step[Vector]:
+        """Where the updated residual would end the run, go on from the true one while that still falls."""
+        rule, total = self._task.rule, (yield from allreduce(self._block, sums))
+        if not (rule.met(total) or rule.error(total) < EPSILON):
+            return sums
+        sums = yield from self.restart()
+        error = rule.error((yield from allreduce(self._block, sums)))
+        if not error < self._verified / 2:
+            self._stop = Stop.METHOD
+        self._verified = error
+        return sums
+
+    def _break_down(self, beta: float, energy: float) -> Step[None]:
+        top = self._hierarchy.top
+        p = top.z + beta * top.p
+        weights = np.array([v @ (top.matrix.diagonal * v) for v in (p, top.z)])
+        weight = (yield from allreduce(self._block, weights)).max()
+        if energy < NEGATIVE * weight:
+            raise IndefiniteError(
+                f"conjugate gradients met a direction p with p'Ap = {energy / weight:.3g} p'Dp"
+            )
+        self._stop = Stop.STALLED if math.isfinite(energy) else Stop.DIVERGED

@@ -1,0 +1,126 @@
+"""What samples of a block's rows say about the matrix, and the renumbering of one that jumps about in memory."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
+from partitioners.jit import kernel
+
+_ONE = np.uint64(1)
+_UNSEEN = np.uint32(0xFFFFFFFF)
+_WINDOWS, _WINDOW = 16, 128
+_BALLS, _BALL = 4, 1000
+
+
+def higher_order(matrix: BlockMatrix) -> Vector:
+    """Return how many sampled rows look like those of a squared Laplacian, and how many were sampled.
+
+    Such a row nearly sums to zero, and yet has large positive links.
+    """
+    rows = matrix.own.to_scipy()[_windows(matrix.size).ravel()]
+    diagonal = matrix.diagonal[_windows(matrix.size).ravel()]
+    total, absolute = rows.sum(axis=1), abs(rows).sum(axis=1)
+    return np.array([np.sum((abs(total) < 0.1 * diagonal) & (absolute > 2.6 * diagonal)), len(diagonal)])
+
+
+def expands(rows: Rows) -> bool:
+    """Say whether most of a ball lies on its surface, as in a random graph, where sweeps alone mix fast."""
+    size = len(rows.indptr) - 1
+    if size < 10 * _BALL:
+        return False
+    seen, queue = np.zeros(size, np.uint8), np.empty(4 * _BALL, np.uint32)
+    roots = np.linspace(0, size - 1, _BALLS, dtype=int)
+    full = sum(_ball(*rows[:2], root, mark, _BALL, seen, queue) for mark, root in enumerate(roots, 1))
+    return 2 * full >= _BALLS
+
+
+def scattered(rows: Rows) -> bool:
+    """Say whether consecutive rows seldom read the same cache lines."""
+    size = len(rows.indptr) - 1
+    if size < 2 * _WINDOWS * _WINDOW:
+        return False
+    windows = [
+        rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in _windows(size)[:, [0, -1]]
+    ]
+    return sum(len(np.unique(columns >> 3)) for columns in windows) > 0.35 * sum(map(len, windows))
+
+
+def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
+    """Return the block in breadth-first order, and the old number of each node."""
+    own = matrix.own
+    order, place = np.empty(matrix.size, np.uint32), np.full(matrix.size, _UNSEEN)
+    rows = np.zeros(matrix.size + 1, np.uint32), np.empty(len(own.data), np.uint32), np.empty(len(own.data))
+    diagonal = np.empty(matrix.size)
+    _breadth_first(*own, order, place, *rows, diagonal)
+    sent = {neighbour: place[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
+    moved = replace(
+        matrix,
+        own=Rows.of(*rows),
+        diagonal=read_only(diagonal, np.float64),
+        boundary=read_only(place[matrix.boundary], np.uint32),
+        halo=replace(matrix.halo, sent=sent),
+        scale=read_only(matrix.scale[order], np.float64) if len(matrix.scale) else matrix.scale,
+    )
+    return moved, order
+
+
+def _windows(size: int) -> Any:
+    """Return runs of consecutive rows, spread evenly."""
+    width = min(size, _WINDOW)
+    return np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)[:, None] + np.arange(
+        width
+    )
+
+
+@kernel
+def _ball(
+    indptr: Indices, indices: Indices, root: int, mark: int, inner: int, seen: Any, queue: Indices
+) -> bool:
+    # Whether a breadth-first search fills the queue before it has left `inner` nodes behind.
+    queue[0], seen[root] = root, mark
+    head, tail = 0, 1
+    while head < min(tail, inner):
+        for k in range(indptr[queue[head]], indptr[queue[head] + 1]):
+            if seen[indices[k]] != mark:
+                seen[indices[k]], queue[tail] = mark, indices[k]
+                tail += 1
+                if tail == len(queue):
+                    return True
+        head += 1
+    return False
+
+
+@kernel
+def _breadth_first(
+    indptr: Indices,
+    indices: Indices,
+    data: Vector,
+    order: Indices,
+    place: Indices,
+    new_indptr: Indices,
+    new_indices: Indices,
+    new_data: Vector,
+    diagonal: Vector,
+) -> None:
+    # When a node leaves the queue all its neighbours have their new numbers, so its row is copied at once.
+    tail = root = filled = np.uint64(0)
+    for head in range(len(order)):
+        if head == tail:
+            while place[root] != _UNSEEN:
+                root += _ONE
+            place[root], order[tail] = tail, root
+            tail += _ONE
+        i = np.uint64(order[head])
+        for k in range(indptr[i], indptr[i + _ONE]):
+            j = indices[k]
+            if place[j] == _UNSEEN:
+                place[j], order[tail] = tail, j
+                tail += _ONE
+            if j == i:
+                diagonal[head] = data[k]
+            new_indices[filled], new_data[filled] = place[j], data[k]
+            filled += _ONE
+        new_indptr[head + 1] = filled
