@@ -1,0 +1,197 @@
+"""The driver's handle on a factor that lives in the blocks, and the block programs behind it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from distbp.errors import InputError
+from distbp.gaussian.blocks import BlockMatrix, assemble, split
+from distbp.gaussian.exact.subtree import Budget, Forecast, Pivots, Subtree
+from distbp.gaussian.matrix import EPSILON, Matrix, Vector
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.validation import IndefiniteError
+from distbp.runtime.block import Block, Program, Step
+from distbp.runtime.options import Placement
+from distbp.runtime.resources import format_bytes, one_blas_thread
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+
+FLOPS_PER_SECOND = 1.5e10
+"""A core's rough speed, for choosing between methods and placements."""
+
+# The part of the usable memory that a factor may take when there is no `memory_limit`.
+_MEMORY_SHARE = 0.8
+# Pivots are on the scale of a unit diagonal. No rounding reaches this far below zero.
+_PLAINLY_NEGATIVE = -0.01
+# An eigenvalue within this many roundings of the entries counts as zero when it comes out negative,
+# and within this many when it comes out positive.
+_NEGATIVE_ROUNDINGS, _POSITIVE_ROUNDINGS = 64, 1
+
+
+def _analyse(block: Block, payload: tuple[BlockMatrix, Budget]) -> Step[Forecast]:
+    matrix, budget = payload
+    block.store["subtree"] = Subtree(block.index, matrix)
+    return (yield from block.store["subtree"].analyse(block, budget))
+
+
+def _eliminate(block: Block, matrix: BlockMatrix | None) -> Step[Pivots]:
+    if matrix is not None:
+        block.store["subtree"].load(matrix)
+    return (yield from block.store["subtree"].eliminate(block))
+
+
+def _solve(block: Block, payload: tuple[Vector, bool]) -> Step[Vector]:
+    return (yield from block.store["subtree"].solve(block, *payload))
+
+
+def _invert(block: Block, covariances: bool) -> Step[tuple[Vector, tuple[np.ndarray, ...]]]:
+    return (yield from block.store["subtree"].invert(block, covariances))
+
+
+class Factorisation:
+    """A = L L' on blocks of its own: `analyse`, then `eliminate`, then any of the other passes.
+
+    The matrix must have a positive diagonal. If it is singular, some nodes are `pinned` to zero. `inverse`
+    says that `invert` will be called, which takes more time and memory.
+    """
+
+    session: Session
+
+    def __init__(self, matrix: Matrix, options: SolveOptions, inverse: bool = False) -> None:
+        self.matrix, self.forecast = matrix, Forecast(complete=False)
+        self.pinned, self.log_det = np.empty(0, np.intp), math.nan
+        self._options, self._inverse = options, inverse
+        self._allowed = options.memory(_MEMORY_SHARE)
+        self._assignment: np.ndarray | None = None
+        self._nodes: list[Any] = []
+
+    def close(self) -> None:
+        """Free the blocks."""
+        if hasattr(self, "session"):
+            self.session.close()
+
+    def analyse(self, watch: Watch, work_limit: float = math.inf) -> Forecast:
+        """Order the nodes and predict the cost, giving up early beyond `work_limit` flops or the memory."""
+        if not self.forecast.complete:
+            self._analyse(watch, self._options.placement(), work_limit)
+        return self.forecast
+
+    def _analyse(self, watch: Watch, placement: Placement, work_limit: float) -> None:
+        options = self._options
+        placement = placement._replace(blocks=min(placement.blocks, self.matrix.size))
+        if not hasattr(self, "session") or self.session.placement != placement:
+            self.close()
+            self.session, self._assignment = Session(options, placement), None
+            if placement.blocks > 1 or "partitioner" in options.given:
+                graph = self.matrix.to_scipy()
+                self._assignment = options.partition(graph, placement.blocks, shape=options.grid)
+        blocks, budget = self._split(), Budget(work_limit, self._allowed, self._inverse)
+        self._nodes = [block.nodes for block in blocks]
+        forecasts = self.session.prepare(_analyse, lambda k: (blocks[k], budget), watch)
+        self.forecast = sum(forecasts[1:], forecasts[0])
+
+    def distribute(self, watch: Watch) -> None:
+        """Move to Ray if the caller left that open and the forecast shows that it pays."""
+        here, alone = self.session.placement, self.forecast
+        there = self._options.placement(alone.flops * (3 if self._inverse else 1) / FLOPS_PER_SECOND)
+        if there.workers > here.workers:
+            # The cuts between blocks constrain the order, which on some graphs costs more than cores save.
+            self._analyse(watch, there, alone.flops)
+            if not self.fits or self.forecast.flops > alone.flops * math.sqrt(there.workers):
+                self._analyse(watch, here, math.inf)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the analysis finished, and found that the memory is enough."""
+        return self.forecast.complete and self.forecast.memory <= self._allowed
+
+    def refusal(self, remedy: str) -> InputError:
+        """Return the error for a factor that does not fit."""
+        forecast, blocks = self.forecast, self.session.blocks
+        source = "are within memory_limit" if self._options.memory_limit is not None else "are available"
+        return InputError(
+            f"exact elimination needs {'about' if forecast.complete else 'more than'} "
+            f"{format_bytes(forecast.memory)} of memory{f' on {blocks} blocks' * (blocks > 1)}, but only "
+            f"{format_bytes(self._allowed)} {source}; {remedy}"
+        )
+
+    def eliminate(self, watch: Watch, matrix: Matrix | None = None) -> None:
+        """Factor the matrix, or a new one on the same pattern. Raises `IndefiniteError`."""
+        blocks: list[Any] = [None] * self.session.blocks
+        if matrix is not None:
+            self.matrix = matrix
+            blocks = self._split()
+        with one_blas_thread():
+            pivots = self.session.prepare(_eliminate, blocks.__getitem__, watch)
+        self.log_det = sum(part.log_det for part in pivots)
+        self.pinned = np.concatenate([part.pinned for part in pivots])
+        if len(self.pinned):
+            self._check_pinned(watch, np.concatenate([part.values for part in pivots]))
+
+    def solve(self, watch: Watch, b: Vector) -> Vector:
+        """Return A^-1 b for a vector, or for an array with a column for each right-hand side."""
+        return assemble(self._nodes, self._run(_solve, lambda k: (b[self._nodes[k]], False), watch))
+
+    def sample(self, watch: Watch, white: Vector) -> Vector:
+        """Turn columns of independent standard normal numbers into draws with covariance A^-1."""
+        return assemble(self._nodes, self._run(_solve, lambda k: (white[self._nodes[k]], True), watch))
+
+    def invert(self, watch: Watch, covariances: bool) -> tuple[Vector, sp.csr_array | None]:
+        """Return the diagonal of A^-1 and, if asked, its entries on A's pattern."""
+        pieces, edges = zip(*self._run(_invert, lambda _: covariances, watch), strict=True)
+        variances = assemble(self._nodes, list(pieces))
+        if not covariances:
+            return variances, None
+        (i, j, values), nodes = map(np.concatenate, zip(*edges, strict=True)), np.arange(len(variances))
+        places = np.concatenate([i, j, nodes], dtype=np.int32), np.concatenate([j, i, nodes], dtype=np.int32)
+        return variances, sp.csr_array((np.concatenate([values, values, variances]), places))
+
+    def roundings_from_singular(self, watch: Watch) -> float:
+        """Estimate by how many roundings the entries would have to move to make the matrix singular.
+
+        That is the least eigenvalue, found by inverse iteration, over eps |v|'|A||v|. It is 0 for a matrix
+        that float64 cannot tell from a singular one: a pivot need not be small for that.
+        """
+        if len(self.pinned):
+            return 0.0
+        diagonal = self.matrix.diagonal
+        v = np.random.default_rng(0).standard_normal(len(diagonal)) / np.sqrt(diagonal)
+        for _ in range(2):
+            force = diagonal * (v / math.sqrt(v @ (diagonal * v)))
+            v = self.solve(watch, force)
+        roundings = min(v @ force, v @ (self.matrix.to_scipy() @ v)) / self._rounding(v)
+        return float(roundings) if roundings > _POSITIVE_ROUNDINGS else 0.0
+
+    def _check_pinned(self, watch: Watch, pivots: Vector) -> None:
+        """Tell a singular matrix from an indefinite one, by whether the pinned nodes span null vectors."""
+        worst = int(np.argmin(pivots))
+        error = IndefiniteError(
+            f"elimination meets a pivot of {pivots[worst]:.3g} relative to the diagonal "
+            f"in row {self.pinned[worst]} (counting from 0), and that is not rounding"
+        )
+        if not pivots[worst] > _PLAINLY_NEGATIVE:
+            raise error
+        A, root = self.matrix.to_scipy(), np.sqrt(self.matrix.diagonal[self.pinned])
+        mixture = np.random.default_rng(0).uniform(1, 2, len(pivots))
+        for weights in (mixture, 1.0 * (np.arange(len(pivots)) == worst))[: len(pivots)]:
+            # The extension v of least energy has A v = S weights, with S the pinned nodes' Schur complement.
+            v = np.zeros(self.matrix.size)
+            v[self.pinned] = weights / root
+            v -= self.solve(watch, A @ v)
+            energy = np.linalg.norm((A @ v)[self.pinned] / root) * np.linalg.norm(weights)
+            if not energy <= _NEGATIVE_ROUNDINGS * self._rounding(v):
+                raise error
+
+    def _rounding(self, v: Vector) -> float:
+        """Return eps |v|'|A||v|, the most by which one rounding of each entry can move v'Av."""
+        return EPSILON * float(np.abs(v) @ (abs(self.matrix.to_scipy()) @ np.abs(v)))
+
+    def _split(self) -> list[BlockMatrix]:
+        return split(self.matrix, self._assignment, self.session.blocks)
+
+    def _run(self, program: Program, inputs: Callable[[int], Any], watch: Watch) -> list[Any]:
+        with one_blas_thread():
+            return self.session.run(program, inputs, watch)

@@ -1,0 +1,151 @@
+"""The exact passes against dense algebra, for any cut into blocks."""
+
+import tracemalloc
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from distbp import gallery
+from distbp.gaussian.exact import tree
+from distbp.gaussian.exact.factor import Factor
+from distbp.gaussian.exact.factorisation import Factorisation
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.validation import IndefiniteError, check_matrix
+from distbp.runtime.watch import Watch
+
+
+def random_spd(size, degree, seed, hubs=0):
+    rng = np.random.default_rng(seed)
+    edges = sp.random_array((size, size), density=min(1, degree / size), rng=rng).tolil()
+    edges[:hubs] = rng.random((hubs, size))
+    edges = sp.csr_array(edges)
+    edges.data -= 0.5
+    edges = edges + edges.T
+    return sp.csr_array(edges + sp.diags_array(2 * abs(edges.diagonal()) + abs(edges).sum(axis=1) + 0.1))
+
+
+def path_laplacian(size):
+    steps = sp.diags_array([-1.0, 1.0], offsets=[0, 1], shape=(size - 1, size))
+    return steps.T @ steps
+
+
+def grid_laplacian(side):
+    return sp.csr_array(sp.kronsum(path_laplacian(side), path_laplacian(side)))
+
+
+MATRICES = {
+    "one node": lambda: np.array([[4.0]]),
+    "diagonal": lambda: sp.diags_array(np.arange(1.0, 8)),
+    "chain": lambda: path_laplacian(90) + 0.1 * sp.eye_array(90),
+    "forest": lambda: random_spd(200, 0.4, 1),
+    "sparse": lambda: random_spd(400, 2, 2),
+    "dense": lambda: random_spd(150, 150, 3),
+    "hubs": lambda: random_spd(400, 1, 4, hubs=3),
+    "thinplate": lambda: gallery.thinplate((23, 19)).matrix(),
+    "cube": lambda: gallery.poisson3d((9, 8, 7)).matrix(),
+}
+
+
+@contextmanager
+def factorised(A, **keywords):
+    options = SolveOptions.parse(keywords)
+    with Watch(options) as watch, closing(Factorisation(check_matrix(A), options, True)) as factorisation:
+        factorisation.analyse(watch)
+        factorisation.eliminate(watch)
+        yield factorisation, watch
+
+
+def check_against_dense(A, **keywords):
+    dense = sp.csr_array(A).toarray()
+    inverse, size = np.linalg.inv(dense), len(dense)
+    b = np.random.default_rng(0).standard_normal((size, 3))
+    with factorised(A, **keywords) as (factorisation, watch):
+        variances, covariances = factorisation.invert(watch, True)
+        root = factorisation.sample(watch, np.eye(size))
+        close = {"rtol": 1e-9, "atol": 1e-11 * inverse.max()}
+        np.testing.assert_allclose(factorisation.solve(watch, b), inverse @ b, **close)
+        np.testing.assert_allclose(factorisation.solve(watch, b[:, 0]), inverse @ b[:, 0], **close)
+    np.testing.assert_allclose(variances, inverse.diagonal(), rtol=1e-9)
+    np.testing.assert_allclose(covariances.toarray(), inverse * (dense != 0), **close)
+    np.testing.assert_allclose(root @ root.T, inverse, **close)
+    assert covariances.nnz == np.count_nonzero(dense)
+    assert factorisation.log_det == pytest.approx(np.linalg.slogdet(dense)[1], rel=1e-10, abs=1e-10)
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 3, 11])
+@pytest.mark.parametrize("name", MATRICES)
+def test_every_pass_matches_dense_algebra(name, blocks):
+    check_against_dense(MATRICES[name](), blocks=blocks)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_partition_gives_the_same_answers(seed):
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(2, 70))
+    A = random_spd(size, rng.uniform(0.3, 4), seed)
+    check_against_dense(A, partitioner=rng.integers(0, rng.integers(1, 14), size))
+
+
+def test_passes_can_be_cut_into_batches(monkeypatch):
+    monkeypatch.setattr(tree, "_BATCH_WORK", 1000.0)
+    check_against_dense(MATRICES["cube"](), blocks=3)
+
+
+@pytest.mark.parametrize("blocks", [1, 4])
+def test_scaling_changes_nothing(blocks):
+    A = MATRICES["thinplate"]()
+    scale = 10 ** np.random.default_rng(0).uniform(-50, 50, A.shape[0])
+    with factorised(sp.diags_array(scale) @ A @ sp.diags_array(scale), blocks=blocks) as (scaled, watch):
+        variances = scaled.invert(watch, False)[0]
+    np.testing.assert_allclose(variances * scale**2, np.linalg.inv(A.toarray()).diagonal(), rtol=1e-8)
+
+
+@pytest.mark.parametrize("blocks", [1, 5])
+@pytest.mark.parametrize("seed", range(6))
+def test_singular_matrices_are_recognised_and_solved(seed, blocks):
+    rng = np.random.default_rng(seed)
+    root = sp.random_array((60 - seed * 5 - 1, 60), density=0.3, rng=rng)
+    L = grid_laplacian(12) * rng.random()
+    for A in (root.T @ root, L @ L, sp.block_diag([L, L, root.T @ root])):
+        b = A @ rng.standard_normal(A.shape[0])
+        with factorised(A, blocks=blocks) as (factorisation, watch):
+            assert factorisation.roundings_from_singular(watch) == 0
+            assert np.linalg.norm(A @ factorisation.solve(watch, b) - b) < 1e-9 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize(
+    "A",
+    [
+        np.array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]]),
+        np.array([[1.0, 1, 1], [1, 1, -1], [1, -1, 1]]),
+        grid_laplacian(15) - 1e-10 * sp.eye_array(225),
+        grid_laplacian(15) - 0.7 * sp.eye_array(225),
+    ],
+)
+def test_indefinite_matrices_are_named(A, blocks):
+    with pytest.raises(IndefiniteError, match="indefinite"), factorised(A, blocks=blocks):
+        pass
+
+
+def test_the_forecast_covers_what_is_allocated():
+    A = gallery.poisson3d((20, 20, 20)).matrix()
+    # The first round loads the kernels.
+    for _ in range(2):
+        tracemalloc.start()
+        with factorised(A) as (factorisation, watch):
+            factorisation.invert(watch, False)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert 0.75 * factorisation.forecast.memory < peak < 1.05 * factorisation.forecast.memory
+
+
+def test_a_factor_alone_solves_and_respects_its_work_limit():
+    matrix = check_matrix(MATRICES["cube"]())
+    b = np.arange(matrix.size, dtype=float)
+    np.testing.assert_allclose(
+        matrix.to_scipy() @ Factor.of(matrix.rows, matrix.diagonal).solve(b), b, atol=1e-9
+    )
+    assert Factor.of(matrix.rows, matrix.diagonal, work_limit=1e4) is None

@@ -1,0 +1,97 @@
+"""Orders against elimination done on a dense Boolean matrix."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from partitioners import dissection
+from partitioners.fill_reducing import fill_reducing
+from partitioners.minimum_degree import KEPT, minimum_degree
+
+
+def arrays(graph):
+    graph = sp.csr_array(graph)
+    pair = graph.indptr.astype(np.uint32), graph.indices.astype(np.uint32)
+    for array in pair:
+        array.flags.writeable = False
+    return pair
+
+
+def lattice(*sides):
+    graph = sp.csr_array((1, 1))
+    for side in sides:
+        graph = sp.kronsum(graph, sp.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(side, side)), "csr")
+    return graph
+
+
+def random_graph(size, degree, seed):
+    edges = sp.random_array((size, size), density=min(1, degree / size), rng=seed)
+    return edges + edges.T
+
+
+def true_borders(graph, cluster, count):
+    joined, borders = graph.toarray() != 0, []
+    for c in range(count):
+        border = joined[cluster == c].any(axis=0) & (cluster > c)
+        joined[np.ix_(border, border)] = True
+        borders.append(set(np.flatnonzero(border)))
+    return borders
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_clusters_have_the_borders_that_elimination_gives(seed):
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(1, 250))
+    graph = lattice(size // 20 + 1, 9) if seed % 3 == 0 else random_graph(size, rng.uniform(0.2, 5), seed)
+    stages = rng.choice([0, 1, 2, KEPT], graph.shape[0], p=[0.7, 0.1, 0.1, 0.1]).astype(np.int16) * (seed % 2)
+    found = minimum_degree(*arrays(graph), stages)
+    count = len(found.parent) - 2
+    borders = true_borders(graph, found.cluster, count)
+    assert [len(border) for border in borders] == found.border[:count].tolist()
+    assert np.array_equal(np.bincount(found.cluster, minlength=count)[:count], found.pivots[:count])
+    assert (np.diff(stages[np.argsort(found.cluster)]) >= 0).all()
+    for c, parent in enumerate(found.parent[:count]):
+        assert parent > c
+        if parent < count:
+            assert borders[c] <= borders[parent] | set(np.flatnonzero(found.cluster == parent))
+        else:
+            assert all(stages[node] == KEPT for node in borders[c])
+
+
+def test_a_tree_has_no_fill():
+    children = np.arange(1, 500)
+    edges = sp.csr_array(
+        (np.ones(499), (children, np.random.default_rng(0).integers(0, children))), (500, 500)
+    )
+    assert fill_reducing(*arrays(edges + edges.T)).border.max() == 1
+
+
+def test_a_hub_goes_last():
+    star = sp.lil_array((2000, 2000))
+    star[7, :] = star[:, 7] = 1
+    found = fill_reducing(*arrays(star))
+    assert np.flatnonzero(found.cluster == found.cluster.max()).tolist() == [7]
+
+
+@pytest.mark.parametrize("method", [dissection.by_level_sets, dissection.by_metis])
+def test_the_top_separator_splits_the_graph(method):
+    from scipy.sparse.csgraph import connected_components
+
+    graph = lattice(40, 30)
+    stages = method(*arrays(graph), np.zeros(1200, np.int16))
+    rest = stages < stages.max()
+    sizes = np.bincount(connected_components(graph[rest][:, rest])[1])
+    assert 1200 - rest.sum() <= 40
+    assert sizes.max() < 800
+
+
+def test_dissection_is_chosen_where_it_saves_work():
+    graph = arrays(lattice(24, 24, 24))
+    assert fill_reducing(*graph).work < 0.6 * minimum_degree(*graph, np.zeros(24**3, np.int16)).work
+
+
+def test_the_search_gives_up_beyond_the_work_limit():
+    graph = arrays(random_graph(3000, 5, 0))
+    work = fill_reducing(*graph).work
+    assert fill_reducing(*graph, work_limit=work / 2) is None
+    assert fill_reducing(*graph, work_limit=2 * work).work == work
