@@ -39,13 +39,15 @@ class Session:
 
     A program is a module-level function ``program(block, payload)``, and a generator if it ever receives.
     ``inputs(k)`` makes the payload of block k, and is called again when a run has to be repeated. Arrays in
-    payloads and results arrive writable in both engines, and in process are the very same objects.
+    payloads and results stay writable or read-only in both engines. In process they are the very same
+    objects; on Ray a read-only one is not copied out of shared memory.
     """
 
     def __init__(self, options: RunOptions, placement: Placement) -> None:
         self.placement = placement
         self.blocks = placement.blocks
         self._prepared: dict[Any, tuple[Program, Inputs]] = {}
+        self._wiped = False
         self._engine: Engine
         if placement.workers:
             from distbp.runtime.ray_engine import RayEngine
@@ -84,9 +86,10 @@ class Session:
         """Run a program on every block, and return their results in order."""
         for attempt in range(MOST_RECOVERIES + 1):
             try:
-                if not self._engine.intact():
-                    for earlier in self._prepared.values():
-                        self._run_once(*earlier, watch)
+                self._wiped |= not self._engine.intact()
+                for earlier in self._prepared.values() if self._wiped else ():
+                    self._run_once(*earlier, watch)
+                self._wiped = False
                 return self._run_once(program, inputs or _nothing, watch)
             except BlocksLost as loss:
                 if attempt == MOST_RECOVERIES:

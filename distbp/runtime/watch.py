@@ -94,6 +94,11 @@ class Watch:
         """Whether a signal or the callback has asked for the end, so that no further run should start."""
         return self.control.stop
 
+    @property
+    def curious(self) -> bool:
+        """Whether the figures or the snapshot parts of all blocks are wanted before the run ends."""
+        return self._options.callback is not None or bool(self._parts)
+
     def account(self) -> dict[str, Any]:
         """Return the fields of `RunResult`."""
         return {

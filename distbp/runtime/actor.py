@@ -1,0 +1,141 @@
+"""The Ray actor that owns blocks."""
+
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+import distbp
+from distbp.runtime.block import BlockStats, Control, Program
+from distbp.runtime.deadline import Deadline
+from distbp.runtime.delays import Delays
+from distbp.runtime.host import Host
+from distbp.runtime.links import Links
+from distbp.runtime.parcel import Parcel
+from distbp.runtime.resources import usable_memory
+from partitioners.jit import compile_seconds
+
+_LIBRARIES = ("numpy", "scipy", "numba", "pymetis")
+
+
+class Order(NamedTuple):
+    """One run, as the driver asks for it. `limit` and `elapsed` give the call's clock."""
+
+    run: int
+    session: int
+    blocks: int
+    program: Program
+    delays: Delays | None
+    limit: float
+    elapsed: float
+    save_at_end: bool
+
+
+class Report(NamedTuple):
+    """What has happened on an actor since its last report. `compiled` counts seconds of this run."""
+
+    events: list[Any]
+    stats: Sequence[BlockStats]
+    compiled: float
+    results: dict[int, Any] | None = None
+    error: Exception | None = None
+
+
+def versions() -> dict[str, str]:
+    """Return what must agree between nodes: distbp's version, and the libraries' minor series."""
+    return {"distbp": distbp.__version__} | {
+        name: ".".join(version(name).split(".")[:2]) for name in _LIBRARIES
+    }
+
+
+class Worker:
+    """Methods of the group "work" run in order on one thread, while the others answer on a second."""
+
+    def __init__(self, import_path: Sequence[str]) -> None:
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        self._links = Links()
+        self._stores: dict[int, dict[int, dict[str, Any]]] = {}
+        self._inputs: dict[int, Parcel] = {}
+        self._run = 0
+        self._control = Control()
+        self._events: deque[Any] = deque()
+        self._stats: Sequence[BlockStats] = ()
+        self._compiled = 0.0
+        self._reporting = threading.Lock()
+
+    def describe(self) -> tuple[dict[str, str], int]:
+        return versions(), usable_memory()
+
+    def arrive(self, frame: bytes) -> None:
+        self._links.arrive(frame)
+
+    def abandon(self, run: int) -> None:
+        self._links.abandon(run)
+
+    def poll(self, run: int, stop: bool, save: bool) -> Parcel:
+        """Pass on the driver's wishes, and report if the run is under way."""
+        if run != self._run:
+            return Parcel.of(Report([], (), 0.0))
+        self._control.stop |= stop
+        self._control.save |= save
+        return Parcel.of(self._report([replace(stats, activity=[]) for stats in self._stats]))
+
+    @ray.method(concurrency_group="work")
+    def listen(self, locals_: Sequence[int]) -> dict[int, Path]:
+        self._stores.clear()
+        return self._links.listen(locals_)
+
+    @ray.method(concurrency_group="work")
+    def dial(self, peers: Sequence[Any], paths: Mapping[int, Path]) -> None:
+        self._links.dial(peers, paths)
+
+    @ray.method(concurrency_group="work")
+    def forget(self, session: int) -> None:
+        self._stores.pop(session, None)
+        self._inputs = {}
+
+    @ray.method(concurrency_group="work")
+    def load(self, block: int, payload: Parcel) -> None:
+        self._inputs[block] = payload
+
+    @ray.method(concurrency_group="work")
+    def run(self, sealed: Parcel, blocks: Sequence[int], inputs: Mapping[int, Parcel]) -> Parcel:
+        """Run blocks whose payloads are in `inputs`, or were loaded before."""
+        self._inputs.update(inputs)
+        del inputs
+        self._events.clear()
+        self._stats, self._compiled = (), compile_seconds()
+        try:
+            results = self._execute(sealed.open(), blocks)
+            return Parcel.of(self._report(self._stats)._replace(results=results))
+        except Exception as error:
+            error.add_note("On the actor:\n" + "".join(traceback.format_tb(error.__traceback__)))
+            return Parcel.of(self._report(())._replace(error=error.with_traceback(None)))
+        finally:
+            self._run, self._inputs = 0, {}
+
+    def _execute(self, order: Order, blocks: Sequence[int]) -> dict[int, Any]:
+        kept = self._stores.setdefault(order.session, {})
+        stores = {k: kept.setdefault(k, {}) for k in blocks}
+        self._control = Control(Deadline(order.limit, order.elapsed), save_at_end=order.save_at_end)
+        self._links.begin(order.run, order.blocks)
+        host = Host(stores, order.blocks, self._control, order.delays, self._links, self._events.append)
+        self._run, self._stats = order.run, host.stats
+        results = host.run(order.program, lambda k: self._inputs.pop(k).open())
+        self._links.flush()
+        return results
+
+    def _report(self, stats: Sequence[BlockStats]) -> Report:
+        with self._reporting:
+            events = [self._events.popleft() for _ in range(len(self._events))]
+        return Report(events, stats, compile_seconds() - self._compiled)
+
+
+RemoteWorker = ray.remote(concurrency_groups={"work": 1}, max_restarts=0, max_task_retries=0)(Worker)

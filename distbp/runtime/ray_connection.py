@@ -1,0 +1,153 @@
+"""Starting or joining Ray without its habits of probing cloud addresses and listening everywhere."""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader
+
+from distbp.errors import ClusterError, InputError
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_REACH_SECONDS = 8
+# Ray's socket paths must fit into 107 bytes, and it adds some 67 to its folder's.
+_LONGEST_FOLDER = 40
+
+
+@contextmanager
+def discreet_ray(loopback: bool) -> Iterator[None]:
+    """Make a Ray node that starts inside this block send no report and ask no metadata service.
+
+    Ray reads most of these settings when it is imported, which a caller may have done already, so they are
+    set on its modules as well as in the environment that its processes inherit.
+    """
+    reach = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0" if loopback else "1"}
+    with (
+        patch.dict(os.environ, _QUIET | _ONE_THREAD | reach),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # The API server is the process that probes for a cloud; no flag turns that off.
+        patch.object(Node, "start_api_server"),
+        patch.object(Node, "start_monitor"),
+    ):
+        yield
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return a private folder whose path is short enough for Ray's sockets."""
+    fits = len(tempfile.gettempdir()) + len("/distbp-12345678") <= _LONGEST_FOLDER
+    return tempfile.TemporaryDirectory(
+        prefix="distbp-", dir=None if fits else "/tmp", ignore_cleanup_errors=True
+    )
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Put off Ctrl-C and SIGTERM, since a Ray that is half started or half stopped leaves processes behind.
+
+    This also undoes Ray's replacement of the caller's handlers.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda number, _: caught.append(number)) for number in numbers]
+    try:
+        with patch("ray._private.utils.set_sigterm_handler"):
+            yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler or signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
+def _init(**settings: Any) -> None:
+    with patch.dict(os.environ, RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
+        ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **settings)
+
+
+def _start(cores: int, exits: ExitStack) -> None:
+    folder = exits.enter_context(scratch_folder())
+    exits.callback(AuthenticationTokenLoader.instance().reset_cache)
+    exits.callback(ray.shutdown, wait_for_processes=True)
+    # A token of its own keeps other users of the machine out, and keeps Ray from writing one to the home folder.
+    with discreet_ray(loopback=True), patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        AuthenticationTokenLoader.instance().reset_cache()
+        _init(address="local", num_cpus=cores, num_gpus=0, include_dashboard=False, _temp_dir=folder)
+
+
+def _join(address: str, exits: ExitStack) -> None:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if "/" in host or not host or not port.isdigit() or int(port) > 65535:
+            raise InputError(f"address must be the head's HOST:PORT, or 'auto', not {address!r}")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS).close()
+        except OSError as error:
+            raise ClusterError(f"cannot reach a Ray head at {address}: {error}") from error
+    exits.callback(AuthenticationTokenLoader.instance().reset_cache)
+    exits.callback(ray.shutdown)
+    loopback = address.startswith(("127.", "localhost:"))
+    with discreet_ray(loopback), patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
+        _init(address=address)
+
+
+class _Connection:
+    """This process's one connection to Ray, shared by its clusters and ended with the last of them."""
+
+    def __init__(self) -> None:
+        self.private = False  # started by distbp, for this process alone
+        self._address: str | None = None
+        self._users = 0
+        self._exits = ExitStack()
+        self._lock = threading.RLock()
+
+    def use(self, address: str | None, cores: int, exits: ExitStack) -> None:
+        """Connect, unless the process is connected already, until `exits` closes."""
+        with self._lock, _signals_deferred():
+            self._users += 1
+            exits.callback(self._release)
+            if ray.is_initialized():
+                current = ray.get_runtime_context().gcs_address
+                if address not in (None, self._address, current) and (self.private or address != "auto"):
+                    raise ClusterError(
+                        f"cannot join {address}: this process already uses the Ray at {current}"
+                    )
+                return
+            self.private, self._address = address is None, address
+            try:
+                _start(cores, self._exits) if address is None else _join(address, self._exits)
+            except (ClusterError, InputError):
+                raise
+            except ray.exceptions.AuthenticationError as error:
+                raise ClusterError(
+                    f"the Ray head at {address} needs its token, and this process has none or a wrong one. "
+                    "Set RAY_AUTH_TOKEN_PATH to a file that holds it"
+                ) from error
+            except Exception as error:
+                what = f"join Ray at {address}" if address else "start Ray"
+                raise ClusterError(f"cannot {what}: {error}") from error
+
+    def _release(self) -> None:
+        with self._lock, _signals_deferred():
+            self._users -= 1
+            if not self._users:
+                self.private, self._address = False, None
+                self._exits.close()
+
+
+connection = _Connection()
