@@ -85,7 +85,8 @@ def _grow(
     depths: Indices,
     links: Any,
 ) -> int:
-    # From each free seed, add the candidate with the largest sum of -A_ij over the members i; the first of equals.
+    # From each free seed, add the candidate j with the largest sum of -A_ij over the members i. Taking the
+    # first of equals keeps a regular grid regular.
     count = 0
     for seed in range(len(of)):
         if of[seed] != _FREE:

@@ -41,6 +41,7 @@ class Level:
         self,
         matrix: BlockMatrix,
         cut: Vector,
+        c: float,
         steps: int,
         aggregate: Indices = NO_AGGREGATES,
         coarse_size: int = 0,
@@ -49,7 +50,7 @@ class Level:
     ) -> None:
         size, entries = matrix.size, (len(matrix.own.data) - matrix.size) // 2
         self._upper = np.empty(size + 1, np.uint32), np.empty(entries, np.uint32), np.empty(entries)
-        passes.split_upper(*matrix.own, matrix.diagonal, *self._upper, cut)
+        passes.split_upper(*matrix.own, matrix.diagonal, c, *self._upper, cut)
         self._arrays = (*self._upper, matrix.diagonal, cut, aggregate)
         self.matrix = replace(matrix, own=_NO_ROWS)
         self._steps, self._below, self._stretched = steps, below, stretched

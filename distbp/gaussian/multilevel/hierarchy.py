@@ -36,6 +36,11 @@ class Summary(NamedTuple):
     passes: int
     kind: str
 
+    @property
+    def smoothed(self) -> bool:
+        """Whether the interpolation from the next level is smoothed."""
+        return self.kind.startswith("smoothed")
+
 
 class Hierarchy:
     """The levels of one block. Only block 0's `summaries` reach below the level that is gathered.
@@ -45,8 +50,8 @@ class Hierarchy:
 
     top: Level
 
-    def __init__(self, matrix: BlockMatrix) -> None:
-        self.nodes = matrix.nodes
+    def __init__(self, matrix: BlockMatrix, c: float) -> None:
+        self.nodes, self._c = matrix.nodes, c
         self.summaries: list[Summary] = []
         self._order: Indices | None = None
         self._waiting: BlockMatrix | None = matrix
@@ -61,11 +66,16 @@ class Hierarchy:
         """Build the finest level, and the others unless they can wait."""
         matrix = self._waiting
         assert matrix is not None
-        counts = [survey.expands(matrix.own), matrix.size, _entries(matrix), *survey.higher_order(matrix)]
+        counts = [
+            survey.expands(matrix.own),
+            matrix.size,
+            _entries(matrix),
+            *survey.higher_order(matrix.own, matrix.diagonal),
+        ]
         expanding, nodes, entries, higher, sampled = (yield from allreduce(block, np.array(counts))).tolist()
         self._smoothed = 2 * higher > sampled and entries <= _SMOOTH_TWICE_UP_TO * nodes
         if 2 * expanding > block.count and entries < 40 * nodes:
-            self.top = Level(matrix, (yield from cut_weights(block, matrix)), 1)
+            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
         if survey.scattered(matrix.own):
@@ -107,7 +117,7 @@ class Hierarchy:
         stuck = numbering.total > max(_DENSE, _LEAST_SHRINKING * size.nodes)
         if not numbering.total or (stuck and block.count == 1):
             self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))
-            return Level(matrix, cut, steps)
+            return Level(matrix, cut, self._c, steps)
 
         shrinks = numbering.total <= _LEAST_SHRINKING * size.nodes
         weights = (yield from self._smoothing(block, matrix, size)) if shrinks else ()
@@ -117,12 +127,14 @@ class Hierarchy:
             coarse = yield from coarsen(block, matrix, mass, aggregates, numbering)
             below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
             del coarse
-            return Level(matrix, cut, steps, *aggregates, below, stretched=shrinks)
+            return Level(matrix, cut, self._c, steps, *aggregates, below, stretched=shrinks)
         interpolation = Interpolation(numbering, aggregates)
         coarse = yield from interpolation.coarsen(block, matrix, mass, weights)
         interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, False, twice=False)
         del coarse
-        return Level(matrix, cut, steps, np.arange(matrix.size, dtype=np.uint32), matrix.size, interpolation)
+        return Level(
+            matrix, cut, self._c, steps, np.arange(matrix.size, dtype=np.uint32), matrix.size, interpolation
+        )
 
     def _coarse_solver(
         self, block: Block, matrix: BlockMatrix, mass: Vector, visits: int, gather: bool, twice: bool

@@ -23,14 +23,15 @@ def split_upper(
     indices: Indices,
     data: Vector,
     diagonal: Vector,
+    given_c: float,
     upper_indptr: Indices,
     upper_indices: Indices,
     upper_data: Vector,
     inverse: Vector,
 ) -> None:
     """Copy U, and send the precision messages. `inverse` brings each node's cut weight and returns 1 / e."""
-    # e_i = A_ii - sum_{j>i} A_ij^2 / (c_i e_j), with c_i = max(1, 4 sum_j (A_ij / A_ii)^2). The floor keeps
-    # 2E - D above the links to other blocks, so that the smoother converges for any blocks.
+    # e_i = A_ii - sum_{j>i} A_ij^2 / (c_i e_j), by default with c_i = max(1, 4 sum_j (A_ij / A_ii)^2).
+    # The floor keeps 2E - D above the links to other blocks, so that the smoother converges for any blocks.
     filled = np.uint64(len(upper_data))
     upper_indptr[len(diagonal)] = filled
     for step in range(len(diagonal)):
@@ -45,7 +46,7 @@ def split_upper(
                 upper_indices[filled], upper_data[filled] = j, value
                 incoming += value * value * inverse[j]
         upper_indptr[i] = filled
-        c = max(1.0, 4.0 * squares / (diagonal[i] * diagonal[i]))
+        c = given_c or max(1.0, 4.0 * squares / (diagonal[i] * diagonal[i]))
         inverse[i] = 1.0 / max(diagonal[i] - incoming / c, _LEAST_PIVOT * (diagonal[i] + inverse[i]))
 
 
@@ -145,7 +146,7 @@ def outward(
     s: Vector,
 ) -> tuple[float, float, float]:
     """Finish the preconditioned residual z and s = (D - E + L) z; return z'r, z'Ap and z'Az."""
-    # With w = P coarse: (E + L) z = h = (2E - D) y - (D - E + U) w. Until node i is reached, z_i sums (L z)_i.
+    # With w = P coarse: (E + L) z = h = (2E - D) y - (D - E + U) w. Until i's turn, z_i sums (L z)_i.
     prolong = len(aggregate) > 0
     with_residual = with_product = energy = 0.0
     for step in range(len(y)):
@@ -220,7 +221,7 @@ def couple_outward(
     s: Vector,
 ) -> tuple[float, float, float]:
     """Complete s with the links C to other blocks, and return what they add to the sums of `outward`."""
-    # `outward` found C w in z, and so counted it in s where it belongs, negated, in h.
+    # `outward` found C w in z, and so added it to s where it should have taken it from h.
     with_residual = with_product = energy = 0.0
     for row in range(len(boundary)):
         i, of_w, of_z = boundary[row], 0.0, 0.0

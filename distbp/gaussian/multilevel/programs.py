@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import EPSILON, Vector
+from distbp.gaussian.matrix import EPSILON, Rows, Vector, read_only
+from distbp.gaussian.method import measurement
+from distbp.gaussian.multilevel.coarsening import Numbering
 from distbp.gaussian.multilevel.coarsest import NEGATIVE
 from distbp.gaussian.multilevel.hierarchy import Hierarchy, Summary
 from distbp.gaussian.stopping import StopRule
@@ -35,10 +38,32 @@ class Task(NamedTuple):
     verify: bool = False
 
 
-def set_up(block: Block, matrix: BlockMatrix) -> Step[list[Summary]]:
-    """Build the block's hierarchy, and return its summary."""
-    hierarchy = block.store["hierarchy"] = Hierarchy(matrix)
-    del matrix
+class RowRange(NamedTuple):
+    """Consecutive rows with their global columns, from which an actor cuts its own block."""
+
+    rows: Rows
+    numbering: Numbering
+    scale: Vector
+
+    @property
+    def nodes(self) -> slice:
+        """The rows' global ids."""
+        return self.numbering.own
+
+    def matrix(self) -> BlockMatrix:
+        """Return the block."""
+        matrix = BlockMatrix.from_rows(self.rows, self.nodes, self.numbering.owner)
+        return replace(matrix, scale=read_only(self.scale, np.float64))
+
+
+def set_up(block: Block, payload: tuple[BlockMatrix | RowRange, float]) -> Step[list[Summary]]:
+    """Build the hierarchy of a block, with a given c or else 0, and return its summary."""
+    share, c = payload
+    block.store.pop("hierarchy", None)
+    hierarchy = block.store["hierarchy"] = Hierarchy(
+        share.matrix() if isinstance(share, RowRange) else share, c
+    )
+    del payload, share
     yield from hierarchy.build(block)
     return hierarchy.summaries
 
@@ -68,6 +93,7 @@ def iterate(block: Block, task: Task, save: Callable[[int, Vector], None]) -> St
     sums = yield from run.restart(zero=task.x0 is None)
     iterations = 0
     while True:
+        block.stats.residual = task.rule.residual(sums)
         verdict = yield from coordinator.check(iterations, sums, run.judge)
         if verdict.save:
             save(verdict.iteration, hierarchy.outside(run.x))
@@ -112,10 +138,8 @@ class _Iteration:
     def judge(self, sums: Vector) -> Measurement:
         """Apply the stopping rule to the sums over all blocks."""
         rule = self._task.rule
-        error = rule.error(sums)
-        stop = Stop.STALLED if error < _DEEPEST else self._stop
-        return Measurement(
-            rule.residual(sums), rule.met(sums), error / max(rule.target(sums), _DEEPEST), stop=stop
+        return measurement(rule, sums)._replace(
+            stop=Stop.STALLED if rule.error(sums) < _DEEPEST else self._stop
         )
 
     def _verify(self, sums: Vector) -> Step[Vector]:

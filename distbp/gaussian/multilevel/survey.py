@@ -1,4 +1,4 @@
-"""What samples of a block's rows say about the matrix, and the renumbering of one that jumps about in memory."""
+"""What samples of rows say about a matrix, and the renumbering of one that jumps about in memory."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,15 +15,20 @@ _WINDOWS, _WINDOW = 16, 128
 _BALLS, _BALL = 4, 1000
 
 
-def higher_order(matrix: BlockMatrix) -> Vector:
+def higher_order(rows: Rows, diagonal: Vector) -> tuple[int, int]:
     """Return how many sampled rows look like those of a squared Laplacian, and how many were sampled.
 
     Such a row nearly sums to zero, and yet has large positive links.
     """
-    rows = matrix.own.to_scipy()[_windows(matrix.size).ravel()]
-    diagonal = matrix.diagonal[_windows(matrix.size).ravel()]
-    total, absolute = rows.sum(axis=1), abs(rows).sum(axis=1)
-    return np.array([np.sum((abs(total) < 0.1 * diagonal) & (absolute > 2.6 * diagonal)), len(diagonal)])
+    sample = _windows(len(diagonal)).ravel()
+    return _count_higher_order(rows.indptr, rows.data, diagonal, sample), len(sample)
+
+
+def band(rows: Rows, first: int = 0) -> int:
+    """Return how far a sampled row's columns lie from its diagonal at most; the rows begin at `first`."""
+    sample = _windows(len(rows.indptr) - 1).ravel()
+    ends = rows.indices[rows.indptr[sample]], rows.indices[rows.indptr[sample + 1] - 1]
+    return int(np.abs(np.array(ends, np.int64) - sample - first).max(initial=0))
 
 
 def expands(rows: Rows) -> bool:
@@ -73,6 +78,18 @@ def _windows(size: int) -> Any:
     return np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)[:, None] + np.arange(
         width
     )
+
+
+@kernel
+def _count_higher_order(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -> int:
+    count = 0
+    for i in sample:
+        total = absolute = 0.0
+        for k in range(indptr[i], indptr[i + 1]):
+            total += data[k]
+            absolute += abs(data[k])
+        count += abs(total) < 0.1 * diagonal[i] and absolute > 2.6 * diagonal[i]
+    return count
 
 
 @kernel
