@@ -10,9 +10,21 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that a program pays only for the imports of the solvers it calls.
 _HOMES = {
+    "solve": "gaussian.solver",
+    "Solver": "gaussian.solver",
+    "SolveResult": "gaussian.result",
     "Cluster": "runtime.cluster",
     "Delays": "runtime.delays",
     "Model": "discrete.model",
+    "read_evidence": "formats",
+    "read_matrix": "formats",
+    "read_model": "formats",
+    "read_partition": "formats",
+    "read_vector": "formats",
+    "write_evidence": "formats",
+    "write_matrix": "formats",
+    "write_model": "formats",
+    "write_vector": "formats",
 }
 _MODULES = ("covers", "gallery", "plots")
 

@@ -1,0 +1,52 @@
+"""Checks on output paths, made before the work starts."""
+
+import os
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from distbp.errors import InputError
+from distbp.formats.extensions import is_compressed
+
+
+def check_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> None:
+    """Raise an `InputError` unless each output can be written without harm to an input or another output."""
+    for k, path in enumerate(outputs):
+        for source in inputs:
+            if _same_file(path, source):
+                raise InputError(f"{path} would overwrite the input {source}; choose another name")
+        if any(_same_file(path, other) for other in outputs[:k]):
+            raise InputError(f"{path} is named for two outputs")
+        try:
+            _check_writable(path)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def partial_path(path: str, inputs: Sequence[str]) -> str:
+    """Return a name that marks a result as unfinished and is no input: x.mtx becomes x.partial.mtx."""
+    cut = (
+        len(path) - len(Path(path).suffix) - (len(Path(Path(path).stem).suffix) if is_compressed(path) else 0)
+    )
+    names = (f"{path[:cut]}.partial{k if k > 1 else ''}{path[cut:]}" for k in count(1))
+    return next(name for name in names if not any(_same_file(name, source) for source in inputs))
+
+
+def _same_file(first: str, second: str) -> bool:
+    if os.path.exists(first) and os.path.exists(second):
+        return os.path.samefile(first, second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _check_writable(path: str) -> None:
+    target = Path(os.path.realpath(path))
+    if target.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not target.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise InputError(f"cannot write {path}: it is read-only")
+    if target.is_file() or not target.exists():
+        import tempfile
+
+        tempfile.TemporaryFile(dir=target.parent).close()

@@ -1,0 +1,47 @@
+"""From flags to inputs: a generated problem, and evidence."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from distbp.errors import InputError
+
+if TYPE_CHECKING:
+    from distbp.discrete.model import Model
+    from distbp.gallery import LinearProblem
+
+
+def generated(
+    path: str | None, problem: str | None, size: str | None, seed: int | None
+) -> "LinearProblem | None":
+    """Return the problem that ``--problem`` and ``--size`` name, or None if there is a file instead."""
+    if (path is None) == (problem is None):
+        raise InputError("give either a file, or --problem NAME --size SHAPE")
+    if (problem is None) != (size is None):
+        raise InputError("--problem and --size go together, as in --problem membrane --size 1000x1000")
+    if problem is None or size is None:
+        return None
+    from distbp.gallery import linear_problem
+
+    return linear_problem(problem, size, seed or 0)
+
+
+def gathered_evidence(model: "Model", path: str | None, observations: Sequence[str]) -> dict[int, Any]:
+    """Return the evidence of ``-e`` and ``--observe`` together, by index."""
+    from distbp.formats.evidence import read_evidence
+
+    from_file = {} if path is None else read_evidence(path, model)
+    evidence: dict[int, Any] = {}
+    for variable, state in [*from_file.items(), *(_observation(model, text) for text in observations)]:
+        v = model.index(variable)
+        value = state if isinstance(state, list | dict) else model.state_index(v, state)
+        if evidence.setdefault(v, value) != value:
+            raise InputError(f"variable {model.name(v)!r} is observed twice, in different states")
+    return evidence
+
+
+def _observation(model: "Model", text: str) -> tuple[str, str]:
+    # A name or a state may itself hold the sign, as in age=>=65.
+    splits = [(text[:at].strip(), text[at + 1 :].strip()) for at, sign in enumerate(text) if sign == "="]
+    if not splits:
+        raise InputError(f"--observe takes VARIABLE=STATE, not {text!r}")
+    return next((split for split in splits if split[0] in (model.names or ())), splits[0])
