@@ -12,6 +12,7 @@ from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.stopping import StopRule
 from distbp.runtime.coordinator import Measurement, Rules, Stop
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 
@@ -45,7 +46,7 @@ class Goal:
             done, x0 = saved.iteration, read_only(saved.arrays["x"], np.float64)
         rules = Rules.of(options, start=done, **{"target": self.rule.rtol, **settings})
         if self.patience < math.inf:
-            rules = replace(rules, patience=self.patience, grace=min(rules.grace, 6))
+            rules = replace(rules, patience=self.patience, grace=min(rules.grace, int(self.patience / 5)))
             if rules.maxiter is not None:
                 # `maxiter` turns off the exit on a stall, but must not keep the other method waiting.
                 rules = replace(rules, maxiter=min(rules.maxiter, self.done + math.ceil(self.patience)))
@@ -128,8 +129,8 @@ class Method(ABC):
         allowed = self.options.memory()
         if needed > allowed:
             raise InputError(
-                f"method {self.name!r} needs about {needed / 1e6:,.3f} MB, but {allowed / 1e6:,.3f} MB are "
-                "allowed; raise memory_limit, or use a cluster with more nodes"
+                f"method {self.name!r} needs about {format_bytes(needed)} of memory, but only "
+                f"{format_bytes(allowed)} are allowed; raise memory_limit, or use a cluster with more nodes"
             )
 
     def close(self) -> None:

@@ -39,11 +39,16 @@ class AsymmetricError(InputError):
     """The matrix differs from its transpose by more than rounding."""
 
 
-def check_matrix(A: Any) -> Matrix:
-    """Return `A` as a checked `Matrix`, or raise an `InputError` that names the cause and the entry."""
+def check_matrix(A: Any, copy: bool = False) -> Matrix:
+    """Return `A` as a checked `Matrix`, or raise an `InputError` that names the cause and the entry.
+
+    Without `copy` it may share the caller's memory, and is good only while the caller cannot change that.
+    """
     if isinstance(A, Matrix):
         return A
     csr = _as_csr(A)
+    if copy and csr is A:
+        csr = csr.copy()
     matrix = _inspect(Rows.of(csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz]))
     if matrix is not None:
         return matrix
@@ -55,6 +60,26 @@ def check_matrix(A: Any) -> Matrix:
     if symmetric is given:
         return matrix
     return replace(matrix, given=Rows.of(given.indptr, given.indices, given.data))
+
+
+def on_pattern(matrix: Matrix, pattern: Matrix) -> Matrix:
+    """Return `matrix` with the entries of `pattern`, storing zeros where it has none of its own."""
+    if matrix.size != pattern.size:
+        raise InputError(f"the new matrix has {matrix.size} rows, but the solver's has {pattern.size}")
+    if all(map(np.array_equal, matrix.rows[:2], pattern.rows[:2])):
+        return matrix
+    old, new = _keys(pattern), _keys(matrix)
+    outside = np.flatnonzero(~np.isin(new, old, assume_unique=True))
+    if outside.size:
+        entry = _entry(matrix.to_scipy(), *divmod(int(new[outside[0]]), matrix.size))
+        raise InputError(f"the new matrix has another pattern: {entry}, which was zero; make a new Solver")
+    values = np.zeros(len(old))
+    values[np.searchsorted(old, new)] = matrix.rows.data
+    return replace(matrix, rows=Rows.of(*pattern.rows[:2], values))
+
+
+def _keys(matrix: Matrix) -> NDArray[np.int64]:
+    return np.repeat(np.arange(matrix.size) * matrix.size, np.diff(matrix.rows.indptr)) + matrix.rows.indices
 
 
 def check_vectors(values: Any, size: int, name: str) -> Vector:

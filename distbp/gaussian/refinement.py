@@ -1,0 +1,153 @@
+"""Run methods on one right-hand side until its true residual settles the matter.
+
+Whatever a method reports, only the residual of the returned vector on the caller's own matrix counts.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import Interrupted, NotConvergedError
+from distbp.gaussian.choice import Choice
+from distbp.gaussian.conditioning import InconsistentError, System
+from distbp.gaussian.matrix import Vector
+from distbp.gaussian.method import Goal
+from distbp.gaussian.result import FLOAT64_LIMIT
+from distbp.gaussian.spectrum import is_null_direction
+from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.watch import Watch
+
+# A residual this large is no answer, however small it is beside the rounding of an enormous x.
+_MEANINGLESS = 0.1
+
+
+@dataclass
+class Answer:
+    """The best vector for one right-hand side, in the caller's units, and why the work on it ended."""
+
+    x: Vector
+    reason: str
+    residual: float = 0.0
+    error: float = 0.0
+    iterations: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def refine(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> Answer:
+    """Solve for one right-hand side, from the call's checkpoint if it has one, else from `x0`."""
+    if not b.any():
+        return Answer(np.zeros(len(b)), Stop.CONVERGED)
+    return _Refinement(choice, b, x0, watch).run()
+
+
+class _Refinement:
+    def __init__(self, choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> None:
+        self.choice, self.watch, self.options = choice, watch, choice.options
+        self.system = System(choice.conditioned, b, self.options.rtol, self.options.atol)
+        self.rule = self.system.rule
+        self.x = None if x0 is None else self.system.from_caller(x0)
+        self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
+        if watch.saved is not None and self.options.checkpoint is not None:
+            self.x, self.iterations = self.system.from_method(watch.saved.arrays["x"]), watch.saved.iteration
+        self.error = math.inf  # of the last round
+        self.best: tuple[Vector, Vector] | None = None
+
+    def run(self) -> Answer:
+        try:
+            reason = self._settled_at_start()
+            while reason is None:
+                reason = self._round()
+        except (NotConvergedError, Interrupted):
+            # A set-up has no iterate to return when it is cut short.
+            reason = self._spent()
+            if reason is None:
+                raise
+        x, sums = self.best or self._measured(self.x)
+        if reason in (FLOAT64_LIMIT, Stop.STALLED, Stop.DIVERGED):
+            self._blame_the_matrix(x, sums)
+        if reason == FLOAT64_LIMIT:
+            self._record(sums, Stop.CONVERGED)
+        figures = self.rule.residual(sums), self.rule.error(sums), self.iterations
+        return Answer(self.system.to_caller(x), reason, *figures, self.settings)
+
+    def _settled_at_start(self) -> str | None:
+        """Return the reason, if the start is good enough or no iteration is allowed."""
+        if self.x is None and not (self.rule.atol or self._spent()):
+            return None
+        _, sums = self.best = self._measured(self.x)
+        reason = Stop.CONVERGED if self.rule.met(sums) else self._spent()
+        if reason:
+            self._record(sums, reason)
+        return reason
+
+    def _round(self) -> str | None:
+        """Run the method once, and return the reason to end or None to go on."""
+        self.choice.set_up(self.watch)
+        method, checks = self.choice.method, len(self.watch.history)
+        b, x0, rule = self.system.for_method(method.matrix, self.x, self.margin)
+        attempt = method.solve(Goal(b, x0, rule, self.watch, self.iterations, self.choice.patience))
+        self.iterations, self.settings = attempt.iterations, attempt.settings
+        self.x, sums = self._measured(self.system.from_method(attempt.x))
+        met, error = self.rule.met(sums), self.rule.error(sums)
+        if len(self.watch.history) == checks:
+            self._record(sums, Stop.CONVERGED if met else Stop.METHOD)
+        if self.best is None or met or error < self.rule.error(self.best[1]):
+            self.best = self.x, sums
+        gained, self.error = error < self.error / 2, error
+        return (
+            Stop.CONVERGED if met else self._verdict(attempt.stop, self.rule.at_floor(self.best[1]), gained)
+        )
+
+    def _measured(self, x: Vector | None) -> tuple[Vector, Vector]:
+        """Return `x` and its residual's sums; or zero, which is no worse, if `x` is None or has overflowed."""
+        if x is not None:
+            sums = self.system.measure(x)
+            if np.isfinite(sums[:2]).all():
+                return x, sums
+        zero = np.zeros(len(self.system.b))
+        return zero, self.system.measure(zero)
+
+    def _verdict(self, stop: Stop, floor: bool, gained: bool) -> str | None:
+        spent = self._spent()
+        if floor and (spent or not gained):
+            return FLOAT64_LIMIT
+        if spent:
+            return spent
+        if gained and (floor or stop == Stop.CONVERGED):
+            self.margin = 0.3
+            return None
+        if not self.choice.reconsider(self.watch, slow=stop in (Stop.STALLED, Stop.MAXITER)):
+            return Stop.DIVERGED if stop == Stop.DIVERGED else Stop.STALLED
+        if self.choice.switched_from:
+            # Elimination must not inherit the rounding of an iterate that has drifted far.
+            self.x, self.error = None, math.inf
+        return None
+
+    def _spent(self) -> Stop | None:
+        if self.watch.stopping:
+            return Stop.INTERRUPTED
+        if self.watch.deadline.remaining <= 0:
+            return Stop.TIME_LIMIT
+        maxiter = self.options.maxiter
+        return Stop.MAXITER if maxiter is not None and self.iterations >= maxiter else None
+
+    def _blame_the_matrix(self, x: Vector, sums: Vector) -> None:
+        """Raise an `InputError` if the failure shows the matrix to be singular or indefinite."""
+        residual, nulls = self.rule.residual(sums), self.settings.get("null_pivots")
+        if nulls and not self.rule.at_floor(sums):
+            raise InconsistentError(
+                f"elimination met {nulls} zero pivot{'s' * (nulls > 1)}, and b is not in the matrix's range "
+                f"(a relative residual of {residual:.2g} remains)"
+            )
+        if residual > _MEANINGLESS and is_null_direction(self.choice.conditioned.shifted, x):
+            raise InconsistentError(
+                f"x grows along a direction in which x'Ax is zero to rounding, and a relative residual of "
+                f"{residual:.2g} remains"
+            )
+
+    def _record(self, sums: Vector, stop: Stop) -> None:
+        progress = Progress(self.iterations, self.rule.residual(sums), self.watch.deadline.elapsed)
+        self.watch.handle(Checked(progress, stop))
+        self.watch.end()

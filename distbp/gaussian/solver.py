@@ -1,0 +1,268 @@
+"""`solve` and `Solver`: the public way to solve A x = b."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from distbp.errors import InputError, NotConvergedError
+from distbp.gaussian.choice import Choice
+from distbp.gaussian.conditioning import Conditioned
+from distbp.gaussian.matrix import Matrix, Vector
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.refinement import Answer, refine
+from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, failure_message
+from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern
+from distbp.runtime.checkpoint import fingerprint
+from distbp.runtime.coordinator import Stop
+from distbp.runtime.watch import Watch
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+# From the mildest to the gravest.
+_REASONS = (
+    Stop.CONVERGED,
+    FLOAT64_LIMIT,
+    Stop.STALLED,
+    Stop.MAXITER,
+    Stop.DIVERGED,
+    Stop.TIME_LIMIT,
+    Stop.INTERRUPTED,
+)
+
+
+def solve(A: Any, b: Any, *, x0: Any = None, **options: Any) -> SolveResult:
+    """Solve A x = b for a symmetric positive definite A; that is, minimise x'Ax/2 - b'x.
+
+    A run has converged when the true residual r = b - A x has both ``|r| <= rtol |b|`` and
+    ``|r / D| <= rtol |b / D|``, where D is the diagonal of A, or else ``|r| <= atol``.
+
+    Parameters
+    ----------
+    A : sparse matrix or array_like
+        Any SciPy sparse format, or a dense array. A singular A will do if the system is consistent.
+    b : array_like
+        One right-hand side, or one in each column.
+    x0 : array_like, optional
+        Where to start, in the shape of `b`.
+    method : {"auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel"}
+        "auto" chooses between multilevel and exact, and switches if progress is slow. It takes min-sum when
+        an option asks for what only min-sum has.
+    rtol, atol : float
+        The tolerances; 1e-8 and 0 by default.
+    c : float, sparse matrix or "auto"
+        The edge weight of the reweighted messages. Min-sum takes any number but zero, or one for each edge.
+    sweep : {"sequential", "parallel", "residual"}
+        The order of min-sum's updates inside a block.
+    damping : float
+        The weight of the old message. With neither `c` nor `damping`, min-sum chooses stable ones.
+    schedule : {"sync", "async"}
+        Whether blocks wait for each other. Under "async", `max_staleness` bounds one's lead in sweeps.
+    workers : int
+        Ray actors, or 0 for this process. By default Ray starts only when that pays. `cluster` takes a
+        `Cluster` of warm actors instead.
+    blocks : int
+        The number of blocks. `partitioner` is a name or a block number for each node, and `grid` the shape
+        that the "geometric" partitioner needs.
+    maxiter, time_limit, memory_limit : number
+        Budgets, in iterations, seconds and bytes.
+    checkpoint : path
+        A file that keeps the best state, and from which the same call resumes.
+    callback : callable
+        Called at each check with its ``iteration``, ``residual`` and ``seconds``. Returning True stops the run.
+    progress : bool
+        Show a progress bar on a terminal.
+    seed : int
+        Seeds the partitioner. `delays` injects seeded stalls; see `Delays`.
+
+    Returns
+    -------
+    SolveResult
+
+    Raises
+    ------
+    InputError
+        If an argument is wrong, A is indefinite, or the system has no solution.
+    NotConvergedError
+        If the run diverged or ran out of budget. Its ``result`` holds the best iterate.
+
+    Warns
+    -----
+    RuntimeWarning
+        If x is as accurate as float64 allows, but short of `rtol`.
+
+    Examples
+    --------
+    >>> r = solve([[2, -1], [-1, 2]], [0, 3], method="min-sum")
+    >>> r.x, r.converged
+    (array([1., 2.]), True)
+    """
+    settings = SolveOptions.parse(options)
+    matrix = check_matrix(A)
+    b, x0 = _check_system(matrix, b, x0, settings)
+    with (
+        Watch(settings, _fingerprint(matrix, b)) as watch,
+        closing(Choice(Conditioned(matrix), settings)) as choice,
+    ):
+        return _solve(choice, b, x0, watch)
+
+
+class Solver:
+    """Set up once for a matrix, and solve for many right-hand sides.
+
+    Use it in a ``with`` block, or call `close`, to free its actors.
+
+    Parameters
+    ----------
+    A : sparse matrix or array_like
+        As for `solve`. The solver keeps a copy.
+    **options
+        The options of `solve`. `maxiter` and `time_limit` apply to each call.
+
+    Examples
+    --------
+    >>> with Solver([[4, 1], [1, 3]]) as solver:
+    ...     first = solver.solve([5, 4]).x
+    ...     solver.update([[8, 2], [2, 6]])
+    ...     second = solver.solve([5, 4], x0=first).x
+    >>> first.round(6), second.round(6)
+    (array([1., 1.]), array([0.5, 0.5]))
+    """
+
+    def __init__(self, A: Any, **options: Any) -> None:
+        self.options = SolveOptions.parse(options)
+        matrix = check_matrix(A, copy=True)
+        self.shape = (matrix.size, matrix.size)
+        self._closed = False
+        with Watch(self.options) as watch:
+            self._choice = Choice(Conditioned(matrix), self.options)
+            try:
+                self._choice.set_up(watch)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def method(self) -> str:
+        """The name of the method in use."""
+        return self._choice.method.name
+
+    def solve(self, b: Any, x0: Any = None) -> SolveResult:
+        """Solve for one right-hand side, or one in each column, starting from `x0`. See `distbp.solve`."""
+        matrix = self._open().conditioned.original
+        b, x0 = _check_system(matrix, b, x0, self.options)
+        with Watch(self.options, _fingerprint(matrix, b)) as watch:
+            return _solve(self._choice, b, x0, watch)
+
+    def update(self, A: Any) -> None:
+        """Take new values on the same pattern, without partitioning or ordering again.
+
+        Raises
+        ------
+        InputError
+            If `A` has an entry where the first matrix had none.
+        """
+        choice = self._open()
+        matrix = on_pattern(check_matrix(A, copy=True), choice.conditioned.original)
+        with Watch(self.options) as watch:
+            choice.update(Conditioned(matrix), watch)
+
+    def aspreconditioner(self) -> "LinearOperator":
+        """Return a fixed, symmetric, positive definite approximation of the inverse of A.
+
+        It serves SciPy's ``cg``, ``minres`` and ``lobpcg`` while the solver is open, and follows `update`.
+
+        Examples
+        --------
+        >>> from scipy.sparse.linalg import cg
+        >>> import numpy as np
+        >>> A = np.array([[4.0, 1], [1, 3]])
+        >>> cg(A, np.array([5.0, 4]), M=Solver(A).aspreconditioner())[0].round(6)
+        array([1., 1.])
+        """
+        from scipy.sparse.linalg import LinearOperator
+
+        method = self._open().lent or self._choice.method
+        if not method.needs_grounding:
+            raise InputError(f"method {method.name!r} has no preconditioner; use 'multilevel' or 'exact'")
+        self._choice.lent = method
+
+        def apply(r: Any) -> Vector:
+            if np.iscomplexobj(r):
+                return apply(r.real) + 1j * apply(r.imag)
+            self._open().set_up(watch := Watch(self.options))
+            return self._choice.conditioned.invert(lambda v: method.precondition(v, watch), np.ravel(r))
+
+        return LinearOperator(self.shape, matvec=apply, rmatvec=apply, dtype=np.float64)
+
+    def close(self) -> None:
+        """Free the blocks, and stop Ray if this solver started it."""
+        self._closed = True
+        self._choice.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        method = self._choice.method
+        workers, blocks = method.session.placement
+        head = (
+            f"Solver(method={method.name!r}, unknowns={self.shape[0]}, entries={method.matrix.nnz}, "
+            f"blocks={blocks}, workers={workers})"
+        )
+        return head if self._closed else f"{head}\n{method.describe()}"
+
+    def _open(self) -> Choice:
+        if self._closed:
+            raise InputError("this Solver is closed")
+        return self._choice
+
+
+def _check_system(matrix: Matrix, b: Any, x0: Any, options: SolveOptions) -> tuple[Vector, Vector | None]:
+    b = check_vectors(b, matrix.size, "b")
+    if not b.size:
+        raise InputError("b has no columns")
+    if b.size > matrix.size:
+        options.reject("checkpoint", because="to several right-hand sides at once")
+    if x0 is not None:
+        x0 = check_vectors(x0, matrix.size, "x0")
+        if x0.size != b.size:
+            raise InputError(f"x0 has shape {x0.shape}, but b has shape {b.shape}")
+    return b, x0
+
+
+def _fingerprint(matrix: Matrix, b: Vector) -> Callable[[], str]:
+    return lambda: fingerprint("linear system", *(matrix.given or matrix.rows), b.ravel())
+
+
+def _solve(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> SolveResult:
+    columns = b.reshape(len(b), -1).T
+    starts = [None] * len(columns) if x0 is None else x0.reshape(len(b), -1).T
+    answers = [refine(choice, column, start, watch) for column, start in zip(columns, starts, strict=True)]
+    worst: Answer = max(answers, key=lambda answer: (_REASONS.index(answer.reason), answer.residual))
+    x = answers[0].x.reshape(b.shape) if len(answers) == 1 else np.column_stack([a.x for a in answers])
+    result = SolveResult(
+        x=x,
+        converged=worst.reason == Stop.CONVERGED,
+        reason=str(worst.reason),
+        residual=max(answer.residual for answer in answers),
+        iterations=max(answer.iterations for answer in answers),
+        method=choice.method.name,
+        c=worst.settings.get("c"),
+        damping=worst.settings.get("damping"),
+        switched_from=choice.switched_from,
+        **watch.account(),
+    )
+    watch.deliver(result)
+    if worst.reason not in (Stop.CONVERGED, Stop.INTERRUPTED):
+        message = failure_message(result, worst.error, choice.options, worst.settings.get("remedy"))
+        if worst.reason != FLOAT64_LIMIT:
+            raise NotConvergedError(message, result)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return result

@@ -1,0 +1,1 @@
+"""The methods that only sweep: reweighted min-sum, Jacobi and Gauss-Seidel."""
