@@ -114,7 +114,7 @@ def _grow(
             for place in range(found):
                 if links[place] > link and links[place] >= _STRONG * min(scale, strongest[nodes[place]]):
                     best, link = place, links[place] * 1.01
-            if link == 0.0 or members >= 2 * _SIZE or (members >= _SIZE and link < 1.5 * scale):
+            if link == 0.0 or members >= (2 * _SIZE if link >= 1.5 * scale else _SIZE):
                 break
             i, depth, links[best] = np.uint64(nodes[best]), np.int64(depths[best]), 0.0
         for place in range(found):

@@ -32,9 +32,9 @@ class Summary(NamedTuple):
 
     nodes: int
     entries: int
-    blocks: int
-    passes: int
-    kind: str
+    blocks: int = 1
+    passes: int = 1
+    kind: str = ""
 
     @property
     def smoothed(self) -> bool:
@@ -73,7 +73,7 @@ class Hierarchy:
             *survey.higher_order(matrix.own, matrix.diagonal),
         ]
         expanding, nodes, entries, higher, sampled = (yield from allreduce(block, np.array(counts))).tolist()
-        self._smoothed = 2 * higher > sampled and entries <= _SMOOTH_TWICE_UP_TO * nodes
+        self._smoothed = not expanding and 2 * higher > sampled and entries <= _SMOOTH_TWICE_UP_TO * nodes
         if 2 * expanding > block.count and entries < 40 * nodes:
             self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
@@ -88,9 +88,7 @@ class Hierarchy:
         matrix, self._waiting, self.summaries = self._waiting, None, []
         assert matrix is not None
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
-        self.top = yield from self._level(
-            block, matrix, matrix.diagonal, Summary(nodes, entries, 0, 1, ""), 1
-        )
+        self.top = yield from self._level(block, matrix, matrix.diagonal, Summary(nodes, entries), 1)
 
     def inside(self, values: Vector) -> Vector:
         """Return a vector over the block's nodes in the order of the finest level."""
@@ -153,7 +151,7 @@ class Hierarchy:
         budget = _WORK_DECAY ** len(self.summaries) * self.summaries[0].entries
         steps = 2 if twice and 2 * visits * entries <= budget else 1
         return (
-            yield from self._level(block, matrix, mass, Summary(nodes, entries, 0, steps * visits, ""), steps)
+            yield from self._level(block, matrix, mass, Summary(nodes, entries, passes=steps * visits), steps)
         )
 
     def _smoothing(self, block: Block, matrix: BlockMatrix, size: Summary) -> Step[tuple[float, ...]]:

@@ -15,6 +15,7 @@ from partitioners.jit import kernel
 
 _ONE = np.uint64(1)
 _LEAST_PIVOT = 0.7
+# The passes forgo `fastmath`: rows are too short for the vector loops that it would bring.
 
 
 @kernel
@@ -50,7 +51,7 @@ def split_upper(
         inverse[i] = 1.0 / max(diagonal[i] - incoming / c, _LEAST_PIVOT * (diagonal[i] + inverse[i]))
 
 
-@kernel
+@kernel(fastmath=False)
 def inward_first(
     indptr: Indices,
     indices: Indices,
@@ -80,7 +81,7 @@ def inward_first(
                 coarse[aggregate[indices[k]]] -= data[k] * value
 
 
-@kernel
+@kernel(fastmath=False)
 def inward(
     indptr: Indices,
     indices: Indices,
@@ -131,7 +132,7 @@ def inward(
     return plain, scaled
 
 
-@kernel
+@kernel(fastmath=False)
 def outward(
     indptr: Indices,
     indices: Indices,

@@ -20,7 +20,7 @@ from distbp.runtime.collectives import allreduce
 from distbp.runtime.coordinator import Coordinator, Measurement, Rules, Stop, Verdict
 
 # The coarse levels that wait are built if, after a trial, the smoother alone needs too many more iterations.
-_TRIAL, _TOO_MANY = 6, 30
+_TRIAL, _TOO_MANY = 16, 40
 # The updated residual goes on falling after the true one has stopped, so it is not followed below this.
 _DEEPEST = EPSILON / 100
 
