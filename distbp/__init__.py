@@ -18,6 +18,8 @@ _HOMES = {
     "Inference": "discrete.inference",
     "Marginals": "discrete.result",
     "marginals": "discrete.inference",
+    "JoinGraph": "discrete.join_graph",
+    "join_graph": "discrete.join_graph",
     "Model": "discrete.model",
     "read_evidence": "formats",
     "read_matrix": "formats",

@@ -1,0 +1,84 @@
+"""The budget of an anytime run, and the ladder of ever larger clusters that it is spent on."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.runtime.deadline import Deadline
+from distbp.runtime.options import RunOptions
+
+# The defaults: seconds of one core's operations, and the share of the memory that the process may use.
+SECONDS, MEMORY_SHARE = 30.0, 0.5
+# A rung is worth starting if this many iterations fit; all but the last are cut off at three times that.
+ITERATIONS = 10
+# The first rung that is run costs about this much, and each later one about `_GROWTH` times the one before.
+_FIRST_WORK, _GROWTH = 2e7, 8
+# The operations of making a plan, for each of its ports.
+_PLAN_WORK = 60
+
+
+class Budget:
+    """Counts operations, so that results repeat; under a `time_limit` it goes by the clock instead."""
+
+    def __init__(self, options: RunOptions, deadline: Deadline) -> None:
+        self.timed = options.time_limit is not None
+        self.total = (deadline.limit if self.timed else SECONDS) * OPERATIONS_PER_SECOND
+        self.memory = options.memory(MEMORY_SHARE)
+        self.spent = 0.0
+        self._deadline = deadline
+        self._copies = 1 + (options.sweep == "parallel") + (options.schedule == "async")
+        self._copies += 2 * (options.checkpoint is not None)
+
+    @property
+    def left(self) -> float:
+        if not self.timed:
+            return self.total - self.spent
+        # The pace so far, drawn towards the nominal one while little has been measured.
+        weight = 0.1 * self._deadline.limit + 1e-9
+        pace = (self.spent + weight * OPERATIONS_PER_SECOND) / (self._deadline.elapsed + weight)
+        return self._deadline.remaining * pace
+
+    def bytes_for(self, plan: Plan) -> float:
+        """Return a plan's memory, with the copies of its messages that the options call for."""
+        return plan.cost.memory * (self._copies if len(plan.loop) else 1)
+
+    def allows(self, plan: Plan, iterations: float) -> bool:
+        return self.bytes_for(plan) <= self.memory and plan.cost.work(iterations) <= self.left
+
+    def iterations_for(self, plan: Plan) -> int:
+        """Return how many iterations of a plan fit in what is left."""
+        return max(0, math.floor(min((self.left - plan.cost.once) / (plan.cost.iteration + 1), 1e9)))
+
+
+class Rung(NamedTuple):
+    ibound: int
+    plan: Plan
+    last: bool
+
+
+def ladder(make: Callable[[int], Plan], budget: Budget, most: int, iterations: int) -> Iterator[Rung]:
+    """Yield plans of rising cluster size, up to the largest that fits; the caller charges what it runs.
+
+    `make` returns the plan for a cluster size, of which `most` is the largest allowed.
+    """
+    held: Rung | None = None
+    ibound, threshold = min(2, most), _FIRST_WORK
+    while True:
+        plan = make(ibound)
+        budget.spent += _PLAN_WORK * len(plan.wiring.kind)
+        if held and plan.cost.work(iterations) > threshold and budget.allows(plan, iterations):
+            work = held.plan.cost.work(iterations)
+            if work * _GROWTH <= budget.left:
+                yield held
+                threshold = max(threshold, _GROWTH * work)
+                held = None if budget.allows(plan, iterations) else held
+        if not budget.allows(plan, iterations if held else 0):
+            break
+        held = Rung(ibound, plan, False)
+        if ibound >= most:
+            break
+        costly = _PLAN_WORK * len(plan.wiring.kind) > 0.002 * budget.total
+        ibound = min(most, ibound + (2 if costly else 1))
+    if held:
+        yield held._replace(last=True)

@@ -1,0 +1,1 @@
+"""Join-graphs: their constructions, over scopes alone, and their inspection."""

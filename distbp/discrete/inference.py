@@ -1,0 +1,227 @@
+"""Marginals and the probability of evidence of Bayesian and Markov networks."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from distbp.discrete.evidence import Evidence, resolve_evidence
+from distbp.discrete.factors import Factors
+from distbp.discrete.model import Model
+from distbp.discrete.options import MarginalOptions
+from distbp.discrete.planner import Planner, checked_model, observed_states
+from distbp.discrete.program import Ending
+from distbp.discrete.propagation import Answer
+from distbp.discrete.question import Question
+from distbp.discrete.result import Marginals
+from distbp.discrete.simplify import Impossible, Reduced, explained
+from distbp.discrete.strategy import Choice, Strategy
+from distbp.discrete.witness import find_witness
+from distbp.errors import InputError, NotConvergedError
+from distbp.runtime.checkpoint import fingerprint
+from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.watch import Watch
+
+
+def marginals(
+    model: Model, evidence: Mapping[Any, Any] | None = None, *, joint: Any = None, **options: Any
+) -> Marginals:
+    """Return every variable's distribution given the evidence, and the log of its probability.
+
+    Parameters
+    ----------
+    model : Model
+    evidence : mapping, optional
+        From variables to states, each by name or index; or to a likelihood per state, as soft evidence.
+    joint : list, optional
+        A few variables whose joint distribution is wanted too, or a list of such lists.
+    method : {"auto", "ijgp", "bp", "mini-clustering", "exact"}
+        "auto" is exact when that fits the budget, and otherwise runs IJGP with ever larger clusters.
+    ibound : int
+        The most variables in a cluster, 10 by default; for "auto", a cap. A wider factor keeps its own.
+    construction : {"partition", "grouping"}
+        How "ijgp" builds its join-graph.
+    order : str or list
+        "min-fill", "weighted-min-fill", "min-size", "sweep", or the variables, first eliminated first. By
+        default an order is searched for.
+    time_limit, memory_limit : float
+        Seconds and bytes. By default "auto" takes about 30 s, counted in operations so that results repeat,
+        and every method at most half the memory that the process may use.
+    **options
+        The options of every solver: `rtol` (on the largest change of a normalised message), `maxiter`,
+        `sweep`, `damping`, `workers`, `cluster`, `blocks`, `partitioner`, `schedule`, `max_staleness`,
+        `seed`, `checkpoint`, `callback` and `progress`.
+
+    Returns
+    -------
+    Marginals
+        The best answer reached, with `exact` and `converged` saying what it is.
+
+    Raises
+    ------
+    InputError
+        If the evidence is proved impossible, an option is wrong, or the method named would not fit.
+
+    Examples
+    --------
+    >>> model = Model(
+    ...     {"rain": ["no", "yes"], "grass": ["dry", "wet"]},
+    ...     [(["rain"], [0.8, 0.2]), (["rain", "grass"], [[0.9, 0.1], [0.1, 0.9]])],
+    ... )
+    >>> result = marginals(model, {"grass": "wet"})
+    >>> result["rain"].round(3).tolist(), result.exact, round(math.exp(result.log_z), 3)
+    ([0.308, 0.692], True, 0.26)
+    """
+    settings = MarginalOptions.parse(options)
+    given = resolve_evidence(checked_model(model), evidence)
+    with _watch(model, settings, joint, given) as watch, ExitStack() as exits, explained(model, given):
+        question = Question(model, given, joint)
+        choice, answer = None, _settled(question.reduced)
+        if len(question.reduced.variables):
+            choice, answer = _strategy(model, question, settings, watch, exits).best()
+        return _result(model, question, choice, answer, settings, watch)
+
+
+class Inference:
+    """Orders a model and builds its join-graph once, to answer for one evidence after another.
+
+    Takes the arguments of `marginals`. Its `evidence` holds for every call, and simplifies the model; later
+    evidence only changes tables. Use it in a ``with`` block, or `close` it, when it has workers.
+
+    Examples
+    --------
+    >>> model = Model({"a": 2, "b": 2}, [(["a", "b"], [[3, 1], [1, 1]])])
+    >>> with Inference(model) as inference:
+    ...     [inference.marginals({"b": state})["a"].round(2).tolist() for state in (0, 1)]
+    [[0.75, 0.25], [0.5, 0.5]]
+    """
+
+    def __init__(
+        self, model: Model, evidence: Mapping[Any, Any] | None = None, *, joint: Any = None, **options: Any
+    ) -> None:
+        self._model, self._joint, self._options = checked_model(model), joint, MarginalOptions.parse(options)
+        self._evidence = resolve_evidence(model, evidence)
+        self._choice: Choice | None = None
+        self._closed = False
+        with Watch(self._options) as watch, ExitStack() as exits, explained(model, self._evidence):
+            self._question = Question(model, self._evidence, joint, open_to_evidence=True)
+            self._reduced = self._question.reduced
+            if len(self._reduced.variables):
+                strategy = _strategy(model, self._question, self._options, watch, exits)
+                self._choice = strategy.single()
+                self._propagation, self._reduced = strategy.compile(self._choice), strategy.planner.reduced
+            self._exits = exits.pop_all()
+
+    def marginals(self, evidence: Mapping[Any, Any] | None = None) -> Marginals:
+        """Return the marginals under this evidence and the one given at the start; earlier calls' is gone."""
+        if self._closed:
+            raise InputError("this Inference is closed")
+        model, given = self._model, resolve_evidence(self._model, evidence)
+        watch = _watch(model, self._options, self._joint, self._evidence, given)
+        with watch, explained(model, self._evidence, given):
+            reduced = self._with_evidence(given)
+            answer: Answer | None = _settled(reduced)
+            if self._choice:
+                punctual = self._choice.plan.exact
+                answer = self._propagation.run(watch, self._choice.maxiter, reduced, punctual)
+            if answer is None:
+                raise NotConvergedError("exact inference cannot end within time_limit. Raise it")
+            return _result(model, self._question, self._choice, answer, self._options, watch)
+
+    def close(self) -> None:
+        """Free the tables, and stop Ray if this object started it."""
+        self._closed = True
+        self._exits.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def _with_evidence(self, evidence: Evidence) -> Reduced:
+        reduced = self._reduced
+        ptr, states = reduced.state_ptr, reduced.states()
+        likelihoods = observed_states(self._model, evidence).astype(float)
+        for v, weights in evidence.soft.items():
+            likelihoods[ptr[v] : ptr[v + 1]] = weights
+        best = np.maximum.reduceat(likelihoods * reduced.allowed, ptr[:-1])
+        if not best.all():
+            raise Impossible(int(best.argmin()))
+        # The open factors follow the variables' first numbering, which is their original order.
+        values = reduced.factors.values.copy()
+        values[len(values) - len(states) :] = likelihoods[np.sort(states)]
+        log_scale = reduced.log_scale + float(np.log(best[reduced.numbers() < 0]).sum())
+        return replace(reduced, factors=reduced.factors._replace(values=values), log_scale=log_scale)
+
+
+def _watch(model: Model, options: MarginalOptions, joint: Any, *evidence: Evidence) -> Watch:
+    def problem() -> str:
+        arrays = model.cardinalities, model.scope_ptr, model.scope_vars, model.values
+        given = [part for e in evidence for part in (e.observed, list(e.soft), *e.soft.values())]
+        graph = options.method, options.ibound, options.construction, options.seed, options.order, joint
+        return fingerprint(*arrays, *given, *graph)
+
+    return Watch(options, problem)
+
+
+def _strategy(
+    model: Model, question: Question, options: MarginalOptions, watch: Watch, exits: ExitStack
+) -> Strategy:
+    planner = Planner(model, question.reduced, question.joints, options.order, options.ibound, options.seed)
+    return Strategy(planner, options, watch, exits)
+
+
+def _settled(reduced: Reduced) -> Answer:
+    """Return the answer for a model in which every variable is decided."""
+    return Answer(reduced, np.empty(0), reduced.log_scale, Ending(), True)
+
+
+def _reason(method: str, answer: Answer, options: MarginalOptions) -> str:
+    if answer.exact:
+        return "exact"
+    if method == "mini-clustering":
+        return "two passes"
+    budgeted = answer.ending.stop == Stop.MAXITER and answer.ending.iterations != options.maxiter
+    return "budget" if budgeted and options.method == "auto" else str(answer.ending.stop)
+
+
+def _possible(factors: Factors, answer: Answer, watch: Watch) -> bool | None:
+    if answer.exact or factors.values.all():
+        return True
+    return None if watch.stopping else find_witness(factors, watch.deadline)
+
+
+def _result(
+    model: Model,
+    question: Question,
+    choice: Choice | None,
+    answer: Answer,
+    options: MarginalOptions,
+    watch: Watch,
+) -> Marginals:
+    method = choice.method if choice else "exact" if options.method == "auto" else options.method
+    stop, iterations, residual = answer.ending
+    if not (choice and len(choice.plan.loop)):
+        watch.handle(Checked(Progress(iterations, residual, watch.deadline.elapsed), stop))
+    estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
+    possible = _possible(answer.reduced.factors, answer, watch)
+    result = Marginals(
+        probabilities=question.marginals(answer),
+        exact=answer.exact,
+        converged=stop == Stop.CONVERGED,
+        reason=_reason(method, answer, options),
+        method=method,
+        ibound=choice.ibound if choice else options.ibound,
+        iterations=iterations,
+        residual=residual,
+        log_z=answer.log_z,
+        log_z_kind="exact" if answer.exact else estimate,
+        evidence_possible=possible,
+        _model=model,
+        _joints=question.joint_tables(answer),
+        **watch.account(),
+    )
+    return watch.deliver(result)

@@ -1,0 +1,136 @@
+"""The most probable assignment of a model with factors of any size: exact if that fits, else anytime."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distbp.discrete.budget import ITERATIONS, Budget, ladder
+from distbp.discrete.evidence import Evidence
+from distbp.discrete.maximum import MaxProduct, log_value, plan_maximum
+from distbp.discrete.model import Model
+from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.discrete.planner import Planner, reduce_model
+from distbp.discrete.simplify import Impossible, Reduced, explained
+from distbp.errors import InputError, Interrupted
+from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.options import RunOptions
+from distbp.runtime.watch import Watch
+
+_SLICE = 2e7
+_MOST_BACKTRACKS = 200_000
+# A rung ends when an iteration closes less than this share of the gap.
+_LEAST_GAIN = 0.005
+
+
+class Maximum(NamedTuple):
+    """The best assignment seen, or None, with its energy and a lower bound on every energy."""
+
+    assignment: np.ndarray | None
+    energy: float
+    lower_bound: float
+    optimal: bool
+    ibound: int
+    iterations: int
+    stop: Stop
+
+
+def maximize(
+    model: Model, evidence: Evidence, options: RunOptions, watch: Watch, ibound: int | None = None
+) -> Maximum:
+    """Minimise the energy, minus the log of the product of the factors, in this process.
+
+    Obeys `rtol` (on the gap), `maxiter` (for each cluster size), `time_limit`, `memory_limit` and `seed`,
+    and reports every iteration to `watch`. `ibound` caps the variables of a cluster. Evidence that is
+    proved impossible is an `InputError`.
+    """
+    with explained(model, evidence):
+        reduced = reduce_model(model, evidence)
+        if not len(reduced.variables):
+            energy = -reduced.log_scale
+            return Maximum(reduced.assignment(reduced.variables), energy, energy, True, 1, 0, Stop.CONVERGED)
+        search = _Search(Planner(model, reduced, ibound=ibound, seed=options.seed), options, watch)
+        try:
+            search.climb(ibound)
+        except Interrupted:
+            search.best = search.best._replace(stop=Stop.INTERRUPTED)
+        return search.best
+
+
+class _Search:
+    def __init__(self, planner: Planner, options: RunOptions, watch: Watch) -> None:
+        self._planner, self._options, self._watch = planner, options, watch
+        self._budget = Budget(options, watch.deadline)
+        self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Stop.METHOD)
+
+    def climb(self, ibound: int | None) -> None:
+        planner, budget = self._planner, self._budget
+        order = planner.order_for_exact(budget.total, self._watch.deadline)
+        budget.spent += planner.spent
+        factors = planner.reduced.factors
+        most = min(ibound or factors.variable_count, order.width + 1 if order.complete else 64)
+        if order.complete and order.width < most and order.entries < budget.left:
+            plan = plan_maximum(factors, most)
+            if budget.allows(plan, 0) and plan.cost.once < (0.3 if budget.timed else 1) * budget.left:
+                self._run(most, plan, 1)
+                if self.best.assignment is not None:
+                    return
+        for rung in ladder(lambda i: plan_maximum(factors, i), budget, most, ITERATIONS // 2):
+            allowed = budget.iterations_for(rung.plan) if rung.last else 2 * ITERATIONS
+            self._run(rung.ibound, rung.plan, max(1, min(allowed, self._options.maxiter or allowed)))
+            if self.best.optimal or self.best.stop in (Stop.INTERRUPTED, Stop.TIME_LIMIT):
+                break
+        if not self.best.iterations:
+            plan = plan_maximum(factors, min(2, most))
+            if plan.cost.memory > budget.memory:
+                raise InputError(
+                    f"memory_limit is below the {plan.cost.memory:.3g} bytes of the smallest run"
+                )
+            self._run(min(2, most), plan, 1)
+
+    def _run(self, ibound: int, plan: Plan, iterations: int) -> None:
+        product, reduced = MaxProduct(plan), self._planner.reduced
+        runs, bound = product.variables_by_work(_SLICE), -math.inf
+        self._budget.spent += plan.cost.once
+        for iteration in range(iterations):
+            if iteration and not all(self._halted() or product.outward(run) for run in reversed(runs)):
+                raise Impossible
+            before, bound = bound, -product.log_scale - reduced.log_scale
+            for run in runs:
+                if self._halted():
+                    return
+                bound -= product.inward(run)
+                if bound == math.inf:
+                    raise Impossible
+            self._budget.spent += plan.cost.iteration
+            steps = int(min(_MOST_BACKTRACKS, max(plan.cost.iteration / 200, 1000)))
+            self._record(ibound, reduced, plan, product, bound, steps)
+            gap = min(self.best.energy - bound, max(1.0, abs(bound)))
+            if plan.exact or self.best.optimal or bound - before < _LEAST_GAIN * gap:
+                return
+
+    def _halted(self) -> bool:
+        """Say whether to stop; the very first pass always ends, so that there is an answer."""
+        late = self._watch.deadline.remaining < _SLICE / OPERATIONS_PER_SECOND and self._budget.timed
+        if self.best.iterations and (late or self._watch.stopping):
+            self.best = self.best._replace(stop=Stop.INTERRUPTED if self._watch.stopping else Stop.TIME_LIMIT)
+            return True
+        return False
+
+    def _record(
+        self, ibound: int, reduced: Reduced, plan: Plan, product: MaxProduct, bound: float, steps: int
+    ) -> None:
+        best, (states, exhausted) = self.best, product.decode(steps)
+        if exhausted:
+            raise Impossible
+        energy = math.inf if states is None else -log_value(plan.factors, states) - reduced.log_scale
+        if states is not None and energy < best.energy:
+            best = best._replace(assignment=reduced.assignment(states), energy=energy)
+        bound = best.energy if plan.exact else min(best.energy, max(best.lower_bound, bound))
+        gap = (best.energy - bound) / max(1.0, abs(bound))
+        optimal = gap <= self._options.rtol
+        stop = Stop.CONVERGED if optimal else Stop.METHOD
+        self.best = Maximum(best.assignment, best.energy, bound, optimal, ibound, best.iterations + 1, stop)
+        details: dict[str, Any] = {"energy": best.energy, "lower_bound": bound, "ibound": ibound}
+        progress = Progress(self.best.iterations, gap, self._watch.deadline.elapsed, details)
+        self._watch.handle(Checked(progress, Stop.CONVERGED if optimal else None))

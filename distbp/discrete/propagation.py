@@ -1,0 +1,123 @@
+"""The driver's side of running a plan on a session's blocks."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.discrete import parts, program
+from distbp.discrete.factors import select, spans
+from distbp.discrete.model import pointers
+from distbp.discrete.options import MarginalOptions
+from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.discrete.program import Ending, Job
+from distbp.discrete.simplify import Impossible, Reduced
+from distbp.discrete.tables.circuit import BACKWARD, FORWARD, QUERY
+from distbp.discrete.tables.messages import copy_spans
+from distbp.runtime.checkpoint import fingerprint
+from distbp.runtime.coordinator import Rules
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+
+# Without `maxiter`, a run has stalled once its rate forecasts more iterations than fit in a minute, within
+# these bounds. The grace gives damping its chance first.
+_FEWEST_MORE, _MOST_MORE, _GRACE = 50, 2000, 40
+
+
+class Answer(NamedTuple):
+    """The marginals of a plan's queries, one after another, for the reduced model that it was made from."""
+
+    reduced: Reduced
+    probabilities: np.ndarray
+    log_z: float
+    ending: Ending
+    exact: bool
+
+
+class Propagation:
+    """A plan, compiled on the blocks of a session, where it takes the place of any earlier one."""
+
+    def __init__(
+        self, reduced: Reduced, plan: Plan, session: Session, options: MarginalOptions, watch: Watch
+    ) -> None:
+        self._reduced, self.plan, self._session, self._options = reduced, plan, session, options
+        if session.blocks == 1 and "partitioner" not in options.given:
+            self._parts = [parts.whole(plan)]
+        else:
+            count = len(reduced.state_ptr) - 1
+            block_of = parts.assign_blocks(plan, reduced.variables, count, session.blocks, options)
+            self._parts = parts.cut(plan, block_of, session.blocks)
+        self._readers = [self._factor_readers(part) for part in self._parts]
+        session.prepare(program.set_up, self._parts.__getitem__, watch)
+
+    def run(
+        self, watch: Watch, maxiter: int | None, reduced: Reduced | None = None, punctual: bool = True
+    ) -> Answer | None:
+        """Propagate, with the tables of `reduced` if given. Returns None if it could not end in time."""
+        plan, reduced = self.plan, reduced or self._reduced
+        tables = reduced.factors.values
+        shares = self._session.run(
+            program.infer, lambda k: self._job(k, tables, maxiter, punctual, watch), watch
+        )
+        if any(share.log_z == -math.inf for share in shares):
+            raise Impossible
+        log_z = sum(share.log_z for share in shares)
+        if math.isnan(log_z):
+            return None
+        count, wiring = plan.factors.factor_count, plan.wiring
+        ptr = pointers(plan.table_sizes[count : count + np.count_nonzero(wiring.kind == QUERY)].astype(int))
+        probabilities, factor_logs = np.empty(ptr[-1]), np.zeros(count)
+        for part, (factors, _), share in zip(self._parts, self._readers, shares, strict=True):
+            queries = part.table_ids[part.wiring.table[part.wiring.kind == QUERY]] - count
+            probabilities[spans(ptr[queries], ptr[queries + 1] - ptr[queries])] = share.probabilities
+            factor_logs[factors] = share.factor_logs
+        log_z += factor_logs.sum() + plan.log_scale + reduced.log_scale
+        return Answer(reduced, probabilities, float(log_z), shares[0].ending, plan.exact)
+
+    def _factor_readers(self, part: parts.Part) -> tuple[np.ndarray, np.ndarray]:
+        """Return the factors that a block needs, and for each a port that reads it."""
+        reader = np.empty(len(part.table_ids), np.int64)
+        reader[part.wiring.table] = np.arange(len(part.wiring.table))
+        count = np.searchsorted(part.table_ids, self.plan.factors.factor_count)
+        return part.table_ids[:count], reader[:count]
+
+    @cached_property
+    def _name(self) -> str:
+        """What snapshots of this wiring are filed under, so that no other takes them for its own."""
+        return f"places {fingerprint(self._reduced.variables, self.plan.wiring.cluster_variables)[:16]}"
+
+    def _job(self, k: int, tables: np.ndarray, maxiter: int | None, punctual: bool, watch: Watch) -> Job:
+        plan, options, (factors, ports) = self.plan, self._options, self._readers[k]
+        starts = plan.factors.table_ptr
+        if len(self._parts) > 1:
+            starts, tables = select(starts, tables, factors)
+        iterates = len(plan.loop) > 0
+        name = self._name if iterates and (options.checkpoint or watch.placement.workers) else "places"
+        saved, start = None, 0
+        if watch.saved and name in watch.saved.arrays:
+            part, start = self._parts[k], watch.saved.iteration
+            ids = part.port_ids[part.wiring.kind & (FORWARD | BACKWARD) > 0]
+            counts = plan.table_sizes[plan.wiring.table[ids]].astype(np.int64) + 1
+            saved = np.empty(counts.sum())
+            copy_spans(
+                watch.saved.arrays["values"], watch.saved.arrays[name][ids], saved, pointers(counts), counts
+            )
+        patience = min(max(60 * OPERATIONS_PER_SECOND / (plan.cost.iteration + 1), _FEWEST_MORE), _MOST_MORE)
+        first_check = int(maxiter is None or start < maxiter)
+        rules = Rules.of(
+            options, maxiter=maxiter, start=start, first_check=first_check, patience=patience, grace=_GRACE
+        )
+        return Job(
+            ports,
+            starts,
+            tables,
+            rules,
+            options.sweep,
+            options.damping,
+            iterates,
+            punctual,
+            name,
+            plan.ibound,
+            saved,
+        )

@@ -1,0 +1,112 @@
+"""The result of `marginals`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distbp.discrete.model import Key, Model, pointers
+from distbp.errors import InputError
+from distbp.runtime.result import RunResult
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Marginals(RunResult):
+    """Each variable's distribution given the evidence: ``result["HR"]`` or ``result[3]``, in state order.
+
+    Iterating gives the distributions in the model's order.
+
+    Attributes
+    ----------
+    probabilities : ndarray
+        All the distributions, one after another. A state has probability 0 only if it is impossible.
+    exact : bool
+        Whether the marginals and `log_z` are exact, up to rounding.
+    converged : bool
+        Whether the messages settled within ``rtol``. Settled messages on loops are still approximate.
+    reason : str
+        Why the run ended.
+    method : str
+        The method that gave this answer; never "auto".
+    ibound : int or None
+        The bound on a cluster's variables: the one that was given, or else the one that was chosen.
+    iterations : int
+        Those of the run that gave this answer. `history` covers every run of the call.
+    residual : float
+        The largest change of a normalised message in the last iteration.
+    log_z : float
+        The natural log of the partition function, which for a Bayesian network is that of the probability
+        of the evidence.
+    log_z_kind : str
+        "exact", "Bethe estimate" or "mini-bucket estimate".
+    evidence_possible : bool or None
+        True if some assignment of positive probability is known to agree with the evidence; None if the
+        model has zeros and none was found. Evidence that is proved impossible raises instead.
+    """
+
+    probabilities: np.ndarray
+    exact: bool
+    converged: bool
+    reason: str
+    method: str
+    ibound: int | None
+    iterations: int
+    residual: float
+    log_z: float
+    log_z_kind: str
+    evidence_possible: bool | None
+    _model: Model
+    _joints: Mapping[tuple[int, ...], np.ndarray] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @cached_property
+    def _state_ptr(self) -> np.ndarray:
+        return pointers(self._model.cardinalities)
+
+    def __getitem__(self, variable: Key) -> np.ndarray:
+        v = self._model.index(variable)
+        return self.probabilities[self._state_ptr[v] : self._state_ptr[v + 1]]
+
+    def __len__(self) -> int:
+        return self._model.n_variables
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        ptr = self._state_ptr.tolist()
+        return (self.probabilities[a:b] for a, b in zip(ptr, ptr[1:], strict=False))
+
+    def items(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each variable's name and distribution."""
+        return zip(map(self._model.name, range(len(self))), self, strict=True)
+
+    def joint(self, *variables: Key) -> np.ndarray:
+        """Return the joint distribution, with one axis per variable, of all or part of a ``joint=`` query."""
+        wanted = [self._model.index(variable) for variable in variables]
+        if len(set(wanted)) < len(wanted) or not wanted:
+            raise InputError(f"a joint needs distinct variables, not {variables!r}")
+        if len(wanted) == 1:
+            return self[wanted[0]]
+        for scope, table in self._joints.items():
+            if set(wanted) <= set(scope):
+                return np.einsum(table, list(range(len(scope))), [scope.index(v) for v in wanted])
+        raise InputError(f"that joint was not computed; ask for it with joint={list(variables)!r}")
+
+    def to_dict(self, vectors: bool = True) -> dict[str, Any]:
+        """Return plain data; with `vectors`, "marginals" maps variables to states to probabilities."""
+        plain = super().to_dict(vectors=False)
+        if vectors:
+            states = self._model.state_names
+            plain["marginals"] = {
+                name: dict(zip(states(v), values.tolist(), strict=True))
+                for v, (name, values) in enumerate(self.items())
+            }
+            if self._joints:
+                plain["joints"] = [
+                    {"variables": [*map(self._model.name, scope)], "probabilities": table.tolist()}
+                    for scope, table in self._joints.items()
+                ]
+        return plain

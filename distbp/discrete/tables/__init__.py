@@ -1,0 +1,1 @@
+"""The table kernels that every join-graph method runs on."""

@@ -1,0 +1,405 @@
+"""Multiplies a cluster's tables and sums or maximises the product onto its labels.
+
+A stored table sums to 1. An entry below 2**-DEEPEST is stored as its logarithm, which is negative, so zero
+means impossible and nothing else. The slot before a table holds its depth: a bound on -log2 of its least
+positive entry. Where the depths show that no product can underflow, a visit multiplies; elsewhere it adds
+logarithms.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64 as u64
+
+from distbp.discrete.tables.circuit import BACKWARD, FORWARD, INPUT, TOTAL, UP, Circuit
+from partitioners.jit import kernel
+
+DEEPEST = 1000.0
+# Products start from 2**_HEADROOM, which nearly doubles their range and leaves room for any sum.
+_HEADROOM = 900
+_START = 2.0**_HEADROOM
+_LN2 = math.log(2.0)
+# Columns of `Scratch.marks`. Rows are a cluster's ports, its targets, or its outer variables.
+_STAGE, _OFFSET, _TARGET, _SUMS, _DIGIT = range(5)
+
+
+class Scratch(NamedTuple):
+    """Working space for one visit at a time. `changes` gets the change of each port that it writes."""
+
+    sums: np.ndarray
+    tiles: np.ndarray
+    marks: np.ndarray
+    scales: np.ndarray
+    changes: np.ndarray
+
+
+class Update(NamedTuple):
+    """The kinds of port that a visit writes, and how. Positive entries are kept above 2**-floor."""
+
+    kinds: int
+    maximize: bool = False
+    damping: float = 0.0
+    floor: float = math.inf
+
+
+def scratch_for(circuit: Circuit) -> Scratch:
+    """Allocate what the largest visit needs."""
+    clusters, ports = circuit.clusters, circuit.ports
+    outer, rows = int(clusters["outer"].max(initial=0)), int(clusters["ports"].max(initial=0)) + 1
+    # Tile 0 holds the start of every product; each level has two for products and one for sums.
+    tiles = np.zeros((3 * outer + 4, int(clusters["tile"].max(initial=0)) + 8))
+    tiles[0] = _START
+    sums = np.empty(np.add.reduceat(ports["size"], clusters["first"]).max(initial=0) * 2)
+    return Scratch(sums, tiles, np.zeros((max(rows, outer), 5), np.int64), np.empty(rows), np.empty(rows))
+
+
+@kernel(inline=True, allocates=False)
+def as_log(entry: float) -> float:
+    """Return the logarithm of a stored entry."""
+    return entry if entry < 0 else math.log(entry)
+
+
+@kernel(inline=True, allocates=False)
+def log_add(a: float, b: float) -> float:
+    """Return log(exp(a) + exp(b))."""
+    high, low = max(a, b), min(a, b)
+    return high if low == -np.inf else high + math.log1p(math.exp(low - high))
+
+
+@kernel(inline=True, allocates=False)
+def _bits(number: float) -> int:
+    # Non-negative floats are ordered as their bits are, and only an integer minimum or maximum vectorises.
+    return np.float64(number).view(np.int64)
+
+
+@kernel(inline=True, allocates=False)
+def _offset(cluster: Any, port: Any, dims: np.ndarray, marks: np.ndarray) -> int:
+    index = 0
+    for k in range(u64(port.level)):
+        if (port.mask >> k) & 1:
+            index = index * dims[u64(cluster.dims) + k] + marks[k, _DIGIT]
+    return index * port.span
+
+
+@kernel(inline=True, allocates=False)
+def _advance(cluster: Any, dims: np.ndarray, marks: np.ndarray) -> int:
+    # Moves to the next tile. Returns the least level whose ports move too, which is 0 after the last tile.
+    level = np.int64(cluster.outer)
+    while level:
+        marks[level - 1, _DIGIT] += 1
+        if marks[level - 1, _DIGIT] < dims[cluster.dims + level - 1]:
+            break
+        marks[level - 1, _DIGIT] = 0
+        level -= 1
+    return level
+
+
+@kernel(inline=True, allocates=False)
+def _multiply(
+    tiles: np.ndarray, to: Any, of: Any, n: Any, port: Any, maps: np.ndarray, values: np.ndarray, at: Any
+) -> None:
+    if u64(port.span) == n:
+        for j in range(n):
+            tiles[to, j] = tiles[of, j] * values[at + j]
+    else:
+        entries = u64(port.pattern)
+        for j in range(n):
+            tiles[to, j] = tiles[of, j] * values[at + maps[entries + j]]
+
+
+@kernel(inline=True, allocates=False)
+def _combine(a: float, b: float, maximize: bool) -> float:
+    return max(a, b) if maximize else a + b
+
+
+@kernel(inline=True, allocates=False)
+def _fold(
+    tiles: np.ndarray,
+    of: Any,
+    n: Any,
+    scale: float,
+    port: Any,
+    maps: np.ndarray,
+    sums: np.ndarray,
+    at: Any,
+    maximize: bool,
+) -> None:
+    span = u64(port.span)
+    if span == n:
+        for j in range(n):
+            sums[at + j] = _combine(sums[at + j], scale * tiles[of, j], maximize)
+    elif port.span == 1:
+        total = 0.0
+        for j in range(n):
+            total = _combine(total, tiles[of, j], maximize)
+        sums[at] = _combine(sums[at], scale * total, maximize)
+    else:
+        firsts = u64(port.pattern) + n
+        steps = firsts + span
+        if span + span == n:
+            step = u64(maps[steps + u64(1)])
+            for o in range(span):
+                j = u64(maps[firsts + o])
+                total = _combine(tiles[of, j], tiles[of, j + step], maximize)
+                sums[at + o] = _combine(sums[at + o], scale * total, maximize)
+        else:
+            others = u64(np.uint32(n) // np.uint32(span))
+            for o in range(span):
+                j, total = u64(maps[firsts + o]), 0.0
+                for r in range(others):
+                    total = _combine(total, tiles[of, j + maps[steps + r]], maximize)
+                sums[at + o] = _combine(sums[at + o], scale * total, maximize)
+
+
+@kernel(inline=True, allocates=False)
+def _contract(
+    circuit: Circuit, cluster: Any, values: np.ndarray, work: Scratch, count: int, skip: int, maximize: bool
+) -> None:
+    # Ports are sorted by level. The product of those that did not move is kept from the last tile, and a
+    # port with no variable inside the tile only scales it. Likewise a target that does not move gathers
+    # whole tiles, and is folded once.
+    ports, dims, maps = circuit.ports, circuit.dims, circuit.maps
+    tiles, marks, scales, n = work.tiles, work.marks, work.scales, u64(cluster.tile)
+    marks[0, _STAGE], scales[0], start = 0, 1.0, 0
+    while True:
+        stage, scale = marks[start, _STAGE], scales[start]
+        for k in range(start, cluster.ports):
+            port = ports[u64(cluster.first + k)]
+            offset = _offset(cluster, port, dims, marks)
+            marks[u64(k), _OFFSET] = offset
+            if port.source >= 0 and k != skip and scale > 0:
+                if port.span == 1:
+                    scale *= values[u64(port.source + offset)]
+                else:
+                    to = 3 * port.level + 1 + (stage == 3 * port.level + 1)
+                    _multiply(tiles, u64(to), u64(stage), n, port, maps, values, u64(port.source + offset))
+                    stage = to
+            marks[u64(k + 1), _STAGE], scales[u64(k + 1)] = stage, scale
+        moved, level, gathered = _advance(cluster, dims, marks), np.int64(cluster.outer), False
+        for t in range(count - 1, -1, -1):
+            k = marks[u64(t), _TARGET]
+            port = ports[u64(cluster.first + k)]
+            if port.level < level:
+                level = np.int64(port.level)
+                into, of = u64(3 * level + 3), u64(stage)
+                if scale > 0:
+                    for j in range(n):
+                        tiles[into, j] = _combine(tiles[into, j], scale * tiles[of, j], maximize)
+                if gathered:
+                    for j in range(n):
+                        tiles[of, j] = 0.0
+                stage, scale, gathered = 3 * level + 3, 1.0, level >= moved
+            if level < moved:
+                break
+            if scale > 0:
+                at = u64(marks[u64(t), _SUMS] + marks[u64(k), _OFFSET])
+                _fold(tiles, u64(stage), n, scale, port, maps, work.sums, at, maximize)
+        if gathered:
+            for j in range(n):
+                tiles[u64(stage), j] = 0.0
+        if moved == 0:
+            return
+        start = np.int64(cluster.ports)
+        while start and ports[u64(cluster.first + start - 1)].level >= moved:
+            start -= 1
+
+
+@kernel(inline=True, allocates=False)
+def _entry(port: Any, maps: np.ndarray, n: int, j: int) -> int:
+    return j if port.span == n else 0 if port.span == 1 else np.int64(maps[port.pattern + j])
+
+
+@kernel(fastmath=False, allocates=False)
+def _contract_logs(
+    circuit: Circuit, cluster: Any, values: np.ndarray, work: Scratch, count: int, skip: int, maximize: bool
+) -> None:
+    tiles, marks, maps, n = work.tiles, work.marks, circuit.maps, cluster.tile
+    while True:
+        for j in range(n):
+            tiles[1, j] = 0.0
+        for k in range(cluster.ports):
+            port = circuit.ports[cluster.first + k]
+            marks[k, _OFFSET] = _offset(cluster, port, circuit.dims, marks)
+            if port.source >= 0 and k != skip:
+                for o in range(port.span):
+                    tiles[2, o] = as_log(values[port.source + marks[k, _OFFSET] + o])
+                for j in range(n):
+                    tiles[1, j] += tiles[2, _entry(port, maps, n, j)]
+        for t in range(count):
+            port = circuit.ports[cluster.first + marks[t, _TARGET]]
+            start = marks[t, _SUMS] + marks[marks[t, _TARGET], _OFFSET]
+            for j in range(n):
+                at = start + _entry(port, maps, n, j)
+                old = work.sums[at]
+                # A term 40 nats below the sum so far cannot change it.
+                if tiles[1, j] > old - 40:
+                    work.sums[at] = max(old, tiles[1, j]) if maximize else log_add(old, tiles[1, j])
+        if _advance(cluster, circuit.dims, marks) == 0:
+            return
+
+
+@kernel(fastmath=False, allocates=False)
+def store_logs(
+    logs: np.ndarray, at: int, size: int, old: np.ndarray, new: np.ndarray, to: int, update: Update
+) -> tuple[float, float]:
+    """Store the table whose logarithms are logs[at:at + size]; return its log normaliser and its change."""
+    peak, total, least, change = -np.inf, 0.0, 0.0, 0.0
+    for j in range(at, at + size):
+        peak = max(peak, logs[j])
+    if peak == -np.inf:
+        return peak, change
+    for j in range(at, at + size):
+        total += math.exp(logs[j] - peak)
+    total = math.log(total)
+    for j in range(size):
+        entry = logs[at + j] - peak - total
+        if update.kinds & (FORWARD | BACKWARD):
+            change = max(change, abs(math.exp(entry) - max(old[to + j], 0.0)))
+        if entry > -np.inf:
+            entry = max(entry, -update.floor * _LN2)
+            if update.damping:
+                kept = as_log(old[to + j]) + math.log(update.damping)
+                entry = log_add(entry + math.log1p(-update.damping), kept)
+            least = min(least, entry)
+        new[to + j] = entry if -np.inf < entry < -DEEPEST * _LN2 else math.exp(entry)
+    new[to - 1] = 1 - least / _LN2
+    return peak + total, change
+
+
+@kernel(inline=True, fastmath=False, allocates=False)
+def _scaled(entry: float, scale: float, least: float) -> float:
+    return max(entry * scale, least) if entry > 0 else 0.0
+
+
+@kernel(allocates=False)
+def _store(
+    sums: np.ndarray, at: Any, size: Any, old: np.ndarray, new: np.ndarray, to: Any, update: Update
+) -> tuple[float, float]:
+    # Returns the normaliser and the change, or a normaliser of -1 if the table needs logarithms.
+    total, lowest = 0.0, u64(2**63)
+    for j in range(size):
+        total += sums[at + j]
+        lowest = min(lowest, u64(_bits(sums[at + j]) - 1))
+    if total == 0:
+        return total, 0.0
+    depth, least = float((_bits(total) >> 52) - np.int64(lowest >> u64(52)) + 1), 0.0
+    if depth > update.floor:
+        depth, least = update.floor, 2.0**-update.floor
+    if depth > DEEPEST - 60:
+        return -1.0, 0.0
+    scale, change = 1 / total, 0
+    if update.kinds & (FORWARD | BACKWARD):
+        for j in range(size):
+            sums[at + j] = _scaled(sums[at + j], scale, least)
+            change = max(change, _bits(abs(sums[at + j] - max(old[to + j], 0.0))))
+        if update.damping:
+            depth -= math.log2(1 - update.damping)
+            for j in range(size):
+                mixed = (1 - update.damping) * sums[at + j] + update.damping * max(old[to + j], 0.0)
+                sums[at + j] = mixed if sums[at + j] > 0 else 0.0
+        scale = 1.0
+    for j in range(size):
+        new[to + j] = sums[at + j] * scale
+    new[to - u64(1)] = depth
+    return total, np.int64(change).view(np.float64)
+
+
+@kernel(inline=True, fastmath=False, allocates=False)
+def _divide(sums: np.ndarray, at: Any, size: Any, values: np.ndarray, source: Any) -> None:
+    # Where the divisor is zero, so is the sum: the receiver already knows that entry to be impossible.
+    for j in range(size):
+        sums[at + j] /= max(values[source + j], 2.0**-DEEPEST)
+
+
+@kernel(allocates=False)
+def propagate(
+    circuit: Circuit, sequence: np.ndarray, values: np.ndarray, new: np.ndarray, work: Scratch, update: Update
+) -> tuple[float, float]:
+    """Visit the clusters in `sequence`, reading `values` and writing `new`, which may be the same array.
+
+    Each port of the given kinds gets m(label) = sum or max of the product of the cluster's other tables.
+    Returns the summed log normalisers of the UP and TOTAL ports, which is -inf as soon as any table is all
+    zero, and the largest change.
+    """
+    ports, marks, sums = circuit.ports, work.marks, work.sums
+    log_scale, largest = 0.0, 0.0
+    for c in sequence:
+        cluster = circuit.clusters[c]
+        count, used, skip = 0, 0, -1
+        for k in range(cluster.ports):
+            if ports[u64(cluster.first + k)].kind & update.kinds:
+                marks[u64(count), _TARGET], marks[u64(count), _SUMS] = k, used
+                used += ports[u64(cluster.first + k)].size
+                count += 1
+        if count == 0:
+            continue
+        # One target leaves its own table out of the product; several share one product, and divide.
+        if count == 1:
+            skip = marks[0, _TARGET]
+        depth, scalars, deepest = 0.0, 0.0, 0.0
+        for k in range(cluster.ports):
+            port = ports[u64(cluster.first + k)]
+            if port.source >= 0 and k != skip:
+                own = values[u64(port.source - 1)]
+                depth, deepest = depth + own, max(deepest, own)
+                scalars += own if port.span == 1 else 0.0
+        linear = depth <= DEEPEST + _HEADROOM and max(deepest, scalars) <= DEEPEST
+        empty = 0.0 if linear else -np.inf
+        for j in range(u64(used)):
+            sums[j] = empty
+        if linear:
+            _contract(circuit, cluster, values, work, count, skip, update.maximize)
+        else:
+            _contract_logs(circuit, cluster, values, work, count, skip, update.maximize)
+        for t in range(count):
+            port, at = ports[u64(cluster.first + marks[u64(t), _TARGET])], marks[u64(t), _SUMS]
+            shared, total, change = count > 1 and port.source >= 0, -1.0, 0.0
+            if linear:
+                if shared:
+                    _divide(sums, u64(at), u64(port.size), values, u64(port.source))
+                total, change = _store(sums, u64(at), u64(port.size), values, new, u64(port.target), update)
+            if total < 0:
+                for j in range(port.size):
+                    if linear:
+                        sums[at + j] = math.log(sums[at + j]) - _HEADROOM * _LN2
+                    elif shared and sums[at + j] > -np.inf:
+                        sums[at + j] -= as_log(values[port.source + j])
+                total, change = store_logs(sums, at, port.size, values, new, port.target, update)
+            elif total > 0 and port.kind & (UP | TOTAL):
+                total = math.log(total / _START) if total > 1 else math.log(total) - _HEADROOM * _LN2
+            elif total == 0:
+                total = -np.inf
+            if total == -np.inf:
+                return total, largest
+            if port.kind & (UP | TOTAL):
+                log_scale += total
+            work.changes[u64(marks[u64(t), _TARGET])], largest = change, max(largest, change)
+    return log_scale, largest
+
+
+@kernel(allocates=False)
+def load(
+    ports: np.ndarray,
+    places: np.ndarray,
+    starts: np.ndarray,
+    tables: np.ndarray,
+    values: np.ndarray,
+    work: Scratch,
+    logs: np.ndarray,
+) -> None:
+    """Store tables[starts[k]:] where port places[k] reads, and its log normaliser in logs[k], for each k."""
+    update = Update(np.int64(INPUT), np.bool_(False), 0.0, np.inf)
+    for k in range(len(places)):
+        port, peak, least, total = ports[places[k]], 0.0, 1.0, -1.0
+        for j in range(u64(port.size)):
+            entry = work.sums[j] = tables[u64(starts[k]) + j]
+            peak, least = max(peak, entry), min(least, entry if entry > 0 else 1.0)
+        if least > 1 / _START and peak < _START:
+            total, _ = _store(work.sums, u64(0), u64(port.size), values, values, u64(port.source), update)
+        if total >= 0:
+            logs[k] = math.log(total)
+        else:
+            for j in range(port.size):
+                work.sums[j] = math.log(work.sums[j])
+            logs[k] = store_logs(work.sums, np.int64(0), port.size, values, values, port.source, update)[0]

@@ -1,0 +1,117 @@
+"""The tables of one compiled wiring, and everything that is done to them outside a visit."""
+
+import math
+
+import numpy as np
+
+from distbp.discrete.factors import spans
+from distbp.discrete.model import pointers
+from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Wiring, compile_circuit
+from distbp.discrete.tables.contraction import (
+    DEEPEST,
+    Update,
+    as_log,
+    load,
+    log_add,
+    propagate,
+    scratch_for,
+)
+from partitioners.jit import kernel
+
+
+class Messages:
+    """Holds the values of every table. Ports are numbered as in the wiring."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.circuit, self.place, length = compile_circuit(wiring)
+        self.values = np.empty(length)
+        self.scratch = scratch_for(self.circuit)
+
+    def load(self, ports: np.ndarray, starts: np.ndarray, tables: np.ndarray) -> np.ndarray:
+        """Store tables[starts[k]:] for ports[k] to read, and return the log normalisers."""
+        logs = np.empty(len(ports))
+        load(self.circuit.ports, self.place[ports], starts, tables, self.values, self.scratch, logs)
+        return logs
+
+    def visit(
+        self, clusters: np.ndarray, update: Update, new: np.ndarray | None = None
+    ) -> tuple[float, float]:
+        """Run `propagate`, writing to `new` if it is given."""
+        new = self.values if new is None else new
+        return propagate(self.circuit, clusters, self.values, new, self.scratch, update)
+
+    def reset(self) -> float:
+        """Make the messages on loops uniform, and return the greatest depth among the other tables."""
+        return _reset(self.circuit.ports, self.values)
+
+    def extents(self, ports: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the start and length of each port's "source" or "target", depth included."""
+        records = self.circuit.ports
+        return records[side][self.place[ports]] - 1, records["size"][self.place[ports]] + 1
+
+    def pack(self, ports: np.ndarray, side: str = "target") -> np.ndarray:
+        """Return a copy of these ports' tables, one after another."""
+        starts, counts = self.extents(ports, side)
+        ptr = pointers(counts)
+        packed = np.empty(ptr[-1])
+        copy_spans(self.values, starts, packed, ptr, counts)
+        return packed
+
+    def unpack(self, ports: np.ndarray, packed: np.ndarray, side: str = "source") -> None:
+        """Take in what `pack` returned."""
+        starts, counts = self.extents(ports, side)
+        copy_spans(packed, pointers(counts), self.values, starts, counts)
+
+    def probabilities(self, ports: np.ndarray) -> np.ndarray:
+        """Return the tables that these ports wrote. What is possible stays positive, however small."""
+        starts, counts = self.extents(ports, "target")
+        stored = self.values[spans(starts + 1, counts - 1)]
+        return np.where(stored < 0, np.maximum(np.exp(stored), np.finfo(float).tiny), stored)
+
+    def log_overlap(self) -> float:
+        """Return the sum, over edges whose FORWARD port is here, of log sum m_uv m_vu."""
+        return _log_overlap(self.circuit.ports, self.values)
+
+
+@kernel(allocates=False)
+def copy_spans(
+    source: np.ndarray, starts: np.ndarray, target: np.ndarray, places: np.ndarray, counts: np.ndarray
+) -> None:
+    """Copy source[starts[k]:][:counts[k]] to target[places[k]:] for each k."""
+    for k in range(len(counts)):
+        at, to = np.uint64(starts[k]), np.uint64(places[k])
+        for j in range(np.uint64(counts[k])):
+            target[to + j] = source[at + j]
+
+
+@kernel(allocates=False)
+def _reset(ports: np.ndarray, values: np.ndarray) -> float:
+    deepest = 0.0
+    for p in range(len(ports)):
+        port = ports[p]
+        if port.kind & (FORWARD | BACKWARD):
+            values[port.source - 1] = values[port.target - 1] = math.log2(port.size)
+            for j in range(np.uint64(port.size)):
+                values[np.uint64(port.source) + j] = values[np.uint64(port.target) + j] = 1 / port.size
+        elif port.source >= 0:
+            deepest = max(deepest, values[port.source - 1])
+    return deepest
+
+
+@kernel(allocates=False)
+def _log_overlap(ports: np.ndarray, values: np.ndarray) -> float:
+    total = 0.0
+    for p in range(len(ports)):
+        port = ports[p]
+        if port.kind == FORWARD:
+            source, target, overlap = np.uint64(port.source), np.uint64(port.target), 0.0
+            if values[port.source - 1] + values[port.target - 1] <= DEEPEST:
+                for j in range(np.uint64(port.size)):
+                    overlap += values[source + j] * values[target + j]
+                total += math.log(overlap)
+            else:
+                overlap = -np.inf
+                for j in range(np.uint64(port.size)):
+                    overlap = log_add(overlap, as_log(values[source + j]) + as_log(values[target + j]))
+                total += overlap
+    return total
