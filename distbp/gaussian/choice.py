@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from distbp.errors import InputError
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix
 from distbp.gaussian.method import Method
@@ -52,6 +53,11 @@ class Choice:
     """The method in use, and the one that stands by. `patience` is finite while one does."""
 
     def __init__(self, conditioned: Conditioned, options: SolveOptions) -> None:
+        size = conditioned.original.size
+        if options.grid is not None and math.prod(options.grid) != size:
+            raise InputError(
+                f"the grid has {math.prod(options.grid):,} points, but the matrix has {size:,} rows"
+            )
         self.conditioned, self.options = conditioned, options
         self.method = self._make(_first_method(conditioned, options))
         self.switched_from: str | None = None
@@ -82,7 +88,7 @@ class Choice:
             method.set_up(watch)
         elif not self._current:
             for each in {method, self.lent or method}:
-                each.update(self._matrix_for(each), watch)
+                each.update(self._form(each.name), watch)
         self._built = self._current = True
 
     def update(self, conditioned: Conditioned, watch: Watch) -> None:
@@ -117,14 +123,15 @@ class Choice:
                 method.close()
 
     def _make(self, name: str) -> Method:
-        kind = method_class(name)
-        return kind(self._matrix_for(kind), self.options)
+        return method_class(name)(self._form(name), self.options)
 
-    def _matrix_for(self, method: type[Method] | Method) -> Matrix:
-        return self.conditioned.definite if method.needs_grounding else self.conditioned.semidefinite
+    def _form(self, name: str) -> Matrix:
+        if name == "exact":
+            return self.conditioned.grounded
+        return self.conditioned.definite if name == "multilevel" else self.conditioned.semidefinite
 
     def _elimination_cost(self, watch: Watch, limit: float) -> float:
-        """Return the iterations that take as long as elimination, at most `limit`; infinity if it cannot fit."""
+        """Return the iterations that elimination is worth, at most `limit`; infinity if it cannot fit."""
         exact = self._exact = self._exact or cast("Exact", self._make("exact"))
         iteration = _FLOPS_PER_ENTRY * exact.matrix.nnz + _FLOPS_PER_ITERATION
         forecast = exact.analyse(watch, limit * iteration)
@@ -138,7 +145,7 @@ def _first_method(conditioned: Conditioned, options: SolveOptions) -> str:
         return options.method
     if options.schedule == "async" or options.given & {"sweep", "damping"} or not options.multilevel_takes_c:
         return "min-sum"
-    return "exact" if options.c is None and _favours_elimination(conditioned.definite) else "multilevel"
+    return "exact" if options.c is None and _favours_elimination(conditioned.grounded) else "multilevel"
 
 
 def _favours_elimination(matrix: Matrix) -> bool:

@@ -79,7 +79,6 @@ class Method(ABC):
     """
 
     name: ClassVar[str]
-    needs_grounding: ClassVar[bool] = True
     session: Session
 
     def __init__(self, matrix: Matrix, options: SolveOptions) -> None:
@@ -108,7 +107,7 @@ class Method(ABC):
 
     def precondition(self, r: Vector, watch: Watch) -> Vector:
         """Apply a fixed, symmetric, positive definite approximation of the inverse."""
-        raise InputError(f"method {self.name!r} has no preconditioner; use 'multilevel' or 'exact'")
+        raise NotImplementedError
 
     def open(self, seconds: float) -> None:
         """Start `session`, for work that would take about `seconds` on one core."""

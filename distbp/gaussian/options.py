@@ -32,6 +32,11 @@ class SolveOptions(RunOptions):
         super().__post_init__()
         check_choice("method", self.method, METHODS)
         check_number("atol", self.atol, 0)
+        if self.grid is not None:
+            if not isinstance(self.grid, tuple | list):
+                raise InputError(f"grid must be a shape such as (300, 200), not {self.grid!r}")
+            for side in self.grid:
+                check_number("each side of grid", side, 1, whole=True)
         if isinstance(self.c, str):
             if self.c != "auto":
                 raise InputError(f"c must be a number, a matrix of edge weights or 'auto', not {self.c!r}")
@@ -43,7 +48,7 @@ class SolveOptions(RunOptions):
             self.reject(*_INAPPLICABLE[self.method], because=f"to method {self.method!r}")
         if self.method in ("multilevel", "exact") and self.schedule == "async":
             raise InputError(
-                f"method {self.method!r} runs in rounds; schedule='async' needs min-sum, jacobi or gauss-seidel"
+                f"method {self.method!r} runs in rounds; async needs min-sum, jacobi or gauss-seidel"
             )
         if self.method == "multilevel" and not self.multilevel_takes_c:
             raise InputError(f"method 'multilevel' takes one number from 1 up as c, not {self.c!r}")

@@ -5,22 +5,25 @@ Whatever a method reports, only the residual of the returned vector on the calle
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from distbp.errors import Interrupted, NotConvergedError
 from distbp.gaussian.choice import Choice
-from distbp.gaussian.conditioning import InconsistentError, System
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.method import Goal
 from distbp.gaussian.result import FLOAT64_LIMIT
 from distbp.gaussian.spectrum import is_null_direction
+from distbp.gaussian.system import InconsistentError, System
 from distbp.runtime.coordinator import Checked, Progress, Stop
 from distbp.runtime.watch import Watch
 
-# A residual this large is no answer, however small it is beside the rounding of an enormous x.
-_MEANINGLESS = 0.1
+if TYPE_CHECKING:
+    from distbp.gaussian.exact.method import Exact
+
+# Rounding alone may leave this much of a residual in a singular system that is consistent.
+_ROUNDING_ONLY = 1e-9
 
 
 @dataclass
@@ -50,7 +53,8 @@ class _Refinement:
         self.x = None if x0 is None else self.system.from_caller(x0)
         self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
         if watch.saved is not None and self.options.checkpoint is not None:
-            self.x, self.iterations = self.system.from_method(watch.saved.arrays["x"]), watch.saved.iteration
+            self.x = self.system.from_method(watch.saved.arrays["x"], choice.conditioned.scale)
+            self.iterations = watch.saved.iteration
         self.error = math.inf  # of the last round
         self.best: tuple[Vector, Vector] | None = None
 
@@ -89,19 +93,23 @@ class _Refinement:
         b, x0, rule = self.system.for_method(method.matrix, self.x, self.margin)
         attempt = method.solve(Goal(b, x0, rule, self.watch, self.iterations, self.choice.patience))
         self.iterations, self.settings = attempt.iterations, attempt.settings
-        self.x, sums = self._measured(self.system.from_method(attempt.x))
+        self.x, sums = self._measured(self.system.from_method(attempt.x, method.matrix.scale))
         met, error = self.rule.met(sums), self.rule.error(sums)
         if len(self.watch.history) == checks:
             self._record(sums, Stop.CONVERGED if met else Stop.METHOD)
-        if self.best is None or met or error < self.rule.error(self.best[1]):
+        if self.best is None or self._rank(sums) < self._rank(self.best[1]):
             self.best = self.x, sums
         gained, self.error = error < self.error / 2, error
         return (
             Stop.CONVERGED if met else self._verdict(attempt.stop, self.rule.at_floor(self.best[1]), gained)
         )
 
+    def _rank(self, sums: Vector) -> tuple[bool, bool, float]:
+        # On a badly scaled system, even zero can have a smaller residual than the backward-stable answer.
+        return not self.rule.met(sums), not self.rule.at_floor(sums), self.rule.error(sums)
+
     def _measured(self, x: Vector | None) -> tuple[Vector, Vector]:
-        """Return `x` and its residual's sums; or zero, which is no worse, if `x` is None or has overflowed."""
+        """Return `x` and its residual's sums; those of zero if `x` is None or has overflowed."""
         if x is not None:
             sums = self.system.measure(x)
             if np.isfinite(sums[:2]).all():
@@ -135,16 +143,18 @@ class _Refinement:
 
     def _blame_the_matrix(self, x: Vector, sums: Vector) -> None:
         """Raise an `InputError` if the failure shows the matrix to be singular or indefinite."""
-        residual, nulls = self.rule.residual(sums), self.settings.get("null_pivots")
-        if nulls and not self.rule.at_floor(sums):
+        residual, method = self.rule.residual(sums), self.choice.method
+        if residual < _ROUNDING_ONLY:
+            return
+        if method.name == "exact":
+            singular = not cast("Exact", method).factorisation.roundings_from_singular(self.watch)
+        else:
+            singular = is_null_direction(self.choice.conditioned.shifted, x)
+        if singular:
             raise InconsistentError(
-                f"elimination met {nulls} zero pivot{'s' * (nulls > 1)}, and b is not in the matrix's range "
-                f"(a relative residual of {residual:.2g} remains)"
-            )
-        if residual > _MEANINGLESS and is_null_direction(self.choice.conditioned.shifted, x):
-            raise InconsistentError(
-                f"x grows along a direction in which x'Ax is zero to rounding, and a relative residual of "
-                f"{residual:.2g} remains"
+                "to the precision of float64 the matrix has a null vector, and b is not orthogonal to it "
+                f"(a relative residual of {residual:.2g} remains). Remove that part of b, or add a small "
+                "multiple of the identity to the matrix"
             )
 
     def _record(self, sums: Vector, stop: Stop) -> None:

@@ -67,8 +67,8 @@ def failure_message(result: SolveResult, error: float, options: SolveOptions, re
         Stop.TIME_LIMIT: "reached the time limit",
     }[Stop(result.reason)]
     return (
-        f"{result.method} {ending}: after {result.iterations:,} iteration{'s' * (result.iterations != 1)} the "
-        f"best iterate has {reached}, against rtol={options.rtol:g}. {remedy or _remedy(result, options)}"
+        f"{result.method} {ending}: after {result.iterations:,} iteration{'s' * (result.iterations != 1)} "
+        f"the best iterate has {reached}, against rtol={options.rtol:g}. {remedy or _remedy(result, options)}"
     )
 
 
@@ -81,7 +81,7 @@ def _remedy(result: SolveResult, options: SolveOptions) -> str:
     if sweeps:
         return f"Give maxiter to run on regardless, or {faster} on such systems"
     if result.method == "exact":
-        return "The matrix is too near to singular for float64; add a small multiple of its diagonal, or raise rtol"
+        return "The matrix is nearly singular; add a small multiple of its diagonal, or raise rtol"
     if options.method == "auto" and options.c is None:
-        return "Elimination would not fit in memory: allow more, raise rtol, or give maxiter to run on regardless"
+        return "Elimination would not fit in memory: allow more, raise rtol, or give maxiter to run on"
     return "Use method='exact', or give maxiter to run on regardless"

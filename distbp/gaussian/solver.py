@@ -11,6 +11,7 @@ from distbp.errors import InputError, NotConvergedError
 from distbp.gaussian.choice import Choice
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix, Vector
+from distbp.gaussian.method import Method
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.refinement import Answer, refine
 from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, failure_message
@@ -72,7 +73,7 @@ def solve(A: Any, b: Any, *, x0: Any = None, **options: Any) -> SolveResult:
     checkpoint : path
         A file that keeps the best state, and from which the same call resumes.
     callback : callable
-        Called at each check with its ``iteration``, ``residual`` and ``seconds``. Returning True stops the run.
+        Gets the ``iteration``, ``residual`` and ``seconds`` of each check. Returning True stops the run.
     progress : bool
         Show a progress bar on a terminal.
     seed : int
@@ -186,7 +187,7 @@ class Solver:
         from scipy.sparse.linalg import LinearOperator
 
         method = self._open().lent or self._choice.method
-        if not method.needs_grounding:
+        if type(method).precondition is Method.precondition:
             raise InputError(f"method {method.name!r} has no preconditioner; use 'multilevel' or 'exact'")
         self._choice.lent = method
 
@@ -194,7 +195,9 @@ class Solver:
             if np.iscomplexobj(r):
                 return apply(r.real) + 1j * apply(r.imag)
             self._open().set_up(watch := Watch(self.options))
-            return self._choice.conditioned.invert(lambda v: method.precondition(v, watch), np.ravel(r))
+            return self._choice.conditioned.invert(
+                method.matrix, lambda v: method.precondition(v, watch), np.ravel(r)
+            )
 
         return LinearOperator(self.shape, matvec=apply, rmatvec=apply, dtype=np.float64)
 

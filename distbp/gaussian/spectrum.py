@@ -31,6 +31,11 @@ def with_values(pattern: sp.csr_array, values: Vector) -> sp.csr_array:
     return sp.csr_array((values, pattern.indices, pattern.indptr), shape=pattern.shape, copy=False)
 
 
+def absolute(S: sp.csr_array) -> sp.csr_array:
+    """Return |S|, sharing its index arrays."""
+    return with_values(S, np.abs(S.data))
+
+
 def safe_weight(R: sp.csr_array) -> float:
     """Return c = max(1, 4 max_i sum_j R_ij^2), which keeps every P_i - a_ji above A_ii / 2."""
     return max(1.0, 4 * float((with_values(R, R.data**2) @ np.ones(R.shape[0])).max()))
@@ -54,10 +59,10 @@ def is_null_direction(matrix: Matrix, x: Vector) -> bool:
     if not 0 < largest < np.inf:
         return False
     A, x = matrix.to_scipy(), x / largest
-    energy, rounding = x @ (A @ x), EPSILON * (np.abs(x) @ (with_values(A, np.abs(A.data)) @ np.abs(x)))
+    energy, rounding = x @ (A @ x), EPSILON * (np.abs(x) @ (absolute(A) @ np.abs(x)))
     if energy < -100 * rounding:
         raise IndefiniteError("the iteration found a vector x with x'Ax < 0")
-    return bool(energy < rounding)
+    return bool(energy < rounding / 2)
 
 
 def looks_walk_summable(matrix: Matrix) -> bool:
@@ -69,8 +74,7 @@ def looks_walk_summable(matrix: Matrix) -> bool:
         return False
     if np.count_nonzero(matrix.rows.data > 0) == matrix.size:
         return True  # A positive definite matrix with no positive coupling is an M-matrix.
-    R = correlations(matrix)
-    return ritz_values(with_values(R, np.abs(R.data)), np.ones(matrix.size), steps=40).greatest < 1
+    return ritz_values(absolute(correlations(matrix)), np.ones(matrix.size), steps=40).greatest < 1
 
 
 def ritz_values(S: sp.csr_array, start: Vector, steps: int) -> RitzValues:

@@ -12,10 +12,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError, NotConvergedError
-from distbp.gaussian.conditioning import InconsistentError
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.solver import Solver
 from distbp.gaussian.spectrum import correlations, ritz_values, with_values
+from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.validation import IndefiniteError
 
 # Matrix entries that the Lanczos steps, and the solves, may pass over: seconds on a million unknowns.
@@ -45,7 +45,9 @@ def diagnose_walks(matrix: Matrix) -> Walks:
     if lower > 1 + _MARGIN:
         return Walks(False, lower, upper)
     if matrix.floating is not None:
-        return Walks(False, max(lower, 1.0) if R.data.any() else 0.0, max(upper, 1.0))
+        # A singular matrix is not walk-summable, though an empty row adds nothing to the radius.
+        least = float(matrix.diagonal[matrix.floating >= 0].any())
+        return Walks(False, max(lower, least), max(upper, least))
     try:
         return _by_inverse_iteration(matrix, absolute, Walks(None, lower, upper))
     except (IndefiniteError, InconsistentError):

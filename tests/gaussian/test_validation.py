@@ -27,7 +27,9 @@ def test_every_sparse_format_gives_the_same_matrix(layout, kind, dtype):
     assert matrix.nnz == 7
 
 
-@pytest.mark.parametrize("A", [SPD.tolist(), np.asfortranarray(SPD), SPD.astype(np.float16), SPD.astype(object)])
+@pytest.mark.parametrize(
+    "A", [SPD.tolist(), np.asfortranarray(SPD), SPD.astype(np.float16), SPD.astype(object)]
+)
 def test_dense_input(A):
     np.testing.assert_array_equal(check_matrix(A).to_scipy().toarray(), SPD)
 
@@ -47,7 +49,9 @@ def test_small_integer_duplicates_do_not_wrap():
     assert check_matrix(A).diagonal[0] == 200
 
 
-@pytest.mark.parametrize("A", [changed(0, 1, -1 + 1e-14), changed(0, 2, 1e-17), changed(0, 1, -1 + 2e-7).astype("f4")])
+@pytest.mark.parametrize(
+    "A", [changed(0, 1, -1 + 1e-14), changed(0, 2, 1e-17), changed(0, 1, -1 + 2e-7).astype("f4")]
+)
 def test_asymmetry_at_rounding_level_is_accepted(A):
     matrix = check_matrix(A)
     dense = matrix.to_scipy().toarray()

@@ -1,10 +1,12 @@
 """The quadratic min-sum messages of one block, and the sweeps that update them.
 
-A message from i to j is a x^2 / 2 + b x. It is stored times its edge weight, as alpha = c a and beta = c b, in
-a slot of its receiver, so that a node finds all that it needs side by side:
+A message from i to j is a x^2 / 2 + b x. It is stored times its edge weight, as alpha = c a and beta = c b,
+in a slot of its receiver, so that a node finds all that it needs side by side:
 
-    P_i = A_ii + sum_k alpha_ki              B_i = h_i - sum_k beta_ki              x_i = B_i / P_i
-    g_ij = A_ij / (P_i - alpha_ji / c_ij)    alpha_ij = -g_ij A_ij / c_ij           beta_ij = g_ij (B_i + beta_ji / c_ij)
+    P_i = A_ii + sum_k alpha_ki         B_i = h_i - sum_k beta_ki                x_i = B_i / P_i
+    alpha_ij = -g_ij A_ij / c_ij        beta_ij = g_ij (B_i + beta_ji / c_ij)
+
+with the gain g_ij = A_ij / (P_i - alpha_ji / c_ij).
 
 Messages to other blocks go to an outbox that follows the last node's slots.
 """

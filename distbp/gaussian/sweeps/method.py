@@ -34,8 +34,6 @@ _MOST_ROLLBACKS = 10
 
 
 class _Sweeps(Method):
-    needs_grounding = False
-
     @classmethod
     def memory(cls, matrix: Matrix, blocks: int) -> int:
         return 72 * matrix.size + (blocks > 1) * (12 * matrix.nnz + 28 * matrix.size)
@@ -148,7 +146,7 @@ class MinSum(_Sweeps):
         return f"{self.options.sweep} sweeps, {weights}{super().describe()}"
 
     def precisions(self, watch: Watch) -> tuple[Vector, Stop, int, dict[str, Any]]:
-        """Return the beliefs' precisions P_i once a sweep moves none by `rtol`, with the account of the run."""
+        """Return the beliefs' precisions P_i once a sweep moves none by `rtol`, and how the run ended."""
         rules = Rules.of(self.options, schedule="sync", patience=100_000, grace=1000)
         while True:
             results = self.session.run(settle, lambda _: (self.settings, rules), watch)
@@ -196,7 +194,7 @@ class MinSum(_Sweeps):
 
     def _remedy(self) -> str:
         if self.options.c is None and self.options.damping is None:
-            return "No damping stopped it, so the matrix may not be positive definite; method='exact' decides that"
+            return "No damping helped, so the matrix may be indefinite; method='exact' decides that"
         assert self.safe.c is not None
         c, damping = _two_digits(self.safe.c, math.ceil), self._more_damping()
         return f"Try c={c:g} with damping={damping:g}, or leave both unset to have stable ones chosen"

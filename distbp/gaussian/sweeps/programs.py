@@ -123,7 +123,7 @@ class _Sweeper(ABC):
         ghosts = yield from self.matrix.halo.exchange(block, self.measured)
         sums = self.matrix.residual(self.measured, ghosts, self.b)
         block.stats.residual = self.rule.residual(sums)
-        # Change and residual fall together. The block may sleep once it is well within its share of the target.
+        # Change and residual fall together. The block may sleep well within its share of the target.
         excess = measurement(self.rule, sums * block.count).distance
         self._quiet = change / (2 * excess) if excess else change
         return sums

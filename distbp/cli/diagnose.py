@@ -1,0 +1,51 @@
+"""``distbp diagnose``."""
+
+from typing import Any
+
+import click
+
+import distbp
+from distbp.cli.flags import evidence_flags, json_flag, memory_flag, problem_flags, seed_flag
+from distbp.cli.job import Job
+from distbp.cli.sources import gathered_evidence, generated
+from distbp.cli.terminal import print_table
+from distbp.errors import InputError
+from distbp.formats.extensions import MATRIX, MODEL, checked_extension
+
+
+@click.command("diagnose")
+@click.argument("file", required=False)
+@problem_flags
+@evidence_flags
+@memory_flag
+@seed_flag
+@json_flag
+def command(
+    file: str | None,
+    problem: str | None,
+    size: str | None,
+    evidence: str | None,
+    observe: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Say, before a run, how hard the matrix or the discrete model in FILE is.
+
+    For a matrix: whether it is symmetric, positive definite and walk-summable, which c is safe, and what the
+    default method would do. For a model: the induced width, and the memory and work at each i-bound.
+    """
+    job = Job(flags, inputs=[file, evidence])
+    recipe = generated(file, problem, size, flags["seed"])
+    if file is not None and checked_extension(file, (*MATRIX, *MODEL)) in MODEL:
+        model = distbp.read_model(file)
+        found = distbp.diagnose(model, gathered_evidence(model, evidence, observe), **job.options)
+        job.report(
+            found,
+            summary=lambda d: d.summary(),
+            details=lambda d: print_table([*d.table(), ()]),
+            extra=found.to_dict(),
+        )
+        return
+    if evidence or observe:
+        raise InputError("evidence applies to a discrete model, not to a matrix")
+    A = distbp.read_matrix(file) if recipe is None else recipe.matrix()
+    job.report(distbp.diagnose(A, **job.options), summary=lambda d: d.summary())

@@ -1,0 +1,94 @@
+"""``distbp solve``."""
+
+from typing import Any
+
+import click
+
+import distbp
+from distbp.cli.flags import output_flag, problem_flags, run_flags
+from distbp.cli.job import Job, run_fields
+from distbp.cli.sources import generated
+from distbp.errors import InputError
+from distbp.formats.extensions import MATRIX, VECTOR, extension
+
+_METHODS = ("auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel")
+
+
+@click.command("solve")
+@click.argument("matrix", required=False)
+@click.option("-b", "--rhs", metavar="FILE", help="Right-hand sides, one a column.  [default: ones]")
+@output_flag("the solution", VECTOR)
+@problem_flags
+@click.option("--method", type=click.Choice(_METHODS, case_sensitive=False), help="[default: auto]")
+@click.option("--c", metavar="NUMBER|FILE", help="Edge weight, or a matrix of them.  [default: auto]")
+@click.option("--x0", metavar="FILE", help="Where to start.  [default: zeros]")
+@click.option("--grid", metavar="SHAPE", help="The grid of a file's unknowns, for blocks and pictures.")
+@click.option("--atol", type=float, help="Absolute tolerance on the residual.  [default: 0]")
+@run_flags
+def command(matrix: str | None, rhs: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
+    """Solve Ax = b for the symmetric positive definite MATRIX (.mtx, .mtx.gz, .npz or .npy).
+
+    \b
+        distbp solve A.mtx -b b.mtx -o x.mtx
+        distbp solve --problem membrane --size 1000x1000 --method min-sum --workers 2 --schedule async
+    """
+    c, x0, grid = flags.pop("c"), flags.pop("x0"), _shape(flags.pop("grid"))
+    weights = c if c is not None and extension(c) in MATRIX else None
+    job = Job(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
+    recipe = generated(matrix, problem, size, flags["seed"])
+    if c is not None:
+        job.options["c"] = _number(c) if weights is None else distbp.read_matrix(weights)
+    if recipe is None:
+        A = distbp.read_matrix(matrix)
+        b, source = (distbp.read_vector(rhs), rhs) if rhs else (_ones(A.shape[0]), "all ones (no -b given)")
+    else:
+        A, grid = recipe.matrix(), grid or recipe.grid
+        b, source = (distbp.read_vector(rhs), rhs) if rhs else (recipe.rhs(), "generated")
+    job.options.update(grid=grid, x0=None if x0 is None else distbp.read_vector(x0))
+    job.run(
+        distbp.solve,
+        A,
+        b,
+        summary=lambda r: {
+            "matrix": f"{A.shape[0]:,} unknowns, {A.nnz:,} entries",
+            "b": source,
+            **summary(r),
+        },
+        save=lambda path, r: distbp.write_vector(path, r.x),
+        draw=lambda r, ax: distbp.plots.field(r.x.reshape(len(r.x), -1)[:, 0], grid, "solution", ax=ax),
+        extra={"unknowns": A.shape[0], "b": source},
+    )
+
+
+def summary(result: Any) -> dict[str, Any]:
+    """Return the lines that describe a `SolveResult`."""
+    switch = f" (switched from {result.switched_from})" if result.switched_from else ""
+    return {
+        "method": result.method + switch,
+        "c": result.c,
+        "damping": result.damping or None,
+        "converged": "yes" if result.converged else f"no: {result.reason}",
+        "residual": f"{result.residual:.2e}",
+        "iterations": result.iterations,
+        **run_fields(result),
+    }
+
+
+def _ones(size: int) -> Any:
+    import numpy as np
+
+    return np.ones(size)
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text.lower()
+
+
+def _shape(text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(int(side) for side in text.lower().split("x"))
+    except ValueError:
+        raise InputError(f"--grid takes a shape such as 300x200, not {text!r}") from None
