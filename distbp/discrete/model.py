@@ -67,6 +67,8 @@ class Model:
     names: tuple[str, ...] | None
     states: tuple[tuple[str, ...], ...] | None
     bayesian: bool
+    # Set on a model from a library in which an integer is a name, where it must not pass as another's index.
+    numbers_are_names: bool = False
 
     def __init__(
         self,
@@ -169,17 +171,19 @@ class Model:
 
     def state_names(self, variable: Key) -> tuple[str, ...]:
         """Return the names of a variable's states, which for unnamed states are their indices."""
-        v = self.index(variable)
+        v = self._variable(variable)
         return self.states[v] if self.states else tuple(map(str, range(self.cardinalities[v])))
 
     def index(self, variable: Key) -> int:
         """Return the index of a variable given by name or by index."""
-        return _position(variable, self._by_name, self.n_variables, "the model", "variable")
+        self._refuse_ambiguous(variable, self._by_name, "variable")
+        return self._variable(variable)
 
     def state_index(self, variable: Key, state: Key) -> int:
         """Return the index of a variable's state given by name or by index."""
-        v = self.index(variable)
+        v = self._variable(variable)
         by_name = {name: s for s, name in enumerate(self.states[v])} if self.states else {}
+        self._refuse_ambiguous(state, by_name, "state")
         return _position(state, by_name, int(self.cardinalities[v]), f"variable {self.name(v)!r}", "state")
 
     def __repr__(self) -> str:
@@ -190,6 +194,15 @@ class Model:
     @cached_property
     def _by_name(self) -> dict[str, int]:
         return {name: v for v, name in enumerate(self.names or ())}
+
+    def _variable(self, key: Key) -> int:
+        return _position(key, self._by_name, self.n_variables, "the model", "variable")
+
+    def _refuse_ambiguous(self, key: Key, by_name: Mapping[str, int], kind: str) -> None:
+        if self.numbers_are_names and type(key) not in (str, bool) and by_name.get(str(key), key) != key:
+            raise InputError(
+                f"{key} is one {kind}'s name and another's index; give the name as text, '{key}'"
+            )
 
     def _set_variables(self, cardinalities: ArrayLike, names: Any, states: Any) -> None:
         counts = _integers(cardinalities, "the numbers of states").ravel()

@@ -48,7 +48,7 @@ def write_marginals(
 def write_assignment(
     path: PathLike, model: Model | None, assignment: NDArray[Any], fields: Mapping[str, Any]
 ) -> None:
-    """Write a state per variable as ``.MAP``, ``.npy``, ``.json`` or ``.csv``, by name if `model` has names."""
+    """Write a state per variable as ``.MAP``, ``.npy``, ``.json`` or ``.csv``, by name if there are any."""
     kind, states = checked_extension(path, ASSIGNMENT), assignment.ravel()
     if kind == ".npy":
         write_npy(path, assignment)

@@ -1,4 +1,4 @@
-"""A compiled scanner for large texts of numbers. It converts what it is sure of and leaves Python the rest."""
+"""A compiled scanner for large texts of numbers. It leaves to Python the words it is not sure of."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _POWERS = np.array([_power_of_ten(e) for e in range(-_MAX_EXPONENT, _MAX_EXPONEN
 
 
 def scan(data: bytes) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]:
-    """Return the words' values, their count at each line's end, and (index, start, stop) of those declined."""
+    """Return the values, their count at each line's end, and (index, start, stop) of the words declined."""
     codes = np.frombuffer(data + b"\n", np.uint8)
     # Room for the worst case. Pages that are never written cost nothing.
     values, declined = np.empty(len(codes) // 2), np.empty((len(codes) // 2, 3), np.int64)

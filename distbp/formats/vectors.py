@@ -57,7 +57,7 @@ def read_partition(path: PathLike) -> NDArray[np.int64]:
 def write_vector(path: PathLike, values: ArrayLike, names: list[str] | None = None) -> None:
     """Write a vector, or several as columns, atomically and at full precision.
 
-    The extension is ``.mtx``, ``.npy``, ``.txt``, ``.json``, or ``.csv`` or ``.tsv``, whose header is `names`.
+    The extension is ``.mtx``, ``.npy``, ``.txt``, ``.json``, or ``.csv`` or ``.tsv``, headed by `names`.
     """
     kind, array = checked_extension(path, VECTOR), np.asarray(values)
     if array.dtype.kind not in "biuf" or array.ndim not in (1, 2):

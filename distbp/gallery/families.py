@@ -4,20 +4,16 @@ A size is a grid's shape, as a tuple or as text such as ``"300x200"``, or the le
 """
 
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 from distbp.errors import InputError, suggestion
-from distbp.gallery.grids import Shape, dirichlet_rows, jump_rows, observed_rows, power_rows, shuffled_rows
+from distbp.gallery.grids import dirichlet_rows, jump_rows, observed_rows, power_rows, shuffled_rows
 from distbp.gallery.irregular import mesh_rows, powerlaw_rows
 from distbp.gallery.problem import LinearProblem
-
-Size = int | str | Sequence[int]
-
-MAX_UNKNOWNS = 2**31 - 1
+from distbp.gallery.sizes import Shape, Size, checked_seed, grid_shape
 
 
 def poisson2d(size: Size, seed: int = 0) -> LinearProblem:
@@ -99,11 +95,11 @@ def matern(
     shape = grid_shape(size, 2 if isinstance(size, Integral) or str(size).isdecimal() else None)
     if len(shape) > 3 or alpha not in range(len(shape) // 2 + 1, 5):
         raise InputError(
-            "a Matern field needs 1 to 3 dimensions and a whole alpha above half their number and at most 4, "
+            "a Matern field needs 1 to 3 dimensions and a whole alpha up to 4, above half their number, "
             f"not {len(shape)} dimensions and alpha={alpha}"
         )
     if not (0 < correlation_range < math.inf and 0 < variance < math.inf):
-        raise InputError(f"correlation_range={correlation_range} and variance={variance} must be positive")
+        raise InputError(f"{correlation_range=} and {variance=} must be positive")
     nu = alpha - len(shape) / 2
     kappa2 = 8 * nu / correlation_range**2
     tau2 = math.gamma(nu) / (math.gamma(alpha) * (4 * math.pi) ** (len(shape) / 2) * kappa2**nu * variance)
@@ -132,31 +128,6 @@ def linear_problem(name: str, size: Size, seed: int = 0) -> LinearProblem:
             f"there is no problem {name!r}.{suggestion(name, FAMILIES)} The families are {', '.join(FAMILIES)}."
         )
     return FAMILIES[name](size, seed)
-
-
-def grid_shape(size: Size, dimensions: int | None = None) -> Shape:
-    """Turn a size into a checked shape, of this many dimensions if given."""
-    sides: Any = size
-    if isinstance(size, str):
-        words = re.split(r"\s*[xX\u00d7]\s*", size.strip())
-        sides = [int(word) if word.isdecimal() and len(word) < 19 else 0 for word in words]
-    elif not hasattr(size, "__len__"):
-        sides = [size]
-    if not len(sides) or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
-        raise InputError(f"a size is made of positive whole numbers, like 100 or 300x200, not {size!r}")
-    shape = tuple(map(int, sides)) * (dimensions or 1 if len(sides) == 1 else 1)
-    if dimensions and len(shape) != dimensions:
-        raise InputError(f"this problem has {dimensions} dimensions, but the size {size!r} has {len(shape)}")
-    if math.prod(shape) > MAX_UNKNOWNS:
-        raise InputError(f"a size of {size!r} has {math.prod(shape):,} nodes; the limit is {MAX_UNKNOWNS:,}")
-    return shape
-
-
-def checked_seed(seed: int) -> int:
-    """Return the seed, if it is one."""
-    if not isinstance(seed, Integral) or seed < 0:
-        raise InputError(f"seed must be a whole number that is not negative, not {seed!r}")
-    return int(seed)
 
 
 def _on_grid(
