@@ -12,12 +12,14 @@ from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
 
 _METHODS = ("auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel")
+_ONES = "all ones (no -b given)"
 
 
 @click.command("solve")
 @click.argument("matrix", required=False)
 @click.option("-b", "--rhs", metavar="FILE", help="Right-hand sides, one a column.  [default: ones]")
 @output_flag("the solution", VECTOR)
+@click.option("--shards", metavar="FOLDER", help="Leave the solution here, written by the blocks.")
 @problem_flags
 @click.option("--method", type=click.Choice(_METHODS, case_sensitive=False), help="[default: auto]")
 @click.option("--c", metavar="NUMBER|FILE", help="Edge weight, or a matrix of them.  [default: auto]")
@@ -28,35 +30,49 @@ _METHODS = ("auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel")
 def command(matrix: str | None, rhs: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
     """Solve Ax = b for the symmetric positive definite MATRIX (.mtx, .mtx.gz, .npz or .npy).
 
+    MATRIX may also be a folder of row shards, as distbp partition --shards writes.
+
     \b
         distbp solve A.mtx -b b.mtx -o x.mtx
         distbp solve --problem membrane --size 1000x1000 --method min-sum --workers 2 --schedule async
     """
     c, x0, grid = flags.pop("c"), flags.pop("x0"), _shape(flags.pop("grid"))
+    shards = flags.pop("shards")
     weights = c if c is not None and extension(c) in MATRIX else None
     job = Job(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
     recipe = generated(matrix, problem, size, flags["seed"])
     if c is not None:
         job.options["c"] = _number(c) if weights is None else distbp.read_matrix(weights)
-    if recipe is None:
+    from distbp.gaussian.sharded.sources import as_source
+
+    A: Any = recipe or as_source(matrix)
+    if A is None:
         A = distbp.read_matrix(matrix)
-        b, source = (distbp.read_vector(rhs), rhs) if rhs else (_ones(A.shape[0]), "all ones (no -b given)")
+        unknowns, extent = A.shape[0], f", {A.nnz:,} entries"
+        b, source = _ones(unknowns), _ONES
     else:
-        A, grid = recipe.matrix(), grid or recipe.grid
-        b, source = (distbp.read_vector(rhs), rhs) if rhs else (recipe.rhs(), "generated")
+        unknowns, extent, grid = A.n, "", grid or getattr(A, "grid", None)
+        b, source = None, "generated" if recipe else "from the shards" if A.has_b else _ONES
+        job.options["gather"] = job.output is not None or job.plot is not None
+    if shards is not None:
+        if b is not None:
+            raise InputError("--shards needs --problem, or a folder of row shards as MATRIX; use -o")
+        job.options["output"] = shards
+    b, source = (distbp.read_vector(rhs), rhs) if rhs else (b, source)
     job.options.update(grid=grid, x0=None if x0 is None else distbp.read_vector(x0))
     job.run(
         distbp.solve,
         A,
         b,
         summary=lambda r: {
-            "matrix": f"{A.shape[0]:,} unknowns, {A.nnz:,} entries",
+            "matrix": f"{unknowns:,} unknowns{extent}",
             "b": source,
             **summary(r),
+            "shards in": shards if r.converged else getattr(r.x, "folder", None),
         },
         save=lambda path, r: distbp.write_vector(path, r.x),
         draw=lambda r, ax: distbp.plots.field(r.x.reshape(len(r.x), -1)[:, 0], grid, "solution", ax=ax),
-        extra={"unknowns": A.shape[0], "b": source},
+        extra={"unknowns": unknowns, "b": source},
     )
 
 

@@ -1,7 +1,9 @@
 """What a linear solve returns."""
 
+import warnings
 from dataclasses import dataclass
 
+from distbp.errors import NotConvergedError
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.options import SolveOptions
 from distbp.runtime.coordinator import Stop
@@ -48,6 +50,16 @@ class SolveResult(RunResult):
     c: float | None = None
     damping: float | None = None
     switched_from: str | None = None
+
+
+def concluded(result: SolveResult, error: float, options: SolveOptions, remedy: str | None) -> SolveResult:
+    """Return `result`, with a warning if only rounding keeps it from converging; or raise with it."""
+    if result.reason not in (Stop.CONVERGED, Stop.INTERRUPTED):
+        message = failure_message(result, error, options, remedy)
+        if result.reason != FLOAT64_LIMIT:
+            raise NotConvergedError(message, result)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return result
 
 
 def failure_message(result: SolveResult, error: float, options: SolveOptions, remedy: str | None) -> str:

@@ -1,20 +1,20 @@
 """`solve` and `Solver`: the public way to solve A x = b."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from distbp.errors import InputError, NotConvergedError
+from distbp.errors import InputError
 from distbp.gaussian.choice import Choice
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix, Vector
 from distbp.gaussian.method import Method
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.refinement import Answer, refine
-from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, failure_message
+from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
+from distbp.gaussian.sharded.sources import as_source
 from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Stop
@@ -35,7 +35,7 @@ _REASONS = (
 )
 
 
-def solve(A: Any, b: Any, *, x0: Any = None, **options: Any) -> SolveResult:
+def solve(A: Any, b: Any = None, *, x0: Any = None, **options: Any) -> SolveResult:
     """Solve A x = b for a symmetric positive definite A; that is, minimise x'Ax/2 - b'x.
 
     A run has converged when the true residual r = b - A x has both ``|r| <= rtol |b|`` and
@@ -45,6 +45,7 @@ def solve(A: Any, b: Any, *, x0: Any = None, **options: Any) -> SolveResult:
     ----------
     A : sparse matrix or array_like
         Any SciPy sparse format, or a dense array. A singular A will do if the system is consistent.
+        A gallery problem, a `RowSource` or a folder of row shards is read by the blocks, and has its own b.
     b : array_like
         One right-hand side, or one in each column.
     x0 : array_like, optional
@@ -78,6 +79,9 @@ def solve(A: Any, b: Any, *, x0: Any = None, **options: Any) -> SolveResult:
         Show a progress bar on a terminal.
     seed : int
         Seeds the partitioner. `delays` injects seeded stalls; see `Delays`.
+    output : path
+        With a source of rows as `A`, a folder in which the solution stays, as a `ShardedVector`. `gather`
+        says whether to return it as an array too; by default, only if there is no `output`.
 
     Returns
     -------
@@ -101,6 +105,14 @@ def solve(A: Any, b: Any, *, x0: Any = None, **options: Any) -> SolveResult:
     >>> r.x, r.converged
     (array([1., 2.]), True)
     """
+    if source := as_source(A):
+        from distbp.gaussian.sharded.solver import solve_source
+
+        return solve_source(source, b, x0, options, solve)
+    if b is None:
+        raise InputError(
+            "b is missing; only a gallery problem, a RowSource or a folder of shards brings its own"
+        )
     settings = SolveOptions.parse(options)
     matrix = check_matrix(A)
     b, x0 = _check_system(matrix, b, x0, settings)
@@ -262,10 +274,4 @@ def _solve(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> SolveR
         switched_from=choice.switched_from,
         **watch.account(),
     )
-    watch.deliver(result)
-    if worst.reason not in (Stop.CONVERGED, Stop.INTERRUPTED):
-        message = failure_message(result, worst.error, choice.options, worst.settings.get("remedy"))
-        if worst.reason != FLOAT64_LIMIT:
-            raise NotConvergedError(message, result)
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return result
+    return concluded(watch.deliver(result), worst.error, choice.options, worst.settings.get("remedy"))

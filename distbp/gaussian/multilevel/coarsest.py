@@ -7,8 +7,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector, read_only
+from distbp.gaussian.matrix import EPSILON, Matrix, Vector, read_only
 from distbp.gaussian.multilevel.cycle import CoarseSolver
+from distbp.gaussian.multilevel.ranges import links_of, rows_of
 from distbp.gaussian.validation import IndefiniteError
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import gather, scatter
@@ -65,16 +66,16 @@ def gather_level(
     block: Block, matrix: BlockMatrix, mass: Vector
 ) -> Step[tuple[BlockMatrix, Vector, list[int]] | None]:
     """Return on block 0 the whole of a level that is numbered block by block, its mass and its starts."""
-    own, coupling = matrix.own.to_scipy().tocoo(), matrix.coupling.to_scipy(len(matrix.halo.ghosts)).tocoo()
-    rows = matrix.ids[np.concatenate([own.row, matrix.boundary[coupling.row]])]
-    columns = np.concatenate([matrix.ids[own.col], matrix.halo.ghosts[coupling.col]])
+    own, (nodes, ghosts, links) = matrix.own.to_scipy().tocoo(), links_of(matrix)
+    rows = matrix.ids[np.concatenate([own.row, nodes])]
+    columns = np.concatenate([matrix.ids[own.col], matrix.halo.ghosts[ghosts]])
     shares = yield from gather(
-        block, (rows, columns, np.concatenate([own.data, coupling.data]), matrix.diagonal, mass)
+        block, (rows, columns, np.concatenate([own.data, links]), matrix.diagonal, mass)
     )
     if not shares:
         return None
     rows, columns, data, diagonal, mass = map(np.concatenate, zip(*shares, strict=True))
     whole = sp.csr_array((data, (rows, columns)), shape=(len(mass), len(mass)))
-    level = Matrix(Rows.of(whole.indptr, whole.indices, whole.data), read_only(diagonal, np.float64))
+    level = Matrix(rows_of(whole), read_only(diagonal, np.float64))
     starts = np.cumsum([0] + [len(share[-1]) for share in shares]).tolist()
     return BlockMatrix.whole(level), read_only(mass, np.float64), starts

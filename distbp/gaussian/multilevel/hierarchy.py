@@ -9,10 +9,11 @@ from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Vector
 from distbp.gaussian.multilevel import survey
 from distbp.gaussian.multilevel.aggregation import Aggregates, aggregate
-from distbp.gaussian.multilevel.coarsening import Numbering, coarsen, cut_weights
+from distbp.gaussian.multilevel.coarsening import coarsen, cut_weights
 from distbp.gaussian.multilevel.coarsest import ALONE, Dense, Gathered, gather_level, positive
 from distbp.gaussian.multilevel.cycle import CoarseSolver, Level
 from distbp.gaussian.multilevel.interpolation import Interpolation
+from distbp.gaussian.multilevel.ranges import Numbering
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Matrix, Rows, Vector, read_only
 from distbp.gaussian.multilevel.aggregation import Aggregates
-from distbp.gaussian.multilevel.coarsening import Numbering
 from distbp.gaussian.multilevel.cycle import CoarseSolver
+from distbp.gaussian.multilevel.ranges import Numbering, extended_rows, rows_of
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall, exchange
 from partitioners.jit import kernel
@@ -42,13 +42,13 @@ class Interpolation:
         self, block: Block, matrix: BlockMatrix, mass: Vector, weights: tuple[float, ...]
     ) -> Step[tuple[BlockMatrix, Vector]]:
         """Average P once with each of the `weights`, and return this block's share of P'AP and P' mass."""
-        extended = _extended(matrix)
+        extended = extended_rows(matrix)
         for weight in weights:
             self._rows = yield from self._times(block, matrix, _average(extended, self._included, weight))
         product = yield from self._times(block, matrix, extended)
         self._prolong = self._rows.to_scipy(len(self._ids))
         self._restrict = self._prolong.T
-        rows = multiply(_rows_of(self._restrict.tocsr()), product, len(self._ids))
+        rows = multiply(rows_of(self._restrict.tocsr()), product, len(self._ids))
         del product, extended
         if block.count == 1:
             coarse = BlockMatrix.whole(Matrix(rows, rows.to_scipy().diagonal()))
@@ -115,7 +115,7 @@ class Interpolation:
         ids, lengths, columns, data = map(np.concatenate, zip(*shares, strict=True))
         places = np.repeat(ids - numbering.own.start, lengths), columns
         total = sp.csr_array((data, places), shape=(self._count, numbering.total))
-        return BlockMatrix.from_rows(_rows_of(total), numbering.own, numbering.owner)
+        return numbering.block([rows_of(total)])
 
 
 def multiply(left: Rows, right: Rows, columns: int) -> Rows:
@@ -136,20 +136,6 @@ def _grown(values: NDArray[Any], room: int) -> NDArray[Any]:
     grown = np.empty(room, values.dtype)
     grown[: len(values)] = values
     return grown
-
-
-def _rows_of(matrix: sp.csr_array) -> Rows:
-    return Rows.of(matrix.indptr, matrix.indices, matrix.data)
-
-
-def _extended(matrix: BlockMatrix) -> Rows:
-    """Return the block's whole rows, with the ghosts numbered after the own nodes."""
-    if not matrix.halo.sent:
-        return matrix.own
-    lengths = np.zeros(matrix.size + 1, np.uint32)
-    lengths[matrix.boundary + 1] = np.diff(matrix.coupling.indptr)
-    coupling = Rows.of(np.cumsum(lengths), *matrix.coupling[1:]).to_scipy(len(matrix.halo.ghosts))
-    return _rows_of(sp.hstack([matrix.own.to_scipy(), coupling], format="csr"))
 
 
 def _average(rows: Rows, included: NDArray[np.bool_], weight: float) -> Rows:

@@ -8,14 +8,12 @@ from distbp.gaussian.blocks import assemble, split
 from distbp.gaussian.matrix import Matrix, Rows, Vector, read_only
 from distbp.gaussian.method import Attempt, Goal, Method
 from distbp.gaussian.multilevel import programs, survey
-from distbp.gaussian.multilevel.coarsening import Numbering
 from distbp.gaussian.multilevel.hierarchy import Summary
+from distbp.gaussian.multilevel.ranges import THIN_BOUNDARY, Numbering, even_starts
 from distbp.runtime.watch import Watch
 
 # One core's time for a typical set-up and solve.
 SECONDS_PER_ENTRY = 1.6e-7
-# Ranges of rows serve as blocks if they leave at most this share of the nodes on a boundary.
-THIN_BOUNDARY = 0.02
 
 
 def hierarchy_bytes(size: int, entries: int, higher_order: bool) -> int:
@@ -62,8 +60,8 @@ class Multilevel(Method):
         self.matrix, count, c = matrix, self.session.blocks, float(self.options.c or 0)
         shares: list[Any]
         if self._in_ranges:
-            sizes = np.diff(matrix.size * np.arange(count + 1) // count).tolist()
-            shares = [_row_range(matrix, Numbering(sizes, k)) for k in range(count)]
+            starts = even_starts(matrix.size, count)
+            shares = [_row_range(matrix, Numbering(starts, k)) for k in range(count)]
         else:
             shares = split(matrix, self._assignment, count)
         self._nodes = [share.nodes for share in shares]

@@ -10,9 +10,9 @@ import numpy as np
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import EPSILON, Rows, Vector, read_only
 from distbp.gaussian.method import measurement
-from distbp.gaussian.multilevel.coarsening import Numbering
 from distbp.gaussian.multilevel.coarsest import NEGATIVE
 from distbp.gaussian.multilevel.hierarchy import Hierarchy, Summary
+from distbp.gaussian.multilevel.ranges import Numbering
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.validation import IndefiniteError
 from distbp.runtime.block import Block, Request, Step
@@ -52,7 +52,7 @@ class RowRange(NamedTuple):
 
     def matrix(self) -> BlockMatrix:
         """Return the block."""
-        matrix = BlockMatrix.from_rows(self.rows, self.nodes, self.numbering.owner)
+        matrix = self.numbering.block([self.rows])
         return replace(matrix, scale=read_only(self.scale, np.float64))
 
 

@@ -1,0 +1,210 @@
+"""The driver's side of a solve from a source of rows."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distbp.errors import InputError, Interrupted, NotConvergedError
+from distbp.formats.numpy_files import write_npy
+from distbp.formats.shards import ShardedVector, shard_path
+from distbp.gaussian.matrix import Vector
+from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, stall_rules
+from distbp.gaussian.multilevel.ranges import Numbering, even_starts
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
+from distbp.gaussian.sharded import programs
+from distbp.gaussian.sharded.budget import Budget
+from distbp.gaussian.sharded.sources import Source, original_ids, read_whole
+from distbp.gaussian.validation import check_vectors
+from distbp.runtime.checkpoint import check_writable, fingerprint
+from distbp.runtime.coordinator import Rules, Stop
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+
+logger = logging.getLogger(__name__)
+
+# Up to this many entries, the driver takes a system over if it defeats the multilevel method.
+_SMALL = 2e7
+_SMALL_RULES = {"grace": 30, "patience": 300}
+# Assumed until the actors have seen some rows.
+_ENTRIES_PER_ROW = 3
+_MEANINGLESS = 0.1
+_SHARDED_REMEDY = (
+    "Give maxiter to run on regardless, scale the rows and columns to a unit diagonal if the unknowns have "
+    "different units, or use method='exact' if the system fits in one process"
+)
+
+
+def solve_source(
+    source: Source, b: Any, x0: Any, keywords: Mapping[str, Any], solve: Callable[..., SolveResult]
+) -> SolveResult:
+    """Solve on blocks that read their own rows, or else by `solve` on the whole system."""
+    call = _Call(source, b, x0, keywords)
+    if not call.sharded:
+        return call.on_driver(solve)
+    result = call.on_blocks()
+    if isinstance(result, SolveResult):
+        return result
+    logger.info("the multilevel method is not converging fast enough; building the system on the driver")
+    return call.on_driver(solve, spent=result)
+
+
+class _Call:
+    def __init__(self, source: Source, b: Any, x0: Any, keywords: Mapping[str, Any]) -> None:
+        self.source, self.b, self.x0, self.keywords = source, b, x0, dict(keywords)
+        self.output, gather = self.keywords.pop("output", None), self.keywords.pop("gather", None)
+        if not isinstance(self.output, str | os.PathLike | None) or not isinstance(gather, bool | None):
+            raise InputError("output must be a folder's path, and gather True or False")
+        self.gather = self.output is None if gather is None else gather
+        if self.keywords.get("grid") is None:
+            self.keywords["grid"] = getattr(source, "grid", None)
+        options = self.options = SolveOptions.parse(self.keywords)
+        if self.output is not None:
+            ShardedVector.check_target(self.output)
+        if options.checkpoint is not None:
+            check_writable(options.checkpoint)
+        self.entries = (source.entries_per_row or _ENTRIES_PER_ROW) * source.n
+        placement = options.placement(SECONDS_PER_ENTRY * self.entries)
+        self.placement = placement._replace(blocks=min(placement.blocks, source.n))
+        vectors = self.gather + (options.checkpoint is not None) + (b is not None) + (x0 is not None)
+        self.budget = Budget(options.memory(), source.n, placement.workers, vectors)
+
+    @property
+    def sharded(self) -> bool:
+        """Whether the options allow the blocks to do it all, and something is gained by that."""
+        options = self.options
+        possible = (
+            options.method in ("auto", "multilevel")
+            and options.schedule == "sync"
+            and options.multilevel_takes_c
+            and not options.given & {"sweep", "damping"}
+            and isinstance(options.partitioner, str)
+            and options.partitioner in ("metis", "contiguous")
+            and (self.b is None or np.ndim(self.b) == 1)
+        )
+        # A checkpoint must be of one kind whatever the number of workers.
+        return possible and (
+            self.placement != (0, 1) or self.entries > _SMALL or options.checkpoint is not None
+        )
+
+    def on_driver(self, solve: Callable[..., SolveResult], spent: float = 0.0) -> SolveResult:
+        """Build the whole system in this process, where every method and option applies."""
+        remedy = "only the multilevel method, with the metis or contiguous partitioner, works on shards"
+        self.budget.refuse(self.budget.whole(self.entries), remedy)
+        A, b = read_whole(self.source)
+        if self.options.time_limit is not None:
+            self.keywords["time_limit"] = max(0.0, self.options.time_limit - spent)
+        try:
+            return self._stored(
+                solve(A, b if self.b is None else self.b, x0=self.x0, **self.keywords), self.output
+            )
+        except (NotConvergedError, Interrupted) as error:
+            if error.result is not None:
+                error.result = self._stored(error.result, self.output and _partial(self.output))
+            raise
+
+    def on_blocks(self) -> SolveResult | float:
+        """Return the result, or the seconds spent if the driver should take the system over."""
+        options, source = self.options, self.source
+        self.budget.check(self.entries)
+        b, x0 = self._vector(self.b, "b"), self._vector(self.x0, "x0")
+        starts = getattr(source, "starts", ())
+        cut_already = len(starts) == self.placement.blocks + 1 and np.diff(starts).all()
+        starts = starts if cut_already else even_starts(source.n, self.placement.blocks)
+        migrate = False if cut_already and getattr(source, "renumbered", False) else None
+        if "partitioner" in options.given:
+            migrate = options.partitioner == "metis"
+        settings = migrate, self.budget, float(options.c or 0), options.seed, options.checkpoint is not None
+        with ExitStack() as exits:
+            with Watch(options) as loading:
+                session = exits.enter_context(Session(options, self.placement))
+                terms = session.prepare(
+                    programs.set_up, lambda k: programs.Plan(source, Numbering(starts, k), *settings), loading
+                )
+            # Only now is the fingerprint known, which a watch needs in order to open the checkpoint.
+            with Watch(
+                options, lambda: fingerprint("shards", sum(terms) % 2**64, b), recoverable=False
+            ) as watch:
+                watch.deadline = watch.control.deadline = loading.deadline
+                watch.recoveries = loading.recoveries
+                return self._iterate(session, watch, [slice(*pair) for pair in pairwise(starts)], b, x0)
+
+    def _iterate(
+        self, session: Session, watch: Watch, ranges: list[slice], b: Vector | None, x0: Vector | None
+    ) -> SolveResult | float:
+        options, source = self.options, self.source
+        small = (
+            options.method == "auto" and not options.given & {"c", "checkpoint"} and self.entries <= _SMALL
+        )
+
+        def inputs(k: int) -> programs.Request:
+            saved = watch.saved
+            patience = _SMALL_RULES if small else stall_rules(int(self.entries))
+            rules = Rules.of(options, start=saved.iteration if saved else 0, **patience)
+            parts = [None if v is None else v[original_ids(source, ranges[k])] for v in (b, x0)]
+            start = saved.arrays["x"][ranges[k]] if saved else parts[1]
+            return programs.Request(
+                parts[0], start, options.rtol, options.atol, rules, draft and draft.path, self.gather
+            )
+
+        with ExitStack() as exits:
+            draft = None
+            if self.output is not None:
+                starts = [0] + [int(rows.stop) for rows in ranges]
+                renumbered = getattr(source, "renumbered", False)
+                draft = exits.enter_context(ShardedVector.draft(self.output, starts, renumbered=renumbered))
+            outcomes = session.run(programs.solve, inputs, watch)
+            outcome, reason = outcomes[0], _reason(outcomes[0])
+            hand_over = small and reason in (Stop.STALLED, Stop.DIVERGED)
+            if draft and reason not in (Stop.CONVERGED, FLOAT64_LIMIT):
+                draft.target = None if hand_over else _partial(self.output)
+        if hand_over:
+            return watch.deadline.elapsed
+        x: Any = draft and ShardedVector(draft.target)
+        if self.gather:
+            x = np.empty(source.n)
+            for rows in reversed(ranges):
+                x[original_ids(source, rows)] = outcomes.pop().x
+        figures = reason == Stop.CONVERGED, str(reason), outcome.residual, outcome.iterations
+        result = SolveResult(x, *figures, "multilevel", options.c, **watch.account())
+        remedy = _SHARDED_REMEDY if reason in (Stop.STALLED, Stop.DIVERGED) else None
+        return concluded(watch.deliver(result), outcome.error, options, remedy)
+
+    def _vector(self, values: Any, name: str) -> Vector | None:
+        if values is None:
+            return None
+        vector = check_vectors(values, self.source.n, name)
+        if vector.size != self.source.n:
+            raise InputError(f"{name} has shape {vector.shape}, but b is one vector")
+        return vector.ravel()
+
+    def _stored(self, result: SolveResult, output: Any) -> SolveResult:
+        """Return a result from the driver with its x where the caller asked for it."""
+        x: Any = None
+        if output is not None:
+            if result.x.ndim != 1:
+                raise InputError("output= takes the solution for one right-hand side")
+            with ShardedVector.draft(output, [0, self.source.n]) as draft:
+                write_npy(shard_path(draft.path, "x", 0), result.x)
+            x = ShardedVector(output)
+        return result if self.gather else replace(result, x=x)
+
+
+def _reason(outcome: programs.Outcome) -> str:
+    if outcome.stop != Stop.METHOD:
+        return outcome.stop
+    return FLOAT64_LIMIT if outcome.error < _MEANINGLESS else Stop.STALLED
+
+
+def _partial(output: Any) -> Path:
+    """Return a free name for the folder of an unfinished solution."""
+    path = Path(output).resolve()
+    names = (path.with_name(f"{path.name}.partial{k if k > 1 else ''}") for k in count(1))
+    return next(name for name in names if not name.exists())

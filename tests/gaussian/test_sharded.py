@@ -1,0 +1,222 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from scipy.sparse.linalg import spsolve
+
+import distbp
+import partitioners
+from distbp import gallery
+from distbp.cli.main import main
+
+
+def source_of(A, b, asked=None):
+    A = sp.csr_array(A)
+
+    def rows(start, stop):
+        if asked is not None:
+            asked.append((start, stop))
+        return A[start:stop], b[start:stop]
+
+    return distbp.RowSource(len(b), rows)
+
+
+def residual(A, x, b):
+    return np.linalg.norm(b - A @ x) / np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("partitioner", [None, "metis", "contiguous"])
+@pytest.mark.parametrize(
+    ("family", "size"), [("membrane", 100), ("thinplate", 40), ("shuffled2d", 95), ("powerlaw", 900)]
+)
+def test_a_gallery_problem_is_solved_in_its_own_numbering(family, size, partitioner):
+    problem = gallery.linear_problem(family, size)
+    A, b = problem
+    result = distbp.solve(problem, blocks=3, partitioner=partitioner)
+    assert (result.method, result.blocks, result.converged) == ("multilevel", 3, True)
+    assert result.residual == pytest.approx(residual(A, result.x, b), rel=1e-4)
+    assert result.residual <= 1e-8
+
+
+def test_moving_the_rows_of_a_shuffled_grid_cuts_the_traffic():
+    def traffic(**options):
+        result = distbp.solve(gallery.shuffled2d(150), blocks=4, gather=False, **options)
+        assert result.x is None
+        return sum(stats.bytes for stats in result.block_stats) / result.iterations
+
+    assert traffic() < traffic(partitioner="contiguous") / 5
+
+
+def test_no_call_asks_for_more_than_a_block():
+    A, b = gallery.jump2d(40)
+    asked = []
+    assert residual(A, distbp.solve(source_of(A, b, asked), blocks=8).x, b) <= 1e-8
+    assert max(stop - start for start, stop in asked) == 200
+
+
+def test_a_given_b_and_start_follow_the_rows_when_they_move():
+    A = gallery.shuffled2d(30).matrix()
+    x = np.random.default_rng(0).standard_normal(900)
+    result = distbp.solve(gallery.shuffled2d(30), A @ x, x0=x, blocks=3)
+    assert result.iterations == 0
+    assert np.array_equal(result.x, x)
+    assert not distbp.solve(gallery.shuffled2d(30), np.zeros(900), blocks=3).x.any()
+
+
+@pytest.mark.parametrize("options", [{}, {"blocks": 2}, {"blocks": 5}, {"blocks": 7}, {"method": "exact"}])
+def test_shards_are_solved_on_any_number_of_blocks(tmp_path, options):
+    A, b = gallery.mesh(30)
+    distbp.write_shards(tmp_path / "system", A, b, blocks=partitioners.partition(A, 5))
+    x = distbp.solve(tmp_path / "system", output=tmp_path / "x", **options).x
+    assert isinstance(x, distbp.ShardedVector)
+    assert residual(A, np.asarray(x), b) <= 1e-8
+    assert residual(A, distbp.solve(tmp_path / "system", 2 * b, **options).x, 2 * b) <= 1e-8
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["system", "x"]
+
+
+def test_a_folder_with_anything_else_in_it_is_never_replaced(tmp_path):
+    A, b = gallery.poisson2d(10)
+    distbp.write_shards(tmp_path / "system", A, blocks=3)
+    distbp.write_shards(tmp_path / "system", A, b, blocks=2)
+    with pytest.raises(distbp.InputError, match="holds something other"):
+        distbp.solve(tmp_path / "system", output=tmp_path / "system")
+    (tmp_path / "system" / "notes.txt").write_text("mine")
+    with pytest.raises(distbp.InputError, match="holds something other"):
+        distbp.write_shards(tmp_path / "system", A, blocks=2)
+    assert residual(A, distbp.solve(tmp_path / "system").x, b) <= 1e-8
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_an_unfinished_solution_leaves_an_earlier_one_alone(tmp_path, blocks):
+    options = {"output": tmp_path / "x", "blocks": blocks, "method": "multilevel"}
+    finished = distbp.solve(gallery.poisson2d(40), **options).x.gather()
+    with pytest.raises(distbp.NotConvergedError, match="maxiter") as failure:
+        distbp.solve(gallery.poisson2d(40), maxiter=2, **options)
+    assert failure.value.result.x.folder.name == "x.partial"
+    assert np.array_equal(distbp.ShardedVector(tmp_path / "x").gather(), finished)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "format version 2"),
+        ({"starts": [0, 40, 100]}, "shape"),
+        ({"starts": [1, 100]}, "rise from 0"),
+        ({"starts": [0, 50, 99, 100]}, "missing"),
+    ],
+)
+def test_a_wrong_manifest_is_named(tmp_path, change, message):
+    distbp.write_shards(tmp_path / "system", *gallery.poisson2d(10), blocks=2)
+    manifest = tmp_path / "system" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(distbp.InputError, match=message):
+        distbp.solve(tmp_path / "system", blocks=2)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        ((10, 90), -0.5, r"not symmetric: A\[90, 10\] = 0 but A\[10, 90\] = -0.5"),
+        ((49, 59), -2.0, r"not symmetric: A\[(49, 59|59, 49)\]"),
+        ((70, 71), -2.0, r"not symmetric: A\[20, 21\].*add 50"),
+        ((70, 71), np.nan, r"not finite: A\[70, 71\]"),
+        ((70, 70), -1.0, r"A\[70, 70\] = -1"),
+    ],
+)
+def test_a_wrong_entry_is_named(place, value, message):
+    A, b = gallery.poisson2d(10)
+    A = A.tolil()
+    A[place] = value
+    with pytest.raises(distbp.InputError, match=message):
+        distbp.solve(source_of(A, b), blocks=2)
+
+
+def test_asymmetry_at_rounding_level_and_empty_rows_are_accepted():
+    A, b = gallery.poisson2d(20)
+    A = sp.block_diag([A, sp.csr_array((2, 2))]).tolil()
+    A[3, 390], A[5, 9], A[190, 210] = 1e-17, 1e-17, -1 + 1e-15
+    b = np.append(b, [0, 0])
+    assert residual(A.tocsr(), distbp.solve(source_of(A, b), blocks=2).x, b) <= 1e-8
+
+
+def test_a_function_that_returns_the_wrong_thing_is_named():
+    with pytest.raises(distbp.InputError, match=r"rows\(0, 5\) gave .* shape \(5, 5\).* \(5, 10\)"):
+        distbp.solve(distbp.RowSource(10, lambda i, j: (sp.eye_array(j - i), np.ones(j - i))), blocks=2)
+    with pytest.raises(distbp.InputError, match="must return a pair"):
+        distbp.solve(distbp.RowSource(10, lambda i, j: sp.eye_array(j - i, 10)), blocks=2)
+
+
+@pytest.mark.parametrize("method", ["auto", "multilevel"])
+def test_a_laplacian_is_solved_or_named_inconsistent(method):
+    A, b = gallery.membrane(60)
+    L = A - sp.diags_array(A.sum(axis=1))
+    x = distbp.solve(source_of(L, b - b.mean()), blocks=3, method=method).x
+    assert residual(L, x, b - b.mean()) <= 1e-8
+    with pytest.raises(distbp.InputError, match="inconsistent"):
+        distbp.solve(source_of(L, b + 1), blocks=3, method=method)
+
+
+def test_an_unreachable_tolerance_ends_with_a_warning():
+    with pytest.warns(RuntimeWarning, match="as accurate as float64 allows"):
+        result = distbp.solve(gallery.poisson2d(40), blocks=2, rtol=1e-17)
+    assert not result.converged
+    assert result.residual < 1e-13
+
+
+def test_a_small_system_that_defeats_the_blocks_is_eliminated():
+    T = sp.diags_array([1.0, 2.0, 1.0], offsets=[-1, 0, 1], shape=(3000, 3000))
+    A, x = (T @ T + 1e-9 * sp.eye_array(3000)).tocsr(), np.random.default_rng(1).standard_normal(3000)
+    result = distbp.solve(source_of(A, 1e-9 * x), blocks=2, rtol=1e-5)
+    assert result.method == "exact"
+    assert np.allclose(result.x, spsolve(A.tocsc(), 1e-9 * x), atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, {"workers": 0}, {"method": "min-sum"}])
+def test_what_cannot_fit_is_refused_before_any_row_is_built(options):
+    def rows(start, stop):
+        raise AssertionError
+
+    with pytest.raises(distbp.InputError, match=r"needs about \d+ GB .* but 24 GB"):
+        distbp.solve(distbp.RowSource(10**9, rows, 5), memory_limit=24e9, **options)
+
+
+def test_the_blocks_refuse_what_a_sample_shows_to_be_too_large():
+    problem = gallery.thinplate(3000)
+    with pytest.raises(distbp.InputError, match="needs about"):
+        distbp.solve(distbp.RowSource(problem.n, problem.rows), blocks=2, workers=0, memory_limit=2e9)
+
+
+def test_a_checkpoint_resumes_on_other_blocks_and_refuses_another_problem(tmp_path):
+    problem, path = gallery.shuffled2d(50), tmp_path / "state"
+    with pytest.raises(distbp.NotConvergedError):
+        distbp.solve(problem, blocks=3, maxiter=8, checkpoint=path)
+    with pytest.raises(distbp.InputError, match="another problem"):
+        distbp.solve(gallery.shuffled2d(50, seed=1), blocks=3, checkpoint=path)
+    result = distbp.solve(problem, checkpoint=path)
+    assert result.history[0].iteration == 8
+    assert result.history[0].residual < 1e-2
+    assert residual(problem.matrix(), result.x, problem.rhs()) <= 1e-8
+
+
+def test_actors_call_the_function_and_write_the_solution(cluster, tmp_path):
+    problem, driver = gallery.shuffled2d(60), os.getpid()
+
+    def rows(start, stop):
+        assert os.getpid() != driver
+        return problem.rows(start, stop)
+
+    x = distbp.solve(distbp.RowSource(problem.n, rows), cluster=cluster, blocks=3, output=tmp_path / "x").x
+    assert np.array_equal(x.gather(), distbp.solve(problem, workers=0, blocks=3).x)
+
+
+def test_the_command_line_writes_and_solves_shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    A, b = gallery.mesh(20)
+    distbp.write_matrix("A.mtx", A)
+    distbp.write_vector("b.npy", b)
+    assert main(["partition", "A.mtx", "--blocks", "3", "--shards", "system", "-b", "b.npy"]) == 0
+    assert main(["solve", "system", "--blocks", "3", "--shards", "x", "-o", "x.npy"]) == 0
+    assert residual(A, np.load("x.npy"), b) <= 1e-8
+    assert np.array_equal(distbp.ShardedVector("x").gather(), np.load("x.npy"))
