@@ -66,10 +66,11 @@ class Partition:
         ends = rows[crossing], matrix.indices[crossing]
         return undirected(sp.csr_array((matrix.data[crossing], ends), shape=matrix.shape), self._weighted)
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the scalar fields and measures."""
+    def to_dict(self, vectors: bool = True) -> dict[str, Any]:
+        """Return the fields and measures as plain data; the assignment only with `vectors`."""
         names = "method", "blocks", "cut", "cut_weight", "balance", "boundary"
-        return {"nodes": len(self.assignment)} | {name: getattr(self, name) for name in names}
+        fields = {"nodes": len(self.assignment)} | {name: getattr(self, name) for name in names}
+        return fields | {"assignment": self.assignment.tolist()} if vectors else fields
 
     def __repr__(self) -> str:
         return (

@@ -1,0 +1,99 @@
+"""``distbp map``."""
+
+import math
+from typing import Any
+
+import click
+
+import distbp
+from distbp.cli.flags import evidence_flags, output_flag, run_flags
+from distbp.cli.job import Job, run_fields
+from distbp.cli.sources import gathered_evidence
+from distbp.cli.terminal import print_table
+from distbp.errors import InputError
+from distbp.formats.extensions import ASSIGNMENT, MODEL, checked_extension
+
+_MOST_SHOWN = 40
+_TERMS = {"potts": "Potts", "linear": "TruncatedLinear", "quadratic": "TruncatedQuadratic"}
+
+
+@click.command()
+@click.argument("path", metavar="MODEL")
+@evidence_flags
+@click.option("--pairwise", metavar="TERM", help="For costs: potts, linear, quadratic, or a table in a .npy.")
+@click.option("--weight", type=float, help="The term's weight.  [default: 1]")
+@click.option("--cap", type=float, help="Where linear and quadratic are truncated.  [default: nowhere]")
+@output_flag("the assignment", ASSIGNMENT)
+@click.option("--method", help="auto, min-sum or join-graph.  [default: auto]")
+@click.option("--c", "c", help="auto, tree-reweighted, convex, plain, or a number.  [default: auto]")
+@click.option("--ibound", type=int, help="Most variables in a cluster of the join-graph.")
+@run_flags
+def command(path: str, evidence: str | None, observe: tuple[str, ...], **flags: Any) -> None:
+    """Find the most probable assignment, and a lower bound on its energy.
+
+    MODEL is a Bayesian or Markov network, or a .npy array of a grid's costs with the labels on its last axis.
+    """
+    term = {name: value for name in ("pairwise", "weight", "cap") if (value := flags.pop(name)) is not None}
+    job = Job(flags | {"c": _number_or_name(flags["c"])}, [path, evidence, term.get("pairwise")], ASSIGNMENT)
+    network, given = None, None
+    if checked_extension(path, (*MODEL, ".npy")) == ".npy":
+        if evidence is not None or observe:
+            raise InputError("a cost volume takes no evidence: give a point's other labels the cost inf")
+        model = _grid(path, **term)
+    else:
+        for name in term:
+            raise InputError(f"--{name} applies only to a .npy cost volume")
+        model = network = distbp.read_model(path)
+        given = gathered_evidence(network, evidence, observe)
+    from distbp.formats import write_assignment
+
+    job.run(
+        distbp.most_probable,
+        model,
+        given,
+        summary=lambda result: _summary(result, network),
+        save=lambda output, r: write_assignment(output, network, r.assignment, r.to_dict(vectors=False)),
+        draw=lambda result, ax: distbp.plots.labelling(result.assignment, ax=ax),
+        details=None if network is None or job.output else lambda result: _print_states(network, result),
+    )
+
+
+def _number_or_name(text: str | None) -> float | str | None:
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        return text
+
+
+def _grid(path: str, pairwise: str | None = None, **settings: float) -> Any:
+    from distbp.formats.numpy_files import read_npy
+
+    pairwise = pairwise or ""
+    if pairwise.lower() not in _TERMS and not pairwise.lower().endswith(".npy"):
+        raise InputError("a cost volume needs --pairwise potts, linear, quadratic, or a table in a .npy file")
+    if "cap" in settings and pairwise.lower() not in ("linear", "quadratic"):
+        raise InputError("--cap applies only to --pairwise linear and quadratic")
+    if pairwise.lower() in _TERMS:
+        term = getattr(distbp, _TERMS[pairwise.lower()])(**settings)
+    else:
+        term = distbp.Table(read_npy(pairwise), **settings)
+    return distbp.grid_model(read_npy(path), term)
+
+
+def _print_states(network: Any, result: Any) -> None:
+    shown = result.assignment[:_MOST_SHOWN].tolist()
+    print_table((network.name(v), network.state_names(v)[state]) for v, state in enumerate(shown))
+    hidden = network.n_variables - len(shown)
+    click.echo(f"... and {hidden:,} more; -o writes them all\n" if hidden else "")
+
+
+def _summary(result: Any, network: Any) -> dict[str, Any]:
+    return {
+        "method": result.method,
+        "energy": f"{result.energy:.10g}",
+        "lower bound": f"{result.lower_bound:.10g}",
+        "log10 probability": network and f"{-result.energy / math.log(10):.10g} (unnormalised)",
+        "optimal": "yes" if result.optimal else f"not proved ({result.reason})",
+        "iterations": result.iterations,
+        **run_fields(result),
+    }

@@ -1,0 +1,86 @@
+"""``distbp partition``."""
+
+import time
+from typing import Any
+
+import click
+
+import distbp
+from distbp.cli.flags import json_flag, output_flag, plot_flag, problem_flags, seed_flag
+from distbp.cli.job import Job
+from distbp.cli.sources import generated
+from distbp.errors import InputError
+from distbp.formats.extensions import VECTOR
+
+
+@click.command()
+@click.argument("matrix", required=False)
+@problem_flags
+@click.option("--blocks", type=int, help="Number of blocks.")
+@click.option(
+    "--partitioner",
+    metavar="NAME|FILE",
+    help="metis, geometric, contiguous, random, or a file of block numbers to measure.  [default: metis]",
+)
+@click.option("--shape", metavar="SHAPE", help="The grid that the rows are points of, such as 500x400.")
+@click.option("--node-weights", metavar="FILE", help="A vector of each node's work.  [default: equal]")
+@click.option("--edge-weights", is_flag=True, help="Weigh each edge by its entry's magnitude.")
+@output_flag("each node's block", VECTOR)
+@seed_flag
+@json_flag
+@plot_flag
+def command(
+    matrix: str | None,
+    problem: str | None,
+    size: str | None,
+    shape: str | None,
+    node_weights: str | None,
+    **flags: Any,
+) -> None:
+    """Cut the graph of MATRIX into blocks, and report the cut, the balance and the boundary."""
+    job = Job(flags, [matrix, node_weights], VECTOR)
+    import partitioners
+
+    options = dict(job.options)
+    method = options.pop("partitioner", "metis")
+    if method not in partitioners.METHODS:
+        method = distbp.read_partition(method)
+    elif "blocks" not in options:
+        raise InputError("give the number of blocks, as in --blocks 8")
+    recipe = generated(matrix, problem, size, flags["seed"])
+    grid = _sides(shape) if shape is not None else recipe and recipe.grid
+    weights = None if node_weights is None else distbp.read_vector(node_weights)
+    graph = distbp.read_matrix(matrix) if recipe is None else recipe.matrix()
+    start = time.perf_counter()
+    try:
+        result = partitioners.partition(graph, method=method, node_weights=weights, shape=grid, **options)
+        seconds = time.perf_counter() - start
+        summary = _summary(result, options["edge_weights"])
+    except partitioners.PartitionError as error:
+        raise InputError(str(error)) from error
+    job.report(
+        result,
+        summary=lambda _: summary | {"time": f"{seconds:.3g} s"},
+        save=lambda path, _: distbp.write_vector(path, result.assignment),
+        draw=lambda _, ax: distbp.plots.partition(result.assignment, graph, grid, ax=ax),
+        extra={"seconds": seconds},
+    )
+
+
+def _sides(shape: str) -> tuple[int, ...]:
+    sides = shape.lower().replace(",", "x").split("x")
+    if not all(side.strip().isdecimal() and len(side) < 19 for side in sides):
+        raise InputError(f"--shape takes sides such as 500x400, not {shape!r}")
+    return tuple(map(int, sides))
+
+
+def _summary(result: Any, weighted: bool) -> dict[str, Any]:
+    return {
+        "partitioner": result.method,
+        "nodes": len(result.assignment),
+        "blocks": result.blocks,
+        "cut edges": result.cut,
+        "cut weight": result.cut_weight if weighted else None,
+        "balance": result.balance,
+        "boundary nodes": result.boundary,
+    }

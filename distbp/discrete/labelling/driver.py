@@ -1,0 +1,207 @@
+"""Run min-sum on a pairwise model: choose its order, c and blocks, and put the blocks' answers together."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distbp.discrete.factors import lengths, spans
+from distbp.discrete.labelling.layout import Piece, Pieces
+from distbp.discrete.labelling.min_sum import Outcome, Saved, Settings, label_block
+from distbp.discrete.labelling.options import MapOptions
+from distbp.discrete.labelling.pairwise import LARGE, PairwiseModel
+from distbp.discrete.labelling.result import Labelling
+from distbp.discrete.labelling.scales import Scales, scales_of
+from distbp.discrete.labelling.terms import TABLE
+from distbp.discrete.model import pointers
+from distbp.errors import InputError
+from distbp.runtime.coordinator import Rules
+from distbp.runtime.options import Placement
+from distbp.runtime.resources import format_bytes
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+from partitioners.ranges import geometric
+
+# Local search gets at least as many rounds as this much work pays for, up to a limit.
+_SEARCH_WORK, _MOST_ROUNDS = 2e7, 300
+_EDGE_WORK = 16
+_SECONDS_PER_WORK = 1.5e-7
+_COARSE_START_ABOVE = 2000
+_BYTES_PER_EDGE, _BYTES_PER_NODE = 110, 110
+
+
+def run_min_sum(model: PairwiseModel, options: MapOptions, watch: Watch) -> Labelling:
+    """Return the best labelling that reweighted min-sum finds, feasible or not."""
+    order = None if model.is_grid else _leaves_first(model)
+    earlier = _earlier_ends(model, order)
+    forest = np.bincount(earlier, minlength=1).max() <= 1
+    c = _reweighting(model, options.c, forest)
+    settings = _settings(model, options, forest)
+    _check_memory(model, settings, options)
+    placement = options.placement(_SECONDS_PER_WORK * _work(model))
+    assignment = _blocks(model, options, placement.blocks)
+    placement = Placement(placement.workers, int(assignment.max()) + 1)
+    pieces = Pieces(model, order, assignment, c)
+    # Without a checkpoint, a large run recovers from a lost actor by making its messages again.
+    saves = options.checkpoint is not None or (placement.workers and len(model.costs) <= LARGE)
+    rows = pointers(lengths(model.label_ptr)[earlier] // settings.row_length) if saves else None
+    del earlier, assignment
+
+    def inputs(block: int) -> tuple[Piece, Settings, Saved]:
+        piece, start = pieces[block], watch.saved.iteration if watch.saved else 0
+        first_check = int(options.maxiter is None or options.maxiter > start)
+        rules = replace(settings.rules, start=start, first_check=first_check)
+        return piece, settings._replace(rules=rules), _saved(piece, rows, watch)
+
+    with Session(options, placement) as session:
+        outcomes = session.run(label_block, inputs, watch)
+    return _assembled(model, outcomes, settings.scales, watch)
+
+
+def _adjacency(model: PairwiseModel) -> Any:
+    from scipy.sparse import csr_array
+
+    ends = model.edges.reshape(-1), model.edges[:, ::-1].reshape(-1)
+    return csr_array((np.ones(model.edges.size, np.float32), ends), shape=(model.n_variables,) * 2)
+
+
+def _leaves_first(model: PairwiseModel) -> np.ndarray:
+    """Return a breadth-first order, reversed: its chains are long, and a forest's nodes precede their parents."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+    return reverse_cuthill_mckee(_adjacency(model), symmetric_mode=True).astype(np.int32)
+
+
+def _earlier_ends(model: PairwiseModel, order: np.ndarray | None) -> np.ndarray:
+    first, second = model.edges.T
+    if order is None:
+        return first
+    rank = np.argsort(order)
+    return np.where(rank[first] < rank[second], first, second)
+
+
+def _reweighting(model: PairwiseModel, c: Any, forest: bool) -> np.ndarray | None:
+    """Return c for each edge, or None for the weights of monotonic chains."""
+    if not isinstance(c, str):
+        weights = model.per_edge(c, "c")
+        for wrong in weights[~((weights >= 1e-6) & (weights <= 1e3))][:1]:
+            raise InputError(f"c must be from 1e-6 to 1000 for a discrete model, not {wrong:g}")
+        return weights
+    if c == "convex":
+        return 1 / np.bincount(model.edges.reshape(-1), minlength=1)[model.edges].max(axis=1)
+    # Every spanning forest of a forest holds every edge, so there the tree-reweighted c is 1.
+    return np.ones(len(model.edges)) if c == "plain" or forest else None
+
+
+def _work(model: PairwiseModel) -> float:
+    """Return the rough cost of a sweep, in units of one label of one edge."""
+    labels = len(model.costs) / model.n_variables
+    per_edge = labels * (1 + labels / 8 if model.coupling.kind == TABLE else 1)
+    return (len(model.edges) + model.n_variables / 2) * (_EDGE_WORK + per_edge)
+
+
+def _settings(model: PairwiseModel, options: MapOptions, forest: bool) -> Settings:
+    sequential = options.sweep == "sequential"
+    # Updating both messages of an edge from each other's old values oscillates.
+    damping = options.damping if options.damping is not None else 0.0 if sequential else 0.5
+    coarse = (
+        model.is_grid
+        and model.n_variables > _COARSE_START_ABOVE
+        and sequential
+        and isinstance(options.c, str)
+        and options.c == "auto"
+        and not forest
+        and _smooths(model)
+    )
+    return Settings(
+        rules=Rules.of(options),
+        scales=scales_of(model),
+        sweep=options.sweep,
+        damping=float(damping),
+        paired=bool(not sequential or damping or options.min_marginals or forest),
+        forest=bool(forest),
+        coarse_grid=model.shape if coarse else None,
+        min_marginals=bool(options.min_marginals),
+        search_rounds=int(min(_MOST_ROUNDS, _SEARCH_WORK / _work(model))),
+        row_length=int(np.gcd.reduce(lengths(model.label_ptr)) if model.ragged else model.label_ptr[1]),
+        seed=options.seed,
+    )
+
+
+def _smooths(model: PairwiseModel) -> bool:
+    """Say whether all edges share finite costs that favour equal labels, as merging cells assumes."""
+    kind, _, weights, tables, starts = model.coupling
+    if kind != TABLE:
+        return True
+    labels = model.label_ptr[1]
+    return bool(
+        len(starts) == 1
+        and 0 <= weights.min() <= weights.max() < np.inf
+        and tables.max() < np.inf
+        and (tables[: labels**2 : labels + 1] == tables.min()).all()
+    )
+
+
+def _check_memory(model: PairwiseModel, settings: Settings, options: MapOptions) -> None:
+    labels = (
+        lengths(model.label_ptr)[model.edges].mean()
+        if model.ragged and len(model.edges)
+        else model.label_ptr[1]
+    )
+    copies = 4 if settings.sweep == "parallel" else 1 + settings.paired + 0.3 * bool(settings.coarse_grid)
+    copies += 3 * (options.checkpoint is not None)
+    entries = copies * labels * len(model.edges) + 2 * settings.min_marginals * len(model.costs)
+    need = entries * np.dtype(settings.scales.dtype).itemsize + model.coupling.tables.nbytes
+    need += _BYTES_PER_EDGE * len(model.edges) + _BYTES_PER_NODE * model.n_variables
+    if need > options.memory():
+        raise InputError(
+            f"min-sum on this model needs about {format_bytes(need)}, "
+            f"and the limit is {format_bytes(options.memory())}"
+        )
+
+
+def _blocks(model: PairwiseModel, options: MapOptions, count: int) -> np.ndarray:
+    named = isinstance(options.partitioner, str)
+    if "partitioner" not in options.given and count == 1:
+        return np.zeros(model.n_variables, np.int32)
+    if model.is_grid and (
+        "partitioner" not in options.given or (named and options.partitioner == "geometric")
+    ):
+        return geometric(model.shape, min(count, model.n_variables), None)
+    return options.partition(_adjacency(model), count)
+
+
+def _saved(piece: Piece, rows: np.ndarray | None, watch: Watch) -> Saved:
+    saved = Saved(None if rows is None else rows[piece.edges])
+    if watch.saved is None:
+        return saved
+    arrays = watch.saved.arrays
+    if rows is not None:
+        places = spans(rows[piece.edges], rows[piece.edges + 1] - rows[piece.edges])
+        saved = saved._replace(messages=arrays["messages"][places])
+    return saved._replace(labels=arrays["labels"][piece.nodes], bound=float(arrays["bound"][0]))
+
+
+def _assembled(model: PairwiseModel, outcomes: list[Outcome], scales: Scales, watch: Watch) -> Labelling:
+    labels, last = np.empty(model.n_variables, np.int64), outcomes[0]
+    for outcome in outcomes:
+        labels[outcome.nodes] = outcome.labels
+    extras = {} if last.beliefs is None else _min_marginals(model, outcomes, scales)
+    reason = "optimal" if last.optimal else "infeasible" if last.bound == np.inf else last.stop.value
+    figures = last.energy, last.bound, last.optimal, reason, "min-sum", last.iterations
+    return Labelling(labels.reshape(model.shape), *figures, **extras, **watch.account())
+
+
+def _min_marginals(model: PairwiseModel, outcomes: list[Outcome], scales: Scales) -> dict[str, Any]:
+    counts = lengths(model.label_ptr)
+    table = np.full((model.n_variables, counts.max()), np.inf, scales.dtype)
+    for outcome in outcomes:
+        nodes, beliefs = outcome.nodes, np.asarray(outcome.beliefs)
+        if model.ragged:
+            table.reshape(-1)[spans(nodes * np.int64(table.shape[1]), counts[nodes])] = beliefs
+        else:
+            table[nodes] = beliefs.reshape(len(nodes), -1)
+    # Beliefs that tie at the fixed point are only as equal as the messages have converged.
+    tie = (1e-6 if scales.dtype == np.float64 else 1e-4) * scales.typical
+    unique = bool(((table <= tie).sum(axis=1) == 1).all())
+    return {"min_marginals": table.reshape(*model.shape, -1), "unique": unique}

@@ -1,0 +1,148 @@
+"""Short vectors of floats for Numba kernels, which LLVM maps onto the processor's SIMD registers.
+
+LLVM will not vectorise a minimum unless told that there are no NaNs, and its loops carry more checks than
+a few dozen labels repay. So the label loops name their vectors. The kernels take an argument `like`, a
+tuple whose length and item type set the width and precision at compile time.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+WIDEST = 16
+Like = tuple[Any, ...]
+
+
+def lanes_for(labels: int, dtype: Any) -> Like:
+    """Return the `like` of the widest vector that fits in `labels` entries."""
+    return (np.dtype(dtype).type(0),) * next(width for width in (WIDEST, 4, 1) if width <= labels)
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(name=f"Lanes({dtype} x {count})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        item = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(item, lanes.count))
+
+
+def _pointer(context: Any, builder: Any, signature: Any, array: Any, at: Any, count: int) -> Any:
+    array_type, index_type = signature
+    data = context.make_array(array_type)(context, builder, array).data
+    item = builder.gep(data, [context.cast(builder, at, index_type, types.intp)])
+    return builder.bitcast(item, ir.VectorType(context.get_data_type(array_type.dtype), count).as_pointer())
+
+
+def _converted(context: Any, builder: Any, vector: Any, source: Any, target: Any) -> Any:
+    if source == target:
+        return vector
+    wanted = ir.VectorType(context.get_value_type(target), vector.type.count)
+    if isinstance(source, types.Integer):
+        return (builder.sitofp if source.signed else builder.uitofp)(vector, wanted)
+    return (builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc)(vector, wanted)
+
+
+def _shuffled(builder: Any, vector: Any, places: Any) -> Any:
+    mask = ir.Constant(ir.VectorType(ir.IntType(32), len(places)), list(places))
+    return builder.shuffle_vector(vector, vector, mask)
+
+
+def _least(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@intrinsic
+def load(_: Any, like: Any, array: Any, at: Any) -> Any:
+    """Return array[at : at + len(like)], unchecked."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(context, builder, signature.args[1:], args[1], args[2], like.count)
+        return _converted(context, builder, builder.load(pointer, align=1), array.dtype, like.dtype)
+
+    return Lanes(like.dtype, like.count)(like, array, at), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
+    """Write a vector to array[at:], unchecked."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _pointer(context, builder, signature.args[:2], args[0], args[1], vector.count)
+        builder.store(_converted(context, builder, args[2], vector.dtype, array.dtype), pointer, align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, at, vector), emit
+
+
+@intrinsic
+def splat(_: Any, like: Any, value: Any) -> Any:
+    """Return a vector with `value` in every lane."""
+    lanes = Lanes(like.dtype, like.count)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        item = context.cast(builder, args[1], value, like.dtype)
+        blank = ir.Constant(context.get_value_type(lanes), ir.Undefined)
+        return _shuffled(builder, builder.insert_element(blank, item, ir.IntType(32)(0)), [0] * like.count)
+
+    return lanes(like, value), emit
+
+
+@intrinsic
+def least(_: Any, a: Any, b: Any) -> Any:
+    """Return the minimum in each lane, and b's lane where a's is NaN."""
+    return a(a, b), lambda context, builder, signature, args: _least(builder, *args)
+
+
+@intrinsic
+def or_zero(_: Any, vector: Any) -> Any:
+    """Return the vector with zero for each NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", args[0], args[0]), args[0], args[0].type(None))
+
+    return vector(vector), emit
+
+
+@intrinsic
+def lowest(_: Any, vector: Any) -> Any:
+    """Return the minimum over the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rest = args[0]
+        while (count := rest.type.count) > 1:
+            halves = range(count // 2), range(count // 2, count)
+            rest = _least(builder, *(_shuffled(builder, rest, half) for half in halves))
+        return builder.extract_element(rest, ir.IntType(32)(0))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def first_equal(_: Any, a: Any, b: Any) -> Any:
+    """Return the first lane in which two vectors agree, or 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered("==", *args), ir.IntType(a.count))
+        return builder.cttz(builder.zext(bits, ir.IntType(64)), ir.IntType(1)(0))
+
+    return types.int64(a, b), emit
+
+
+def _define(symbol: Callable[..., Any], instruction: str) -> None:
+    type_callable(symbol)(lambda _: lambda a, b: a if isinstance(a, Lanes) and a == b else None)
+    lower_builtin(symbol, Lanes, Lanes)(lambda _, builder, __, args: getattr(builder, instruction)(*args))
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
