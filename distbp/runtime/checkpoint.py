@@ -104,7 +104,9 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 
 def _end(ids: Any, values: np.ndarray) -> int:
-    return (ids.start or 0) + len(values) if isinstance(ids, slice) else int(np.max(ids, initial=-1)) + 1
+    if isinstance(ids, slice):
+        return (ids.start or 0) + len(values)
+    return int(np.max(ids)) + 1 if len(ids) else 0
 
 
 def _objection(header: Mapping[str, Any], problem: str) -> str | None:

@@ -94,12 +94,16 @@ class Crew:
 
     def start(self, workers: int | None) -> None:
         here = ray.get_runtime_context().get_node_id()
-        nodes = [here] * (workers or usable_cores()) if self._private else _spread(workers)
-        give_up = time.monotonic() + _START_SECONDS / 2
         for _ in range(_TRIES):
+            nodes = [here] * (workers or usable_cores()) if self._private else _spread(workers)
             self._hire(nodes)
-            if len(self.members) == len(nodes) or (time.monotonic() > give_up and not self._private):
+            if len(self.members) == len(nodes):
                 break
+            # On a private Ray a missing actor was killed. Elsewhere its node is unfit, unless that has died.
+            if not self._private:
+                if set(nodes) <= set(_free_cores()):
+                    break
+                self._dismiss(self.members)
         if len(self.members) < len(nodes):
             raise ClusterError(f"only {len(self.members)} of {len(nodes)} actors started. {self._trouble}")
         self.damaged = not self._link()
@@ -116,9 +120,8 @@ class Crew:
             standing = _free_cores()
             self._hire([node for node in nodes if node in standing])
             if not self.members:
-                self._hire(
-                    [node for node, cores in _free_cores().items() for _ in range(cores)][: len(nodes) or 1]
-                )
+                spare = [node for node, cores in _free_cores().items() for _ in range(cores)]
+                self._hire(spare[: len(nodes) or 1])
             if self.members and self._link():
                 self.damaged = False
                 return
@@ -149,9 +152,8 @@ class Crew:
             self.members.append(Member(node, actor, answer[1]))
             for name, mine in versions().items():
                 if answer[0][name] != mine:
-                    raise ClusterError(
-                        f"version mismatch: {_address(node)} has {name} {answer[0][name]}, and the driver {mine}"
-                    )
+                    theirs = f"{_address(node)} has {name} {answer[0][name]}"
+                    raise ClusterError(f"version mismatch: {theirs}, and the driver {mine}")
         first = {node: rank for rank, node in reversed(list(enumerate(nodes)))}
         self.members.sort(key=lambda member: first.get(member.node, 0))
 

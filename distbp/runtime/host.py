@@ -74,7 +74,7 @@ class Host:
         """Run `program` on every block to its end, and return the results by block."""
         for k, block in self._blocks.items():
             block.stats.modelled = self._ticks
-            disturbance = self._delays and Disturbance(self._delays, k)
+            disturbance = Disturbance(self._delays, k) if self._delays else None
             self._tasks[k] = _Task(block, _steps(program, block, inputs(k)), disturbance)
         self._ready.extend(self._tasks.values())
         try:

@@ -54,8 +54,10 @@ class Links:
 
     def listen(self, locals_: Sequence[int]) -> dict[int, Path]:
         """Drop all pipes, and make one for each of the node's other actors to write to."""
-        for end in (*self._readers.values(), *self._writers.values()):
-            end.close()
+        for reader in self._readers.values():
+            reader.close()
+        for writer in self._writers.values():
+            writer.close()
         folder = Path(tempfile.mkdtemp(prefix="distbp-pipes-") if locals_ else "")
         paths = {peer: folder / str(peer) for peer in locals_}
         readers = [PipeReader(path, len(paths) <= _MOST_ROOMY_PEERS) for path in paths.values()]

@@ -15,28 +15,31 @@ from unittest.mock import patch
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
+from ray._private.services import find_node_ids
 from ray._raylet import AuthenticationTokenLoader
 
 from distbp.errors import ClusterError, InputError
 
+logger = logging.getLogger(__name__)
+
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_REACH_SECONDS = 8
+_REACH_SECONDS = 6
 # Ray's socket paths must fit into 107 bytes, and it adds some 67 to its folder's.
 _LONGEST_FOLDER = 40
 
 
 @contextmanager
-def discreet_ray(loopback: bool) -> Iterator[None]:
+def discreet_ray() -> Iterator[None]:
     """Make a Ray node that starts inside this block send no report and ask no metadata service.
 
+    A node that is given no address takes loopback, and does not look for a route to a public resolver.
     Ray reads most of these settings when it is imported, which a caller may have done already, so they are
     set on its modules as well as in the environment that its processes inherit.
     """
-    reach = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0" if loopback else "1"}
     with (
-        patch.dict(os.environ, _QUIET | _ONE_THREAD | reach),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
+        patch.dict(os.environ, _QUIET | _ONE_THREAD | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # The API server is the process that probes for a cloud; no flag turns that off.
         patch.object(Node, "start_api_server"),
@@ -75,6 +78,10 @@ def _signals_deferred() -> Iterator[None]:
             signal.raise_signal(caught[0])
 
 
+def _log(message: dict[str, Any], ignore_prefix: bool) -> None:
+    logger.debug("Ray: %s", " ".join(message["lines"]))
+
+
 def _init(**settings: Any) -> None:
     with patch.dict(os.environ, RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
         ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **settings)
@@ -84,25 +91,36 @@ def _start(cores: int, exits: ExitStack) -> None:
     folder = exits.enter_context(scratch_folder())
     exits.callback(AuthenticationTokenLoader.instance().reset_cache)
     exits.callback(ray.shutdown, wait_for_processes=True)
-    # A token of its own keeps other users of the machine out, and keeps Ray from writing one to the home folder.
-    with discreet_ray(loopback=True), patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+    # A token of its own keeps the machine's other users out, and Ray from writing one to the home folder.
+    with discreet_ray(), patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
         AuthenticationTokenLoader.instance().reset_cache()
         _init(address="local", num_cpus=cores, num_gpus=0, include_dashboard=False, _temp_dir=folder)
 
 
+def _knock(address: str) -> None:
+    """Fail within seconds if no head is there, where Ray would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not host or not port.isdigit() or int(port) > 65535:
+        raise InputError(f"address must be the head's HOST:PORT, or 'auto', not {address!r}")
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS) as line:
+            # Unencrypted, a gRPC server speaks first, with an HTTP/2 frame of type 4.
+            if not ray_constants.env_bool("RAY_USE_TLS", False) and line.recv(4)[3:] != b"\4":
+                raise ConnectionError("something else answers there")
+    except OSError as error:
+        raise ClusterError(f"cannot reach a Ray head at {address}: {error}") from error
+
+
 def _join(address: str, exits: ExitStack) -> None:
     if address != "auto":
-        host, _, port = address.rpartition(":")
-        if "/" in host or not host or not port.isdigit() or int(port) > 65535:
-            raise InputError(f"address must be the head's HOST:PORT, or 'auto', not {address!r}")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS).close()
-        except OSError as error:
-            raise ClusterError(f"cannot reach a Ray head at {address}: {error}") from error
+        _knock(address)
+    if not find_node_ids():
+        raise ClusterError(
+            f"cannot join {address}: no Ray node runs on this machine. Run distbp on one of them"
+        )
     exits.callback(AuthenticationTokenLoader.instance().reset_cache)
     exits.callback(ray.shutdown)
-    loopback = address.startswith(("127.", "localhost:"))
-    with discreet_ray(loopback), patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
+    with discreet_ray(), patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
         _init(address=address)
 
 
@@ -129,6 +147,8 @@ class _Connection:
                     )
                 return
             self.private, self._address = address is None, address
+            # Ray prints news of a lost node to standard output, where a result may be going.
+            self._exits.enter_context(patch("ray._private.worker.print_to_stdstream", _log))
             try:
                 _start(cores, self._exits) if address is None else _join(address, self._exits)
             except (ClusterError, InputError):

@@ -110,7 +110,7 @@ class Watch:
         }
 
     def deliver(self, result: T) -> T:
-        """Return `result`, or raise `Interrupted` with it if a signal ended the run. Call inside the block."""
+        """Inside the block: return `result`, or raise `Interrupted` with it if a signal ended the run."""
         if self.interrupted:
             raise Interrupted(result)
         return result

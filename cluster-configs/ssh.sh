@@ -1,0 +1,13 @@
+#!/bin/sh
+# Runs a command on machines of your own, reached by SSH with a key. Each needs Python 3.11+ with venv.
+#
+#   DISTBP_HOSTS=@hosts.txt DISTBP_SOURCE=dist/distbp-0.1.0-py3-none-any.whl \
+#       cluster-configs/ssh.sh solve --problem membrane --size 8000x8000
+#
+# The hosts must reach each other on any TCP port. Ray's traffic carries a token but is not encrypted, so
+# keep them on a private network. Set DISTBP_HEAD_IP if the head's name does not lead to its address there.
+set -eu
+exec python3 "$(dirname "$0")/../scripts/launch.py" \
+    --hosts "${DISTBP_HOSTS:?set DISTBP_HOSTS to HOST,HOST,... or @FILE}" --head-ip "${DISTBP_HEAD_IP:-}" \
+    --install "${DISTBP_SOURCE:?set DISTBP_SOURCE to a wheel or a git URL of distbp}" \
+    -- "$@"

@@ -1,0 +1,82 @@
+"""What a driver says when the cluster that it joins is not what it should be. All nodes are on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import distbp
+
+TOKEN = "ab" * 32
+JOIN = """
+import sys, distbp
+try: distbp.Cluster(address=sys.argv[1]).__enter__()
+except (distbp.ClusterError, distbp.InputError) as error: print(error); sys.exit(error.exit_code)
+"""
+
+
+@contextmanager
+def node(*arguments, **settings):
+    command = [sys.executable, "-m", "distbp.runtime.node", "--cpus", "1", *arguments]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **settings
+    ) as process:
+        print(TOKEN, file=process.stdin, flush=True)
+        yield process.stdout.readline().split()[1]
+
+
+def join(address, folder, token=TOKEN):
+    command, environment = [sys.executable, "-c", JOIN, address], os.environ | {"RAY_AUTH_TOKEN": token}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder, timeout=90)
+    return done.returncode, done.stdout
+
+
+@pytest.fixture(scope="module")
+def head():
+    with node("--head", "127.0.0.1") as address:
+        yield address
+
+
+def test_a_wrong_token(head, tmp_path):
+    code, message = join(head, tmp_path, token="cd" * 32)
+    assert code == 4
+    assert "token" in message
+
+
+@pytest.mark.parametrize(
+    ("addition", "cause"),
+    [
+        ("__version__ = '0.0.1'", "has distbp 0.0.1, and the driver"),
+        ("import absent", "No module named 'absent'"),
+    ],
+)
+def test_a_node_with_another_installation(head, tmp_path, addition, cause):
+    copy = tmp_path / "site" / "distbp"
+    shutil.copytree(Path(distbp.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    with node("--join", head, cwd=copy.parent, env=os.environ | {"PYTHONPATH": str(copy.parent)}):
+        with open(copy / "__init__.py", "a") as file:
+            print(addition, file=file)
+        code, message = join(head, tmp_path)
+    assert code == 4
+    assert cause in message
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_an_address_where_no_head_answers(tmp_path, listening):
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        if listening:
+            mute.listen()
+        address = f"127.0.0.1:{mute.getsockname()[1]}"
+        code, message = join(address, tmp_path)
+    assert code == 4
+    assert address in message
+
+
+def test_an_address_without_a_port(tmp_path):
+    assert join("127.0.0.1", tmp_path)[0] == 2
