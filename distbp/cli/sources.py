@@ -45,3 +45,11 @@ def _observation(model: "Model", text: str) -> tuple[str, str]:
     if not splits:
         raise InputError(f"--observe takes VARIABLE=STATE, not {text!r}")
     return next((split for split in splits if split[0] in (model.names or ())), splits[0])
+
+
+def parsed_shape(text: str | None) -> tuple[int, ...] | None:
+    """Return the shape that ``--grid`` gives."""
+    try:
+        return None if text is None else tuple(int(side) for side in text.lower().split("x"))
+    except ValueError:
+        raise InputError(f"--grid takes a shape such as 300x200, not {text!r}") from None

@@ -18,7 +18,8 @@ _WRITER_FROM = 50_000
 
 # Fortran writes 4.5D+02. Python would read 1_0 as 10, so the underscore becomes something it refuses.
 _SPELLING = bytes.maketrans(b"Dd_", b"ee?")
-_COMMENT = re.compile(r"[#%].*")
+# Only at the start of a word: 50% and 1.#INF are not 50 and 1.
+_COMMENT = re.compile(r"[#%](?<!\S.).*")
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole, write_text
-from distbp.formats.numbers import Numbers, parse_numbers
+from distbp.formats.numbers import Numbers, not_a_number, parse_numbers
 
 # What starts like a number, or stands for a missing one, is data: a damaged first value is not a header.
 _DATA = re.compile(r"(?i)[-+\u2212($\u20ac]*([.,]?\d\S*|nan|inf(inity)?|#?n/?a|null|none|#\S+[!?])$")
 _CELL_BREAK = re.compile(r'[\s;"]+|,(?!\d)|(?<!\d),')
 _INDEX_NAMES = {"", "#", "i", "id", "idx", "index", "no", "node", "nr", "row", "unnamed: 0", "vertex"}
-_COMMENT_LINE = re.compile(r"(?m)^[ \t]*(#(?!\S+[!?]|N/A)|%).*")
+# Neither a spreadsheet's #DIV/0! nor a column headed # is a comment.
+_COMMENT = re.compile(r"[#%](?<!\S.)(?![A-Z/0]+[!?]|N/A|[,;]).*")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
@@ -26,17 +27,19 @@ _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 def read_columns(path: PathLike) -> tuple[NDArray[np.float64], Numbers]:
     """Return the columns of values, without titles, header, row labels or row numbers, and their lines."""
     text = read_whole(path)
-    if "#" in text or "%" in text:
-        text = _COMMENT_LINE.sub(lambda found: found[0] if found[0].startswith(("#,", "#;")) else "", text)
-    header, line, body = _split_header(path, text)
+    header, line, body = _split_header(path, _COMMENT.sub("", text) if "#" in text or "%" in text else text)
+    if (at := body.find("#")) >= 0:
+        raise fault(path, line + body.count("\n", 0, at), not_a_number(body[at:].split(maxsplit=1)[0]))
     names = header.split()
-    if any(mark in body for mark in ',;"\t#') or not _DATA.match(body[:200].split(maxsplit=1)[0]):
+    if any(mark in body for mark in ',;"\t'):
         names, body = _plain_cells(path, header, line, body)
     numbers = parse_numbers(body, path, line)
     if not len(numbers.values):
         raise InputError(f"{path} holds no numbers")
     width = int(numbers.ends[np.argmax(numbers.ends > 0)])
     table = numbers.rows(width, f"{width} number{'s' * (width > 1)}, as on line {numbers.line(0)}")
+    if len(names) == 1 < min(table.shape):
+        raise numbers.fault(0, f"there are {width} columns here, but the header names 1")
     return _without_row_numbers(numbers, table, names), numbers
 
 
@@ -57,7 +60,7 @@ def _split_header(path: PathLike, text: str) -> tuple[str, int, str]:
     """Return the last line above the data, the data's first line, and the data."""
     header, line = "", 1
     for found in re.finditer(r".*\n?", text):
-        cells = [cell for cell in _CELL_BREAK.split(re.sub(r"\s[#%].*", "", found[0])) if cell]
+        cells = [cell for cell in _CELL_BREAK.split(found[0]) if cell]
         # pandas names its columns 0, 1, ... after an empty cell above the index.
         from_pandas = re.fullmatch(r",0(,\d+)*", found[0].strip())
         if cells and not from_pandas and _is_data(found[0], cells, text[found.end() : found.end() + 200]):
@@ -78,35 +81,42 @@ def _is_data(line: str, cells: list[str], following: str) -> bool:
 
 def _plain_cells(path: PathLike, header: str, line: int, body: str) -> tuple[list[str], str]:
     """Return the column names, and the data as numbers set apart by spaces, each on its original line."""
-    unquoted = re.sub(r'"[^"\n]*"', "", re.sub(r"[ \t][#%] .*", "", body))
+    unquoted = re.sub(r'"[^"\n]*"', "", body)
     delimiter = next((mark for mark in ";\t," if mark in unquoted), ";")
-    if delimiter == "," and header and "," not in header and len(header.split("\t")) == 1:
-        delimiter = _comma_role(path, line, body, single_name=True)
-    elif delimiter == "," and not header:
-        delimiter = _comma_role(path, line, body, single_name=False)
+    if delimiter == "," and "," not in header:
+        delimiter = _comma_role(path, line, body, single_name=bool(header))
     try:
-        names = next(csv.reader([header], delimiter=delimiter), [])
+        names = _trimmed(next(csv.reader([header], delimiter=delimiter), []))
+        gaps = ('"', " ", delimiter * 2, delimiter + "\n", "\n" + delimiter)
+        if not any(gap in body for gap in gaps) and _DATA.match(body[:200].partition(delimiter)[0]):
+            return names, _with_decimal_points(path, line, body.replace(delimiter, " "))
         rows = [_trimmed(row) for row in csv.reader(body.split("\n"), delimiter=delimiter, strict=True)]
     except csv.Error as error:
         raise InputError(f"{path} is not a sound table: {error}") from None
-    if all(row[0][:1].isalpha() and not _DATA.match(row[0]) and len(row) > 1 for row in rows if row):
-        names, rows = ["label", *names[2:]], [row[1:] for row in rows]
-    if not any(row[0] for row in rows if row):
+    while any(rows) and not any(row[0] for row in rows if row):
         names, rows = names[1:], [row[1:] for row in rows]
-    for k, row in enumerate(rows):
-        if not all(row) and delimiter != "\t":
-            raise fault(path, line + k, f"cell {row.index('') + 1} is empty")
-        for cell in row:
-            if cell.startswith("#") or cell.endswith("%") or (" " in cell and delimiter != "\t"):
-                raise fault(path, line + k, f"{quoted(cell)} is not a finite number")
+    if all(row[0][:1].isalpha() and not _DATA.match(row[0]) and len(row) > 1 for row in rows if row):
+        names, rows = names[1:], [row[1:] for row in rows]
+    # Without a header, tabs may be mere white space.
+    if delimiter != "\t" or len(names) > 1:
+        _check_cells(path, line, rows)
     return names, _with_decimal_points(path, line, "\n".join([" ".join(row) for row in rows]))
 
 
 def _trimmed(row: list[str]) -> list[str]:
-    cells = [cell.partition(" # ")[0].strip() for cell in row]
+    cells = [cell.strip() for cell in row]
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def _check_cells(path: PathLike, line: int, rows: list[list[str]]) -> None:
+    for k, row in enumerate(rows):
+        if not all(row):
+            raise fault(path, line + k, f"cell {row.index('') + 1} is empty")
+        for cell in row:
+            if " " in cell:
+                raise fault(path, line + k, not_a_number(cell))
 
 
 def _comma_role(path: PathLike, line: int, body: str, *, single_name: bool) -> str:

@@ -125,7 +125,7 @@ def linear_problem(name: str, size: Size, seed: int = 0) -> LinearProblem:
     """
     if name not in FAMILIES:
         raise InputError(
-            f"there is no problem {name!r}.{suggestion(name, FAMILIES)} The families are {', '.join(FAMILIES)}."
+            f"there is no problem {name!r}.{suggestion(name, FAMILIES)} Choose from {', '.join(FAMILIES)}."
         )
     return FAMILIES[name](size, seed)
 
