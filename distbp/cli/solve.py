@@ -7,7 +7,7 @@ import click
 import distbp
 from distbp.cli.flags import output_flag, problem_flags, run_flags
 from distbp.cli.job import Job, run_fields
-from distbp.cli.sources import generated
+from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
 
@@ -36,7 +36,7 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
         distbp solve A.mtx -b b.mtx -o x.mtx
         distbp solve --problem membrane --size 1000x1000 --method min-sum --workers 2 --schedule async
     """
-    c, x0, grid = flags.pop("c"), flags.pop("x0"), _shape(flags.pop("grid"))
+    c, x0, grid = flags.pop("c"), flags.pop("x0"), parsed_shape(flags.pop("grid"))
     shards = flags.pop("shards")
     weights = c if c is not None and extension(c) in MATRIX else None
     job = Job(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
@@ -101,10 +101,3 @@ def _number(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text.lower()
-
-
-def _shape(text: str | None) -> tuple[int, ...] | None:
-    try:
-        return None if text is None else tuple(int(side) for side in text.lower().split("x"))
-    except ValueError:
-        raise InputError(f"--grid takes a shape such as 300x200, not {text!r}") from None

@@ -28,7 +28,7 @@ _MEMORY_SHARE = 0.8
 _PLAINLY_NEGATIVE = -0.01
 # An eigenvalue within this many roundings of the entries counts as zero when it comes out negative,
 # and within this many when it comes out positive.
-_NEGATIVE_ROUNDINGS, _POSITIVE_ROUNDINGS = 64, 1
+_NEGATIVE_ROUNDINGS, _POSITIVE_ROUNDINGS = 64, 0.5
 
 
 def _analyse(block: Block, payload: tuple[BlockMatrix, Budget]) -> Step[Forecast]:

@@ -1,0 +1,1 @@
+"""Variances, samples and posteriors of Gaussian fields."""
