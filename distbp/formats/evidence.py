@@ -59,7 +59,7 @@ def write_evidence(path: PathLike, evidence: Mapping[Any, Any]) -> None:
 
 def _first_pair(numbers: Numbers, words: list[int]) -> int:
     if not words:
-        return 0
+        raise InputError(f"{numbers.path} is empty; a file without observations holds the count 0")
     # A count and its pairs make an odd number of words, so an even number starts with a sample count.
     first = 1 if len(words) % 2 else 2
     if (first == 1 or words[0] == 1) and 2 * words[first - 1] == len(words) - first:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,28 +15,38 @@ from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole, write_text
 from distbp.formats.numbers import Numbers, not_a_number, parse_numbers
 
-# What starts like a number, or stands for a missing one, is data: a damaged first value is not a header.
-_DATA = re.compile(r"(?i)[-+\u2212($\u20ac]*([.,]?\d\S*|nan|inf(inity)?|#?n/?a|null|none|#\S+[!?])$")
-_CELL_BREAK = re.compile(r'[\s;"]+|,(?!\d)|(?<!\d),')
-_INDEX_NAMES = {"", "#", "i", "id", "idx", "index", "no", "node", "nr", "row", "unnamed: 0", "vertex"}
+# What starts like a number, or stands for a missing one, is data: a damaged value is never taken for a name.
+_DATA = re.compile(r"(?i)[-+\u2212$\u20ac]*(?:[.,]?\d|(?:nan|inf(?:inity)?|#?n/?a|null|none|#\S+[!?])(?!\S))")
 # Neither a spreadsheet's #DIV/0! nor a column headed # is a comment.
 _COMMENT = re.compile(r"[#%](?<!\S.)(?![A-Z/0]+[!?]|N/A|[,;]).*")
+_QUOTED = re.compile(r'"[^"\n]*"')
+_ONE_COLUMN = re.compile(r"(?:[ \t]*+(?:[-+]?\d++(?:,\d++)?+(?:[eE][-+]?\d++)?+)?+[ \t]*+(?:\n|\Z))*+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_INDEX_NAMES = {"#", "i", "id", "idx", "index", "node", "nr", "row", "unnamed: 0", "vertex"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
 def read_columns(path: PathLike) -> tuple[NDArray[np.float64], Numbers]:
-    """Return the columns of values, without titles, header, row labels or row numbers, and their lines."""
+    """Return the columns of values, without titles, header, labels or row numbers, and their lines."""
     text = read_whole(path)
-    header, line, body = _split_header(path, _COMMENT.sub("", text) if "#" in text or "%" in text else text)
+    text = _COMMENT.sub("", text) if "#" in text or "%" in text else text
+    tail = _QUOTED.sub("", text[-100_000:].rstrip().rpartition("\n")[2]).lstrip(" ")
+    delimiter = next((mark for mark in ";\t" if mark in tail), ",")
+    try:
+        headers, line, body = _split_header(path, text, delimiter)
+        if delimiter == "," and "," in body and max(map(len, headers), default=0) < 2:
+            delimiter = _comma_role(path, line, body, bool(headers))
+        if delimiter not in body and len(headers[-1] if headers else ()) == 1:
+            headers = [headers[-1][0].split()]
+        names, body = _plain_cells(path, line, body, delimiter, list(zip_longest(*headers, fillvalue="")))
+    except csv.Error as error:
+        raise InputError(f"{path} is not a sound table: {error}") from None
     if (at := body.find("#")) >= 0:
         raise fault(path, line + body.count("\n", 0, at), not_a_number(body[at:].split(maxsplit=1)[0]))
-    names = header.split()
-    if any(mark in body for mark in ',;"\t'):
-        names, body = _plain_cells(path, header, line, body)
-    numbers = parse_numbers(body, path, line)
+    numbers = parse_numbers(_with_decimal_points(path, line, body), path, line)
     if not len(numbers.values):
-        raise InputError(f"{path} holds no numbers")
+        raise InputError(f"{path} holds no column of numbers")
     width = int(numbers.ends[np.argmax(numbers.ends > 0)])
     table = numbers.rows(width, f"{width} number{'s' * (width > 1)}, as on line {numbers.line(0)}")
     if len(names) == 1 < min(table.shape):
@@ -46,7 +57,9 @@ def read_columns(path: PathLike) -> tuple[NDArray[np.float64], Numbers]:
 def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Write rows whose text cells have been through `as_text`."""
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows([header, *rows])
+    writer = csv.writer(buffer, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(rows)
     write_text(path, buffer.getvalue())
 
 
@@ -56,51 +69,57 @@ def as_text(name: str) -> str:
     return "'" + name if _FORMULA.match(name) and not _PLAIN_NUMBER.fullmatch(name) else name
 
 
-def _split_header(path: PathLike, text: str) -> tuple[str, int, str]:
-    """Return the last line above the data, the data's first line, and the data."""
-    header, line = "", 1
-    for found in re.finditer(r".*\n?", text):
-        cells = [cell for cell in _CELL_BREAK.split(found[0]) if cell]
-        # pandas names its columns 0, 1, ... after an empty cell above the index.
-        from_pandas = re.fullmatch(r",0(,\d+)*", found[0].strip())
-        if cells and not from_pandas and _is_data(found[0], cells, text[found.end() : found.end() + 200]):
-            return header, line, text[found.start() :]
-        header, line = found[0].rstrip("\n") if cells else header, line + 1
+def _split_header(path: PathLike, text: str, delimiter: str) -> tuple[list[list[str]], int, str]:
+    """Return the widest of the rows above the data, in lower case, the data's first line, and the data."""
+    headers: list[list[str]] = []
+    for line, found in enumerate(re.finditer(r".*\n?", text), 1):
+        # The csv module limits a cell's length, and a vector may be one long line.
+        cells = _trimmed(next(csv.reader([found[0][:100_000]], delimiter=delimiter), []))
+        # pandas numbers its columns after an empty cell above the index.
+        from_pandas = not headers and len(cells) > 1 and cells == ["", *map(str, range(len(cells) - 1))]
+        if any(map(_DATA.match, cells)) and not from_pandas:
+            widest = max(map(len, headers), default=0)
+            return [row for row in headers if len(row) == widest], line, text[found.start() :]
+        headers += [[cell.lower() for cell in cells]] if cells else []
     raise InputError(f"{path} holds no numbers")
 
 
-def _is_data(line: str, cells: list[str], following: str) -> bool:
-    if all(_DATA.match(cell) for cell in cells):
-        return True
-    # A label and values. A title such as "Run 3" looks the same, but the next row then has no label.
-    delimited = re.split(r"[;\t,]", line.strip().rstrip(";,").replace('"', ""))
-    values = delimited[1:] or cells[1:]
-    labelled = re.match(r'\s*"?[^\W\d].*[;\t, ]"?[-+.]?\d', following) or not following.strip()
-    return bool(values and labelled and all(_DATA.match(cell.strip()) for cell in values))
+def _comma_role(path: PathLike, line: int, body: str, named: bool) -> str:
+    """Return the delimiter of data whose commas may be decimal marks."""
+    if not _ONE_COLUMN.fullmatch(body):
+        return ","
+    if named:
+        return ";"
+    k, row = next((k, row) for k, row in enumerate(body.split("\n")) if "," in row)
+    cause = "could be one number with a decimal comma or two numbers; add a header that names each column"
+    raise fault(path, line + k, f"{quoted(row.strip())} {cause}")
 
 
-def _plain_cells(path: PathLike, header: str, line: int, body: str) -> tuple[list[str], str]:
-    """Return the column names, and the data as numbers set apart by spaces, each on its original line."""
-    unquoted = re.sub(r'"[^"\n]*"', "", body)
-    delimiter = next((mark for mark in ";\t," if mark in unquoted), ";")
-    if delimiter == "," and "," not in header:
-        delimiter = _comma_role(path, line, body, single_name=bool(header))
-    try:
-        names = _trimmed(next(csv.reader([header], delimiter=delimiter), []))
-        gaps = ('"', " ", delimiter * 2, delimiter + "\n", "\n" + delimiter)
-        if not any(gap in body for gap in gaps) and _DATA.match(body[:200].partition(delimiter)[0]):
-            return names, _with_decimal_points(path, line, body.replace(delimiter, " "))
-        rows = [_trimmed(row) for row in csv.reader(body.split("\n"), delimiter=delimiter, strict=True)]
-    except csv.Error as error:
-        raise InputError(f"{path} is not a sound table: {error}") from None
-    while any(rows) and not any(row[0] for row in rows if row):
-        names, rows = names[1:], [row[1:] for row in rows]
-    if all(row[0][:1].isalpha() and not _DATA.match(row[0]) and len(row) > 1 for row in rows if row):
-        names, rows = names[1:], [row[1:] for row in rows]
-    # Without a header, tabs may be mere white space.
-    if delimiter != "\t" or len(names) > 1:
-        _check_cells(path, line, rows)
-    return names, _with_decimal_points(path, line, "\n".join([" ".join(row) for row in rows]))
+def _plain_cells(
+    path: PathLike, line: int, body: str, delimiter: str, names: list[tuple[str, ...]]
+) -> tuple[list[tuple[str, ...]], str]:
+    """Return the names of the columns of numbers, and those set apart by spaces on their original lines."""
+    if delimiter not in body and '"' not in body:
+        return names, body
+    first = body[:100_000].partition("\n")[0].split(delimiter)
+    gaps = ('"', " ", delimiter * 2, delimiter + "\n", "\n" + delimiter)
+    if all(map(_DATA.match, first)) and len(names) <= len(first) and not any(gap in body for gap in gaps):
+        return names, body.replace(delimiter, " ")
+    if delimiter == "\t" and not names and all(map(_DATA.match, filter(str.strip, first))):
+        return names, body
+    lines = csv.reader(body.split("\n"), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    rows = {}
+    for cells in lines:
+        if row := _trimmed(cells):
+            rows[line + lines.line_num - 1] = row
+    kept = _columns_of_numbers(list(rows.values())[:1000], names)
+    plain = [""] * lines.line_num
+    for at, row in rows.items():
+        plain[at - line] = " ".join([_cell(path, at, row, k) for k in kept])
+    at, last = rows.popitem()
+    for label in _SUMMARIES.intersection(cell.lower().rstrip(":") for cell in last):
+        raise fault(path, at, f"the row {label!r} sums up the others and is no entry; remove it")
+    return [names[k] for k in kept if k < len(names)], "\n".join(plain)
 
 
 def _trimmed(row: list[str]) -> list[str]:
@@ -110,32 +129,30 @@ def _trimmed(row: list[str]) -> list[str]:
     return cells
 
 
-def _check_cells(path: PathLike, line: int, rows: list[list[str]]) -> None:
-    for k, row in enumerate(rows):
-        if not all(row):
-            raise fault(path, line + k, f"cell {row.index('') + 1} is empty")
-        for cell in row:
-            if " " in cell:
-                raise fault(path, line + k, not_a_number(cell))
+def _columns_of_numbers(rows: list[list[str]], names: list[tuple[str, ...]]) -> list[int]:
+    """Leave out the columns that are mostly words, and the margins that have neither a name nor values."""
+    kept = []
+    for k in range(max(len(names), *map(len, rows))):
+        cells = [row[k] for row in rows if k < len(row) and row[k]]
+        data = sum(bool(_DATA.match(cell)) for cell in cells)
+        if 2 * data >= len(cells) and (cells or (k < len(names) and any(names[k]))):
+            kept.append(k)
+    return kept
 
 
-def _comma_role(path: PathLike, line: int, body: str, *, single_name: bool) -> str:
-    """Return the delimiter of data whose commas may be decimal marks."""
-    if not re.fullmatch(r"(?:[ \t]*+(?:[-+]?\d++(?:,\d++)?+(?:[eE][-+]?\d++)?+)?+[ \t]*+(?:\n|\Z))*+", body):
-        return ","
-    if single_name:
-        return ";"
-    k, row = next((k, row) for k, row in enumerate(body.split("\n")) if "," in row)
-    cause = "could be one number with a decimal comma or two numbers; add a header that names each column"
-    raise fault(path, line + k, f"{quoted(row.strip())} {cause}")
+def _cell(path: PathLike, line: int, row: list[str], k: int) -> str:
+    if k >= len(row) or not row[k]:
+        raise fault(path, line, f"cell {k + 1} is empty")
+    if " " in row[k] or row[k][0] in "#%":
+        raise fault(path, line, not_a_number(row[k]))
+    return row[k]
 
 
 def _with_decimal_points(path: PathLike, line: int, body: str) -> str:
     if "," not in body:
         return body
     # 1,234 may be a thousand and more. One comma that cannot group thousands settles it for the file.
-    decimal = re.search(r"(?<!\d)0,|\d{4},|,(?!\d{3}(?!\d))", body)
-    if decimal and "." not in body:
+    if "." not in body and re.search(r"(?<!\d)0,|\d{4},|,(?!\d{3}(?!\d))", body):
         return body.replace(",", ".")
     k, word = next((k, word) for k, row in enumerate(body.split("\n")) for word in row.split() if "," in word)
     cause = "is ambiguous: write numbers with a decimal point and without grouping thousands"
@@ -143,18 +160,20 @@ def _with_decimal_points(path: PathLike, line: int, body: str) -> str:
 
 
 def _without_row_numbers(
-    numbers: Numbers, table: NDArray[np.float64], names: list[str]
+    numbers: Numbers, table: NDArray[np.float64], names: list[tuple[str, ...]]
 ) -> NDArray[np.float64]:
-    if table.shape[1] == 1:
-        return table
-    first, name = table[:, 0], names[0].strip().lower() if names else None
-    counting = first[0] in (0, 1) and bool((np.diff(first) == 1).all())
-    if name in _INDEX_NAMES and not counting:
-        row = np.argmax(np.diff(first) != 1) + 1 if first[0] in (0, 1) else 0
-        raise numbers.fault(row * table.shape[1], "the rows' numbers must count up from 0 or 1 without a gap")
-    if name in _INDEX_NAMES:
-        return table[:, 1:]
-    if counting and len(table) > 2:
+    rows, width = table.shape
+    # pandas and R leave the name above their index empty.
+    named = [k for k, name in enumerate(names[:width]) if _INDEX_NAMES & {*name} or not (k or any(name))]
+    counted = table[:, named[0] if named else 0]
+    wrong = np.flatnonzero(counted != np.arange(rows) + (counted[0] == 1))
+    if named and width == 1 and not len(wrong) and rows > 2:
+        raise numbers.fault(0, "there are row numbers here but no values")
+    if named and width > 1:
+        for row in wrong[:1]:
+            raise numbers.fault(row * width, "the rows' numbers must count up from 0 or 1 without a gap")
+        return np.delete(table, named[0], axis=1)
+    if width > 1 and rows > 2 and not len(wrong):
         cause = "the first column counts the rows; head it 'index' if that is all it does, or save as .mtx"
         raise numbers.fault(0, cause)
     return table

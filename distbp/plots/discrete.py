@@ -62,7 +62,7 @@ def join_graph(graph: Any, *, ax: Axes | None = None) -> Figure:
         box = {"boxstyle": "round,pad=0.4", "facecolor": "#e6f0fa", "edgecolor": BLUE}
         ax.text(*layout[cluster], _listed(names), fontsize=8, bbox=box, zorder=4, **centred)
         ax.update_datalim([layout[cluster]])
-    ax.margins(0.12)
+    ax.margins(0.07)
     ax.set_axis_off()
     return figure
 

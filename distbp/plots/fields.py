@@ -120,8 +120,7 @@ def _dots(ax: Axes, values: np.ndarray, across: str, up: str) -> None:
     nodes = np.arange(0, len(values), math.ceil(len(values) / (10 * _MOST_POINTS)))
     ax.plot(nodes, values[nodes], ".", color=BLUE, markersize=6 if len(nodes) < 300 else 2)
     ax.set(xlabel=across, ylabel=up)
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+    ax.locator_params(integer=True, min_n_ticks=1)
 
 
 def _colours(count: int) -> np.ndarray:

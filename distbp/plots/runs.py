@@ -8,7 +8,7 @@ import numpy as np
 from distbp.plots.canvas import BLUE, ORANGE, PANEL, VERBATIM, Axes, Figure, label, new_figure, panel
 
 _MOST_BLOCKS = 64
-_MOST_SPELLS = 150
+_MOST_SPELLS = 80
 
 
 def overview(result: Any, *panels: Callable[[Axes], Any]) -> Figure:
@@ -46,6 +46,7 @@ def history(result: Any, *, ax: Axes | None = None) -> Figure:
     if not bounded and any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
         ax.set_yscale("log")
     ax.set_xlabel("seconds")
+    ax.locator_params("x", nbins=4)
     ax.grid(alpha=0.25)
     if bounded or isinstance(result, Mapping):
         for text in ax.legend(
@@ -55,11 +56,11 @@ def history(result: Any, *, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def activity(result: Any, *, ax: Axes | None = None) -> Figure:
+def activity(result: Any, title: str = "activity", *, ax: Axes | None = None) -> Figure:
     """Draw when each block worked and stalled. A gap is a wait, for a neighbour or for a shared core."""
     every = getattr(result, "block_stats", ())
     blocks = [stats for stats in every[:_MOST_BLOCKS] if stats.activity]
-    figure, ax = panel(ax, "activity" + f" of the first {_MOST_BLOCKS} blocks" * (len(every) > _MOST_BLOCKS))
+    figure, ax = panel(ax, title + f", first {_MOST_BLOCKS} blocks" * (len(every) > _MOST_BLOCKS))
     # Only the first spells are on record and legible, so the picture ends where the first block's do.
     start = min((stats.activity[0][0] for stats in blocks), default=0.0)
     cut = [stats.activity[_MOST_SPELLS][0] for stats in blocks if len(stats.activity) > _MOST_SPELLS]
@@ -73,7 +74,8 @@ def activity(result: Any, *, ax: Axes | None = None) -> Figure:
     clock = "sweeps, on the modelled clock" if any(stats.modelled for stats in blocks) else "seconds"
     ax.set_xlabel(clock + " (the start of the run)" * bool(cut))
     ax.set(xlim=(start, max(end, start + 1e-6)), ylabel="block")
-    ax.yaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+    ax.locator_params("x", nbins=4)
+    ax.locator_params("y", integer=True, min_n_ticks=1)
     ax.invert_yaxis()
     if blocks:
         ax.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, frameon=False, borderaxespad=0)

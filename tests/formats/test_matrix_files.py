@@ -168,6 +168,7 @@ def test_damaged_binary_files_are_refused(tmp_path):
         ",,\n,b,\n,1.5,\n,-2,\n,300,\n",
         ",0\n0,1.5\n1,-2\n2,300\n",
         '"","x"\n"1",1.5\n"2",-2\n"3",300\n',
+        'b,note,node\n(kN),,\n1.5,checked,1\n-2,,2\n300,"a, b",3\n',
         "node b\n0 1.5\n1 -2\n2 300\n",
         "place\tb\nNew York\t1.5\nZürich\t-2\nRome\t300\n",
         "place,b\nNew York,1.5\nZürich,-2\nRome,300\n",
@@ -194,6 +195,10 @@ def test_ordinary_vector_files(tmp_path, content):
         ("1.5 2\n3\n", "line 2: expected 2 numbers"),
         ("node,b\n0,1.5\n2,7\n1,3\n", "line 3: the rows' numbers"),
         ("1 0.5\n2 0.7\n3 0.1\n", "line 1: the first column counts the rows"),
+        ("place,b\nRome,1\nOslo,2\nTotal,3\n", "line 4: the row 'total'"),
+        ("place,b\nOslo,2\nRome,about 1\n", "line 3: 'about 1' is not"),
+        ("node,b\n0,\n1,\n", "line 2: cell 2 is empty"),
+        ("b\n1.#INF\n2\n", "line 2: '#INF' is not"),
         ("b\n", "holds no numbers"),
     ],
 )

@@ -167,6 +167,7 @@ def test_odd_names_in_bif(tmp_path, written, name):
         ("evid", "2\n0 1\n0 0\n", "line 3: variable 0 is observed as both"),
         ("evid", "3 0 1 2 0\n", "3 observations need 6 numbers"),
         ("evid", "2\n1 0 1\n1 0 0\n", "holds 2 samples"),
+        ("evid", "", "is empty"),
         ("evid", "1 0 -1\n", "whole number"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) and "\n" not in value else "",
