@@ -14,6 +14,7 @@ from partitioners.pointers import at
 _DEPTH = 6
 _SMALLEST_PART = 200
 _METIS_BLOCKS = 8
+_LARGE = 100_000
 
 
 def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
@@ -48,6 +49,31 @@ def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
         uncovered = (heights == height) & (stages[rows] == 0) & (stages[columns] == 0)
         stages[_cover(rows[uncovered], columns[uncovered])] = height
     return stages
+
+
+def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
+    """Return a block for each node, by halving breadth-first orders as often as it takes to make `count`."""
+    size = len(indptr) - 1
+    blocks, seen, starts = np.empty(size, np.int32), np.zeros(size, np.int8), np.empty(size + 1, np.int32)
+    parts = [(np.arange(size, dtype=np.int32), 0, count)]
+    while parts:
+        nodes, first, stop = parts.pop()
+        if stop - first == 1:
+            blocks[nodes] = first
+            continue
+        order, middle = np.empty_like(nodes), (first + stop) // 2
+        _order_by_levels(indptr, indices, seen, nodes, order, starts)
+        half = len(nodes) * (middle - first) // (stop - first)
+        parts += [(order[:half], first, middle), (order[half:], middle, stop)]
+    return blocks
+
+
+def looks_like_lattice(indptr: np.ndarray) -> bool:
+    """Say whether the graph is large, and nearly all its nodes have the same number of neighbours."""
+    if len(indptr) < _LARGE:
+        return False
+    degrees = np.diff(indptr)
+    return bool(degrees.max() > 3 and np.count_nonzero(degrees == degrees.max()) > 0.8 * len(degrees))
 
 
 def _cover(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -85,6 +111,21 @@ def _search(indptr: Any, indices: Any, seen: Any, stamp: int, root: int, queue: 
                     seen[j], queue[tail] = stamp, j
                     tail += 1
     return levels
+
+
+@kernel
+def _order_by_levels(indptr: Any, indices: Any, seen: Any, nodes: Any, order: Any, starts: Any) -> None:
+    # Each component is searched twice, the second time from the far end that the first one found.
+    graph, filled = (at(indptr, 0), at(indices, 0), at(seen, 0)), 0
+    for i in nodes:
+        seen[i] = 0
+    for i in nodes:
+        if not seen[i]:
+            root, size = np.int64(i), 0
+            for stamp in range(1, 3):
+                size = starts[_search(*graph, stamp, root, at(order, filled), at(starts, 0))]
+                root = np.int64(order[filled + size - 1])
+            filled += size
 
 
 @kernel

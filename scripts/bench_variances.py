@@ -6,6 +6,7 @@ The peer's Python needs scikit-sparse. Every time includes validation, ordering 
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,9 @@ print(min(times))
 
 
 def cholmod_seconds(python: str, A: sp.csr_array, repeats: int) -> float:
+    if not shutil.which(python):
+        print(f"CHOLMOD skipped: there is no {python}")
+        return np.nan
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "A.npz")
         sp.save_npz(path, A, compressed=False)

@@ -23,9 +23,8 @@ field = distbp.posterior(prior, nodes, values, noise_std=noise, variances=True)
 
 errors = field.mean - truth
 covered = np.mean(np.abs(errors) <= 1.96 * field.std)
-print(
-    f"root mean square error {np.sqrt(np.mean(errors**2)):.2f}, predicted {np.sqrt(np.mean(field.std**2)):.2f}"
-)
+actual, predicted = np.sqrt(np.mean(errors**2)), np.sqrt(np.mean(field.std**2))
+print(f"root mean square error {actual:.2f}, predicted {predicted:.2f}")
 print(f"the 95% intervals hold the truth at {covered:.0%} of the cells")
 assert 0.9 < covered < 0.99
 

@@ -14,6 +14,7 @@ from distbp.gaussian.exact.factorisation import Factorisation
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.validation import IndefiniteError, check_matrix
 from distbp.runtime.watch import Watch
+from partitioners import dissection
 
 
 def random_spd(size, degree, seed, hubs=0):
@@ -86,6 +87,13 @@ def test_any_partition_gives_the_same_answers(seed):
     size = int(rng.integers(2, 70))
     A = random_spd(size, rng.uniform(0.3, 4), seed)
     check_against_dense(A, partitioner=rng.integers(0, rng.integers(1, 14), size))
+
+
+def test_a_large_lattice_is_cut_along_level_sets(monkeypatch):
+    monkeypatch.setattr(dissection, "_LARGE", 100)
+    A = gallery.poisson2d((24, 50)).matrix()
+    assert dissection.looks_like_lattice(A.indptr)
+    check_against_dense(A, blocks=3)
 
 
 def test_passes_can_be_cut_into_batches(monkeypatch):

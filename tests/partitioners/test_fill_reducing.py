@@ -85,6 +85,14 @@ def test_the_top_separator_splits_the_graph(method):
     assert sizes.max() < 800
 
 
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_level_blocks_are_even_and_compact(count):
+    graph = sp.block_diag([lattice(30, 30), lattice(1), lattice(5)])
+    blocks, (i, j) = dissection.level_blocks(*arrays(graph), count), graph.nonzero()
+    assert np.ptp(np.bincount(blocks, minlength=count)) <= 1
+    assert 0 < len(set(i[blocks[i] > blocks[j]])) <= 31 * (count - 1)
+
+
 def test_dissection_is_chosen_where_it_saves_work():
     graph = arrays(lattice(24, 24, 24))
     assert fill_reducing(*graph).work < 0.6 * minimum_degree(*graph, np.zeros(24**3, np.int16)).work

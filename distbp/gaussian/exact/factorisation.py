@@ -18,6 +18,7 @@ from distbp.runtime.options import Placement
 from distbp.runtime.resources import format_bytes, one_blas_thread
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
+from partitioners.dissection import level_blocks, looks_like_lattice
 
 FLOPS_PER_SECOND = 1.5e10
 """A core's rough speed, for choosing between methods and placements."""
@@ -86,12 +87,18 @@ class Factorisation:
             self.close()
             self.session, self._assignment = Session(options, placement), None
             if placement.blocks > 1 or "partitioner" in options.given:
-                graph = self.matrix.to_scipy()
-                self._assignment = options.partition(graph, placement.blocks, shape=options.grid)
+                self._assignment = self._partition(placement.blocks)
         blocks, budget = self._split(), Budget(work_limit, self._allowed, self._inverse)
         self._nodes = [block.nodes for block in blocks]
         forecasts = self.session.prepare(_analyse, lambda k: (blocks[k], budget), watch)
         self.forecast = sum(forecasts[1:], forecasts[0])
+
+    def _partition(self, count: int) -> np.ndarray:
+        options, (indptr, indices, _) = self._options, self.matrix.rows
+        if "partitioner" not in options.given and looks_like_lattice(indptr):
+            # METIS cuts a lattice along its axes. The two sides of a diagonal have smaller separators.
+            return level_blocks(indptr, indices, count)
+        return options.partition(self.matrix.to_scipy(), count, shape=options.grid)
 
     def distribute(self, watch: Watch) -> None:
         """Move to Ray if the caller left that open and the forecast shows that it pays."""
