@@ -44,7 +44,7 @@ def double_cover(A: Any) -> sp.csr_array:
     >>> np.linalg.eigvalsh(double_cover(A).toarray()).min().round(6)
     np.float64(-0.2)
     """
-    matrix = check_matrix(A)
+    matrix = check_matrix(A, minors=False)
     edges = _edges(matrix)
     return _cover(matrix, edges, np.tile([1, 0], (edges.nnz, 1)))
 
@@ -57,7 +57,7 @@ def random_cover(A: Any, k: int, *, seed: int = 0) -> sp.csr_array:
     >>> random_cover([[2, 1], [1, 2]], 3).shape
     (6, 6)
     """
-    matrix = check_matrix(A)
+    matrix = check_matrix(A, minors=False)
     edges = _edges(matrix)
     identities = np.tile(np.arange(_whole("k", k, least=1)), (edges.nnz, 1))
     return _cover(matrix, edges, np.random.default_rng(seed).permuted(identities, axis=1))
@@ -81,7 +81,7 @@ def witness(A: Any) -> sp.csr_array:
     >>> print(np.linalg.eigvalsh(A).min() > 0, np.linalg.eigvalsh(witness(A).toarray()).min() > 0)
     True False
     """
-    matrix = check_matrix(A)
+    matrix = check_matrix(A, minors=False)
     if diagnose_walks(matrix).summable:
         raise InputError("the matrix is walk-summable, so every cover of it is positive definite")
     edges = _edges(matrix)
@@ -152,7 +152,7 @@ def computation_tree(A: Any, depth: int, *, root: int = 0, c: float = 1.0) -> Co
     >>> [computation_tree(A, 8, c=c).least_eigenvalue > 0 for c in (1, 3)]
     [False, True]
     """
-    matrix = check_matrix(A)
+    matrix = check_matrix(A, minors=False)
     if _whole("root", root, least=0) >= matrix.size:
         raise InputError(f"root is {root}, but the matrix has {matrix.size} rows")
     if not isinstance(c, Real) or not 0 < abs(c) < np.inf:

@@ -102,24 +102,40 @@ def diagnose_matrix(A: Any, **options: Any) -> MatrixDiagnosis:
     except AsymmetricError as error:
         return MatrixDiagnosis(False, evidence=str(error).partition(": ")[2])
     except IndefiniteError as error:
-        return MatrixDiagnosis(True, False, None, False, plain_is_safe=False, evidence=error.evidence)
+        try:
+            return _indefinite(error, diagnose_walks(check_matrix(A, minors=False)))
+        except IndefiniteError:
+            return _indefinite(error, None)  # Without a positive diagonal there is no R.
     walks, conditioned = diagnose_walks(matrix), Conditioned(matrix)
-    found: dict[str, Any] = {
-        "walk_summable": walks.summable,
-        "spectral_radius": walks.lower,
-        "spectral_radius_bound": walks.upper,
-        "scaling": walks.scaling,
-        "plain_is_safe": walks.summable,
-    }
     try:
-        found |= _safe_settings(matrix, walks) | _definiteness(conditioned, walks, settings)
+        found = _safe_settings(matrix, walks) | _definiteness(conditioned, walks, settings)
     except IndefiniteError as error:
-        found |= {"walk_summable": False, "plain_is_safe": False}
-        return MatrixDiagnosis(True, False, **found, evidence=error.evidence)
-    return MatrixDiagnosis(True, **found, **_first_method(conditioned, settings))
+        return _indefinite(error, walks)
+    return MatrixDiagnosis(
+        symmetric=True,
+        walk_summable=walks.summable,
+        spectral_radius=walks.lower,
+        spectral_radius_bound=walks.upper,
+        scaling=walks.scaling,
+        plain_is_safe=walks.summable,
+        **found,
+        **_first_method(conditioned, settings),
+    )
 
 
-def _safe_settings(matrix: Matrix, walks: Walks) -> dict[str, float]:
+def _indefinite(error: IndefiniteError, walks: Walks | None) -> MatrixDiagnosis:
+    return MatrixDiagnosis(
+        symmetric=True,
+        positive_definite=False,
+        walk_summable=False,
+        spectral_radius=None if walks is None else walks.lower,
+        spectral_radius_bound=None if walks is None else walks.upper,
+        plain_is_safe=False,
+        evidence=error.evidence,
+    )
+
+
+def _safe_settings(matrix: Matrix, walks: Walks) -> dict[str, Any]:
     if walks.summable:
         return {"c": 1.0, "damping": 0.0}
     R = spectrum.correlations(matrix)

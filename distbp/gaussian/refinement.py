@@ -40,6 +40,8 @@ class Answer:
 
 def refine(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> Answer:
     """Solve for one right-hand side, from the call's checkpoint if it has one, else from `x0`."""
+    if watch.history:
+        watch.saved = None  # of the column before
     if not b.any():
         return Answer(np.zeros(len(b)), Stop.CONVERGED)
     return _Refinement(choice, b, x0, watch).run()
@@ -53,8 +55,7 @@ class _Refinement:
         self.x = None if x0 is None else self.system.from_caller(x0)
         self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
         if watch.saved is not None and self.options.checkpoint is not None:
-            self.x = self.system.from_method(watch.saved.arrays["x"], choice.conditioned.scale)
-            self.iterations = watch.saved.iteration
+            self._resume()
         self.error = math.inf  # of the last round
         self.best: tuple[Vector, Vector] | None = None
 
@@ -64,10 +65,12 @@ class _Refinement:
             while reason is None:
                 reason = self._round()
         except (NotConvergedError, Interrupted):
-            # A set-up has no iterate to return when it is cut short.
+            # A set-up, or a run after a second Ctrl-C, is cut short with no iterate to return.
             reason = self._spent()
             if reason is None:
                 raise
+            if self.best is None and self.watch.saved is not None:
+                self._resume()
         x, sums = self.best or self._measured(self.x)
         if reason in (FLOAT64_LIMIT, Stop.STALLED, Stop.DIVERGED):
             self._blame_the_matrix(x, sums)
@@ -75,6 +78,11 @@ class _Refinement:
             self._record(sums, Stop.CONVERGED)
         figures = self.rule.residual(sums), self.rule.error(sums), self.iterations
         return Answer(self.system.to_caller(x), reason, *figures, self.settings)
+
+    def _resume(self) -> None:
+        assert self.watch.saved is not None
+        self.x = self.system.from_method(self.watch.saved.arrays["x"], self.choice.conditioned.scale)
+        self.iterations = self.watch.saved.iteration
 
     def _settled_at_start(self) -> str | None:
         """Return the reason, if the start is good enough or no iteration is allowed."""

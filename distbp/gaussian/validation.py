@@ -39,23 +39,24 @@ class AsymmetricError(InputError):
     """The matrix differs from its transpose by more than rounding."""
 
 
-def check_matrix(A: Any, copy: bool = False) -> Matrix:
+def check_matrix(A: Any, copy: bool = False, minors: bool = True) -> Matrix:
     """Return `A` as a checked `Matrix`, or raise an `InputError` that names the cause and the entry.
 
     Without `copy` it may share the caller's memory, and is good only while the caller cannot change that.
+    Without `minors`, an entry may be too large for the matrix to be positive definite.
     """
     if isinstance(A, Matrix):
         return A
     csr = _as_csr(A)
     if copy and csr is A:
         csr = csr.copy()
-    matrix = _inspect(Rows.of(csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz]))
+    matrix = _inspect(Rows.of(csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz]), minors)
     if matrix is not None:
         return matrix
     given = _canonical(csr)
     symmetric = _symmetric_part(given, csr.dtype)
     _check_diagonal(symmetric)
-    matrix = _inspect(Rows.of(symmetric.indptr, symmetric.indices, symmetric.data))
+    matrix = _inspect(Rows.of(symmetric.indptr, symmetric.indices, symmetric.data), minors)
     assert matrix is not None
     if symmetric is given:
         return matrix
@@ -142,14 +143,14 @@ def _as_csr(A: Any) -> Any:
     return array.tocsr()
 
 
-def _inspect(rows: Rows) -> Matrix | None:
+def _inspect(rows: Rows, minors: bool) -> Matrix | None:
     """Return the checked matrix, or None if it needs repair or has a fault that is yet to be named."""
     size = len(rows.indptr) - 1
     diagonal, anchored = np.zeros(size), np.zeros(size, np.bool_)
     status, ratios = _scan(*rows, diagonal, np.empty(size, np.uint32), anchored)
     if status == _IRREGULAR:
         return None
-    if status != _CLEAN:
+    if status != _CLEAN and minors:
         raise _dominated_diagonal(rows, diagonal, status)
     floating = None if anchored.all() else _floating_components(rows, anchored)
     return Matrix(rows, read_only(diagonal, np.float64), ratios / size, floating)

@@ -28,7 +28,7 @@ def relative(difference, truth):
 @pytest.mark.parametrize("blocks", [1, 3])
 def test_trivial_systems(method, blocks):
     options = {"method": method, "blocks": blocks}
-    zero = distbp.solve(gallery.poisson2d((4, 4))[0], np.zeros(16), x0=np.ones(16), **options)
+    zero = distbp.solve(gallery.poisson2d((4, 4)).matrix(), np.zeros(16), x0=np.ones(16), **options)
     assert (zero.converged, zero.residual, zero.iterations, zero.x.any()) == (True, 0, 0, False)
     assert distbp.solve([[4]], [2], **options).x == pytest.approx([0.5])
     diagonal = np.logspace(-8, 8, 50)

@@ -22,9 +22,9 @@ def residual(A, x, b):
 
 
 def with_random_signs(side):
-    """A grid whose smooth vectors no coarse graph can guess, but with couplings that are nearly all negative."""
+    """A grid whose smooth vectors no coarse graph can guess, though most of its couplings are negative."""
     A, b = gallery.poisson2d((side, side))
-    signs = sp.diags_array(np.random.default_rng(0).choice([-1.0, 1.0], len(b), p=[0.05, 0.95]))
+    signs = sp.diags_array(np.random.default_rng(0).choice([-1.0, 1.0], len(b), p=[0.1, 0.9]))
     return sp.csr_array(signs @ A @ signs), b
 
 
@@ -109,7 +109,7 @@ def test_auto_picks_a_method_that_suits_the_matrix_and_the_options(side, options
     assert (result.method, result.switched_from, result.workers) == (method, None, 0)
 
 
-@pytest.mark.parametrize("options", [{}, {"maxiter": 5000}, {"blocks": 3}])
+@pytest.mark.parametrize("options", [{}, {"maxiter": 5000, "rtol": 1e-12}, {"blocks": 3}])
 def test_auto_switches_to_elimination_when_progress_is_slow(options):
     A, b = with_random_signs(150)
     with distbp.Solver(A, **options) as solver:
@@ -200,9 +200,11 @@ def test_ctrl_c_keeps_the_best_state_and_the_checkpoint_resumes_on_other_blocks(
     A, b = gallery.poisson2d((25, 25))
     D = sp.diags_array(10 ** np.random.default_rng(0).uniform(-decades, decades, 625))
     A, b, path = D @ A @ D, D @ b, tmp_path / "state"
+    pressed = []
 
     def press(progress):
-        if progress.residual < 1e-5:
+        if progress.residual < 1e-5 and not pressed:
+            pressed.append(True)
             os.kill(os.getpid(), signal.SIGINT)
 
     with pytest.raises(Interrupted) as caught:

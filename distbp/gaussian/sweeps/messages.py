@@ -53,10 +53,10 @@ class Messages:
         self.targets[cut_slots[np.argsort(owners, kind="stable")]] = outbox + np.arange(len(ghosts))
         self._inbox = cut_slots[np.argsort(ghosts, kind="stable")].astype(np.intp)
         limits = [0, *np.cumsum(np.bincount(owners)).tolist()]
-        self._inbox_of = {q: self._inbox[limits[k] : limits[k + 1]] for k, q in enumerate(received)}
-        self._outbox_of = {
-            q: slice(outbox + limits[k], outbox + limits[k + 1]) for k, q in enumerate(received)
-        }
+        self._outbox_of = {q: slice(limits[k], limits[k + 1]) for k, q in enumerate(received)}
+        self._inbox_of = {q: self._inbox[place] for q, place in self._outbox_of.items()}
+        self._packed: Vector | None = None
+        self._heard: dict[int, bytes] = {}
 
     def _per_slot(self, matrix: BlockMatrix) -> Vector:
         values = np.empty(len(self.targets))
@@ -68,10 +68,12 @@ class Messages:
         if c is not None:
             self.inverse_c = np.array([1 / c])
         self.alpha[:] = self.beta[:] = 0.0
+        self._packed, self._heard = None, {}
         self.damping, self.settled, self.broken = damping, False, False
 
     def sweep(self, h: Vector, offset: Vector, x: Vector) -> float:
         """Update each node once, set `x` to the means plus `offset` (if not empty), and return |change|^2."""
+        self._packed = None
         if not self.settled:
             self.sweep_precisions()
         graph = self.starts, self.targets, self.inverse_c, self.gains, self.variances, self.damping
@@ -86,7 +88,7 @@ class Messages:
 
     def sweep_precisions(self) -> None:
         """Update the precision messages alone. They do not depend on h."""
-        old, self.alpha = self.alpha, self._successor(self.alpha)
+        old, self.alpha, self._packed = self.alpha, self._successor(self.alpha), None
         graph = self.starts, self.targets, self.inverse_c, self.gains, self.variances, self.damping
         moving, unbounded = _sweep_precisions(*graph, self.matrix.diagonal, self.couplings, old, self.alpha)
         self.settled, self.broken = not moving, self.broken or unbounded > 0
@@ -99,16 +101,24 @@ class Messages:
         successor[self._inbox] = messages[self._inbox]
         return successor
 
-    def outgoing(self, neighbour: int) -> tuple[Vector, Vector]:
-        """Return views of the alpha and beta messages for a neighbouring block."""
-        return self.alpha[self._outbox_of[neighbour]], self.beta[self._outbox_of[neighbour]]
+    def outgoing(self, neighbour: int) -> Vector:
+        """Return the messages for a neighbouring block, a row (alpha, beta) each, in memory of their own."""
+        if self._packed is None:
+            outbox = slice(len(self.targets), None)
+            self._packed = np.empty((len(self._inbox), 2))
+            self._packed[:, 0], self._packed[:, 1] = self.alpha[outbox], self.beta[outbox]
+        return self._packed[self._outbox_of[neighbour]]
 
-    def absorb(self, neighbour: int, alpha: Vector, beta: Vector) -> None:
-        """Take in a neighbouring block's messages."""
-        slots = self._inbox_of[neighbour]
-        self.beta[slots] = beta
-        if not self.settled or (np.abs(self.alpha[slots] - alpha) > _SETTLED * np.abs(alpha)).any():
-            self.alpha[slots], self.settled = alpha, False
+    def absorb(self, neighbour: int, packed: Vector) -> None:
+        """Take in a neighbouring block's `outgoing`."""
+        slots, alpha = self._inbox_of[neighbour], packed[:, 0]
+        self.beta[slots] = packed[:, 1]
+        # Comparing bytes is the cheapest way to see that a settled neighbour has no news.
+        heard = alpha.tobytes()
+        if heard != self._heard.get(neighbour):
+            self._heard[neighbour] = heard
+            if not self.settled or (np.abs(self.alpha[slots] - alpha) > _SETTLED * np.abs(alpha)).any():
+                self.alpha[slots], self.settled = alpha, False
 
 
 class _PriorityOrder:

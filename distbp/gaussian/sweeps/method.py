@@ -22,11 +22,12 @@ logger = logging.getLogger(__name__)
 
 # A model of a sweep's time, so that where a run is given up does not depend on the machine or the engine.
 _SECONDS_PER_ENTRY = 2.5e-9
-_SECONDS_PER_BLOCK = 6e-5
+_SECONDS_PER_BLOCK = 5e-5
+_SECONDS_PER_MESSAGE = 1e-5
 _REASONABLE_SECONDS = 60.0
 _TYPICAL_SWEEPS = 500
-# Below this many entries a check is so cheap that the history may as well have every sweep.
-_ALWAYS_CHECKED = 100_000
+# Where a sweep takes less than this, a check is so cheap that the history may as well have them all.
+_ALWAYS_CHECKED = 4e-4
 # Growth of the error over its least value: what calls for more damping, and what counts as divergence.
 _SUSPECT_GROWTH = 30.0
 _DIVERGENCE = 1e6
@@ -54,6 +55,10 @@ class _Sweeps(Method):
         blocks = split(matrix, self._assignment, count)
         weights = [None] * count if self._weights is None else split(self._weights, self._assignment, count)
         self._nodes = [block.nodes for block in blocks]
+        messages = sum(len(block.halo.neighbours) for block in blocks)
+        self._sweep_seconds = (
+            _SECONDS_PER_ENTRY * matrix.nnz + _SECONDS_PER_BLOCK * count + _SECONDS_PER_MESSAGE * messages
+        )
         self.session.prepare(load, lambda k: (blocks[k], self.name, self.options.sweep, weights[k]), watch)
 
     def solve(self, goal: Goal) -> Attempt:
@@ -77,12 +82,11 @@ class _Sweeps(Method):
         return ", ".join([*chosen, f"{self.options.schedule} schedule"])
 
     def _run(self, goal: Goal) -> list[Report]:
-        sweep_seconds = _SECONDS_PER_ENTRY * self.matrix.nnz + _SECONDS_PER_BLOCK * self.session.blocks
-        patience = min(max(_REASONABLE_SECONDS / sweep_seconds, 10_000), 500_000)
+        patience = min(max(_REASONABLE_SECONDS / self._sweep_seconds, 10_000), 500_000)
         limits = {
             "patience": patience,
             "grace": int(patience / 50),
-            "spaced": self.matrix.nnz > _ALWAYS_CHECKED,
+            "spaced": self._sweep_seconds > _ALWAYS_CHECKED,
         }
 
         def inputs(k: int) -> Job:

@@ -75,9 +75,9 @@ def settle(block: Block, payload: tuple[Settings, Rules]) -> Step[tuple[Vector, 
         messages.sweep_precisions()
         sweeps += 1
         yield Request.SWEPT
-        outgoing = {q: np.stack(messages.outgoing(q)) for q in messages.matrix.halo.neighbours}
+        outgoing = {q: messages.outgoing(q) for q in messages.matrix.halo.neighbours}
         for neighbour, incoming in (yield from exchange(block, outgoing)).items():
-            messages.absorb(neighbour, *incoming)
+            messages.absorb(neighbour, incoming)
         after = 1 / messages.variances
         change = math.nan if messages.broken else np.abs(1 - before / after).max(initial=0.0)
         verdict = yield from coordinator.check(
@@ -161,10 +161,10 @@ class _MinSum(_Sweeper):
         return self.messages.sweep(self.field, self.offset, self.x)
 
     def outgoing(self, neighbour: int) -> Vector:
-        return np.stack(self.messages.outgoing(neighbour))
+        return self.messages.outgoing(neighbour)
 
     def absorb(self, neighbour: int, payload: Vector) -> None:
-        self.messages.absorb(neighbour, *payload)
+        self.messages.absorb(neighbour, payload)
 
 
 class _Stationary(_Sweeper):
