@@ -12,6 +12,7 @@ from distbp.errors import InputError, suggestion
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole
 from distbp.formats.network import Network
+from distbp.formats.numbers import spelled, to_floats
 
 # Rows that `default` fills cost memory but no text.
 MAX_DEFAULT_ENTRIES = 1 << 26
@@ -125,6 +126,8 @@ class _Table:
 
     def read(self, first_line: int, body: str) -> NDArray[np.float64]:
         """Return the table with a row per state of the parents."""
+        if (table := self._regular(body)) is not None:
+            return table
         line, texts = first_line, []
         for statement in body.split(";"):
             label, closed, values = statement.partition(")")
@@ -140,6 +143,30 @@ class _Table:
         shape = [len(self.rows), self.shape[-1]]
         given = self.network.probabilities(first_line, " ".join(texts), self.child, shape).reshape(shape)
         return self._filled(first_line, given)
+
+    def _regular(self, body: str) -> NDArray[np.float64] | None:
+        """Read in bulk a block that is one faultless row per state of the parents, as large ones are."""
+        rows, parents = math.prod(self.shape[:-1]), len(self.parents)
+        words = body.replace(",", " ").replace("(", " ( ").replace(")", " ) ").replace(";", " ; ").split()
+        width = parents + self.shape[-1] + 3
+        marks = {0: "(", parents + 1: ")", width - 1: ";"}
+        if len(words) != rows * width or any(words[k::width].count(mark) < rows for k, mark in marks.items()):
+            return None
+        order = [0] * rows
+        try:
+            for k, codes in enumerate(self.codes):
+                order = [
+                    row * len(codes) + codes[s] for row, s in zip(order, words[k + 1 :: width], strict=True)
+                ]
+        except KeyError:
+            return None
+        columns = " ".join([" ".join(words[k::width]) for k in range(parents + 2, width - 1)])
+        values = to_floats(spelled(columns.encode(errors="replace")))
+        if len(set(order)) < rows or not (values.min() >= 0 and values.max() < np.inf):
+            return None
+        table = np.empty((rows, self.shape[-1]))
+        table[order] = values.reshape(-1, rows).T
+        return table
 
     def _fault(self, line: int, cause: str) -> InputError:
         return fault(self.network.path, line, cause)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from partitioners.jit import kernel
 
 _MAX_EXPONENT = 270
-_MAX_DIGITS = 18
+_MAX_DIGITS = 19
+_ONE = np.uint64(1)
 
 
 def _power_of_ten(exponent: int) -> tuple[float, float]:
@@ -39,74 +40,68 @@ def _halves(x: float) -> tuple[float, float]:
 
 
 @kernel(inline=True, fastmath=False)
-def _scaled(digits: int, cut: bool, high: float, low: float) -> float:
+def _scaled(digits: Any, high: float, low: float) -> float:
     # digits * (high + low) = p + e to 100 bits (Dekker's product). If every value within the error of
     # p + e rounds alike, that is the correctly rounded number; otherwise NaN.
     a = float(digits)
     p = a * high
     (a1, a2), (b1, b2) = _halves(a), _halves(high)
-    e = (((a1 * b1 - p) + a1 * b2 + a2 * b1) + a2 * b2) + (a * low + float(digits - np.int64(a)) * high)
-    error = p * 2.0**-95
-    below, above = p + (e - error), p + (e + error + (high if cut else 0.0))
+    e = (((a1 * b1 - p) + a1 * b2 + a2 * b1) + a2 * b2) + (a * low + np.int64(digits - np.uint64(a)) * high)
+    below, above = p + (e - p * 2.0**-95), p + (e + p * 2.0**-95)
     return below if below == above else np.nan
 
 
-@kernel(fastmath=False)
+@kernel(inline=True, allocates=False)
+def _digits(codes: Any, at: Any, value: Any) -> tuple[Any, Any]:
+    while 48 <= codes[at] <= 57:
+        value = np.uint64(10) * value + np.uint64(codes[at] & 15)
+        at += _ONE
+    return at, value
+
+
+@kernel(inline=True, allocates=False, fastmath=False)
+def _magnitude(codes: Any, start: Any, powers: Any) -> tuple[Any, float]:
+    at, digits = _digits(codes, start, np.uint64(0))
+    length, exponent = np.int64(at - start), 0
+    if codes[at] <= 32 and 0 < length < 16:
+        return at, float(np.int64(digits))
+    if codes[at] == 46:
+        point = at
+        at, digits = _digits(codes, at + _ONE, digits)
+        exponent = 1 - np.int64(at - point)
+        length -= exponent
+    sure = length > 0
+    while length > _MAX_DIGITS and (codes[start] == 48 or codes[start] == 46):
+        length -= codes[start] == 48
+        start += _ONE
+    if codes[at] | 33 == 101:  # one of E, e, D, d
+        sign = codes[at + _ONE]
+        first = at + _ONE + np.uint64(sign == 45 or sign == 43)
+        at, power = _digits(codes, first, np.uint64(0))
+        sure &= 0 < np.int64(at - first) < 5
+        exponent += -np.int64(power) if sign == 45 else np.int64(power)
+    if not sure or length > _MAX_DIGITS or abs(exponent) > _MAX_EXPONENT:
+        return at, np.nan
+    return at, _scaled(digits, powers[exponent + _MAX_EXPONENT, 0], powers[exponent + _MAX_EXPONENT, 1])
+
+
+@kernel(allocates=False, fastmath=False)
 def _scan(codes: Any, powers: Any, values: Any, ends: Any, declined: Any) -> int:
     # The text ends in a line break, which stops every inner loop.
-    at, one = np.uint64(0), np.uint64(1)
-    count = line = left = 0
-    while at < len(codes):
-        code = codes[at]
-        if code == 32 or 9 <= code <= 13:
-            if code == 10:
-                ends[line] = count
-                line += 1
-            at += one
-            continue
-        start, negative = at, code == 45
-        if negative or code == 43:
-            at += one
-        digits, exponent, seen, fraction, cut = 0, 0, False, 0, False
-        while True:
-            code = codes[at]
-            if 48 <= code <= 57:
-                seen = True
-                if digits < 4 * 10 ** (_MAX_DIGITS - 1):
-                    digits = 10 * digits + (code - 48)
-                    exponent -= fraction
-                else:
-                    cut |= code != 48
-                    exponent += 1 - fraction
-            elif code == 46 and not fraction:
-                fraction = 1
-            else:
-                break
-            at += one
-        if code | 33 == 101:  # one of E, e, D, d
-            at += one
-            sign, power = -1 if codes[at] == 45 else 1, 0
-            if codes[at] == 45 or codes[at] == 43:
-                at += one
-            seen &= 48 <= codes[at] <= 57
-            while 48 <= codes[at] <= 57 and power < 10_000:
-                power = 10 * power + (codes[at] - 48)
-                at += one
-            exponent += sign * power
-        while not (codes[at] == 32 or 9 <= codes[at] <= 13):
-            seen = False
-            at += one
-        if not seen or abs(exponent) > _MAX_EXPONENT:
-            value = np.nan
-        elif exponent == 0 and not cut:
-            value = float(digits)
-        else:
-            value = _scaled(
-                digits, cut, powers[exponent + _MAX_EXPONENT, 0], powers[exponent + _MAX_EXPONENT, 1]
-            )
-        if value != value:
-            declined[left, 0], declined[left, 1], declined[left, 2] = count, start, at
-            left += 1
-        values[count] = -value if negative else value
-        count += 1
+    at = count = line = left = np.uint64(0)
+    while at < np.uint64(len(codes)):
+        start, code = at, codes[at]
+        if code > 32 or not (code == 32 or 9 <= code <= 13):
+            at, value = _magnitude(codes, at + np.uint64(code == 45 or code == 43), powers)
+            while not (codes[at] == 32 or 9 <= codes[at] <= 13):
+                at, value = at + _ONE, np.nan
+            if value != value:
+                declined[left, 0], declined[left, 1], declined[left, 2] = count, start, at
+                left += _ONE
+            values[count] = -value if code == 45 else value
+            count += _ONE
+        if codes[at] == 10:
+            ends[line] = count
+            line += _ONE
+        at += _ONE
     return left
