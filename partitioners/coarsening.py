@@ -7,12 +7,16 @@ import numpy as np
 import scipy.sparse as sp
 
 from partitioners.graph import looks_symmetric, strengths, undirected
+from partitioners.growth import BALL, grow, is_scattered
+from partitioners.jit import kernel
 from partitioners.matching import Aggregates, Graph, contract, match, unsigned
 from partitioners.refinement import refine
 
 _COARSE_NODES = 10_000
 _COARSE_NODES_PER_BLOCK = 100
 _LEAST_SHRINKING = 0.8
+# Coarse nodes above this share of a block's weight would spoil the balance.
+_HEAVIEST_SHARE = 0.04
 
 
 def cut_coarsened(
@@ -26,20 +30,26 @@ def cut_coarsened(
     """Return a block for each node; `cut(graph, node_weights)` partitions the coarsest graph."""
     graph = _finest(matrix, weighted)
     loads = np.ones(matrix.shape[0]) if node_weights is None else node_weights
+    enough = max(_COARSE_NODES, _COARSE_NODES_PER_BLOCK * blocks)
+    heaviest = max(2 * loads.max(), _HEAVIEST_SHARE * loads.sum() / blocks)
     levels: list[tuple[Graph, np.ndarray, Aggregates]] = []
-    while len(loads) > max(_COARSE_NODES, _COARSE_NODES_PER_BLOCK * blocks):
-        aggregates = match(graph)
-        if len(aggregates.starts) > _LEAST_SHRINKING * len(loads):
+    while len(loads) > enough:
+        balls = not levels and len(loads) > BALL / 2 * enough and is_scattered(graph)
+        aggregates, coarse = grow(graph) if balls else (match(graph), None)
+        coarse_loads = np.zeros(len(aggregates.starts) - 1)
+        _sum_loads(aggregates.of, loads, coarse_loads)
+        if len(coarse_loads) > _LEAST_SHRINKING * len(loads) or coarse_loads.max() > heaviest:
             break
         levels.append((graph, loads, aggregates))
-        graph, loads = contract(graph, aggregates), np.bincount(aggregates.of, loads)
+        graph, loads = coarse or contract(graph, aggregates), coarse_loads
 
     assignment = cut(undirected(_as_matrix(graph), True), loads)
     block_loads = np.bincount(assignment, loads, minlength=blocks)
     limit = (1 + imbalance) * block_loads.mean()
     boundary = refine(graph, loads, assignment, np.arange(len(loads), dtype=np.uint32), block_loads, limit)
     for graph, loads, aggregates in reversed(levels):
-        assignment = assignment[aggregates.of]
+        coarse_assignment, assignment = assignment, np.empty(len(loads), np.int32)
+        _inherit(aggregates.of, coarse_assignment, assignment)
         boundary = refine(graph, loads, assignment, _members(aggregates, boundary), block_loads, limit)
     return assignment
 
@@ -63,3 +73,16 @@ def _members(aggregates: Aggregates, chosen: np.ndarray) -> np.ndarray:
     first = aggregates.starts[chosen].astype(np.intp)
     sizes = aggregates.starts[chosen + 1] - first
     return aggregates.members[np.repeat(first - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
+
+
+@kernel(allocates=False)
+def _sum_loads(of: np.ndarray, loads: np.ndarray, coarse: np.ndarray) -> None:
+    # NumPy's bincount and indexing would first copy the indices to 64 bits, which takes longer than this.
+    for i in range(len(of)):
+        coarse[of[i]] += loads[i]
+
+
+@kernel(allocates=False)
+def _inherit(of: np.ndarray, coarse: np.ndarray, fine: np.ndarray) -> None:
+    for i in range(len(of)):
+        fine[i] = coarse[of[i]]

@@ -69,6 +69,8 @@ def _integers(weights: np.ndarray | None, index: Any) -> np.ndarray | None:
 
 def _without_empty_blocks(assignment: np.ndarray, blocks: int) -> np.ndarray:
     """Give each empty block half of the block that is then the largest."""
+    if np.bincount(assignment[::101], minlength=blocks).all():
+        return assignment
     used = np.zeros(blocks, bool)
     used[assignment] = True
     if used.all():

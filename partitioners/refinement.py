@@ -7,7 +7,9 @@ import numpy as np
 from partitioners.jit import kernel
 from partitioners.matching import Graph
 
-_PASSES = 4
+# A pass costs about as much as this many nodes of coarsening for each node on the boundary.
+_PASS_COST = 25
+_FEWEST_PASSES, _MOST_PASSES = 2, 12
 _LEAST_IMPROVEMENT = 0.002
 # A neighbour's move changes little for a hub, and finding the hub's gain again would cost its degree.
 _HUB_DEGREE = 128
@@ -30,7 +32,7 @@ def refine(
     listed[: len(candidates)], state[candidates] = candidates, _LISTED
     count, cut = _keep_boundary(*graph, assignment, listed, len(candidates), state)
     pull = np.zeros(len(block_loads))
-    for _ in range(_PASSES):
+    for _ in range(min(_MOST_PASSES, max(_FEWEST_PASSES, len(loads) // (_PASS_COST * count + 1)))):
         count = _improve(*graph, loads, assignment, block_loads, limit, listed, count, state, pull)
         before, (count, cut) = cut, _keep_boundary(*graph, assignment, listed, count, state)
         if cut >= (1 - _LEAST_IMPROVEMENT) * before:
@@ -111,7 +113,7 @@ def _improve(
         )
         if target >= 0:
             heapq.heappush(queue, (-gain, 0, i))
-    patience = min(100 + count // 4, 2000)
+    patience = min(100 + count, 2000)
     total, best, kept = 0.0, 0.0, 0
     while len(queue) and len(moves) - kept < patience:
         key, _, i = heapq.heappop(queue)

@@ -8,7 +8,7 @@ import click
 import distbp
 from distbp.cli.flags import json_flag, output_flag, plot_flag, problem_flags, seed_flag
 from distbp.cli.job import Job
-from distbp.cli.sources import generated
+from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR
 
@@ -22,7 +22,7 @@ from distbp.formats.extensions import VECTOR
     metavar="NAME|FILE",
     help="metis, geometric, contiguous, random, or a file of block numbers to measure.  [default: metis]",
 )
-@click.option("--shape", metavar="SHAPE", help="The grid that the rows are points of, such as 500x400.")
+@click.option("--grid", metavar="SHAPE", help="The grid that the rows are points of, such as 500x400.")
 @click.option("--node-weights", metavar="FILE", help="A vector of each node's work.  [default: equal]")
 @click.option("--edge-weights", is_flag=True, help="Weigh each edge by its entry's magnitude.")
 @output_flag("each node's block", VECTOR)
@@ -33,7 +33,7 @@ def command(
     matrix: str | None,
     problem: str | None,
     size: str | None,
-    shape: str | None,
+    grid: str | None,
     node_weights: str | None,
     **flags: Any,
 ) -> None:
@@ -48,12 +48,12 @@ def command(
     elif "blocks" not in options:
         raise InputError("give the number of blocks, as in --blocks 8")
     recipe = generated(matrix, problem, size, flags["seed"])
-    grid = _sides(shape) if shape is not None else recipe and recipe.grid
+    shape = parsed_shape(grid) or (recipe and recipe.grid)
     weights = None if node_weights is None else distbp.read_vector(node_weights)
     graph = distbp.read_matrix(matrix) if recipe is None else recipe.matrix()
     start = time.perf_counter()
     try:
-        result = partitioners.partition(graph, method=method, node_weights=weights, shape=grid, **options)
+        result = partitioners.partition(graph, method=method, node_weights=weights, shape=shape, **options)
         seconds = time.perf_counter() - start
         summary = _summary(result, options["edge_weights"])
     except partitioners.PartitionError as error:
@@ -62,16 +62,9 @@ def command(
         result,
         summary=lambda _: summary | {"time": f"{seconds:.3g} s"},
         save=lambda path, _: distbp.write_vector(path, result.assignment),
-        draw=lambda _, ax: distbp.plots.partition(result.assignment, graph, grid, ax=ax),
+        draw=lambda _, ax: distbp.plots.partition(result.assignment, graph, shape, ax=ax),
         extra={"seconds": seconds},
     )
-
-
-def _sides(shape: str) -> tuple[int, ...]:
-    sides = shape.lower().replace(",", "x").split("x")
-    if not all(side.strip().isdecimal() and len(side) < 19 for side in sides):
-        raise InputError(f"--shape takes sides such as 500x400, not {shape!r}")
-    return tuple(map(int, sides))
 
 
 def _summary(result: Any, weighted: bool) -> dict[str, Any]:

@@ -83,14 +83,20 @@ def test_one_triangle_is_the_same_graph_and_the_input_is_unchanged(side):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_coarsened_cut_is_close_to_plain_metis(shuffle):
-    matrix = grid(260, 250)
+    matrix = grid(360, 350)
     if shuffle:
-        order = np.random.default_rng(0).permutation(65_000)
+        order = np.random.default_rng(0).permutation(126_000)
         matrix = matrix[order][:, order]
     result = partition(matrix, 16)
     plain = partition(matrix, method=plain_metis(undirected(matrix, False), None, blocks=16, seed=0))
     assert result.cut <= 1.1 * plain.cut
     assert result.balance <= 1.03
+
+
+def test_weight_crowded_into_a_corner_of_a_large_graph_is_shared():
+    weights = np.ones((300, 300))
+    weights[:20, :20] = 1e4
+    assert partition(grid(300, 300), 10, node_weights=weights).balance < 1.1
 
 
 @pytest.mark.parametrize("method", ["metis", "random"])

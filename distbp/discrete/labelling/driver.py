@@ -23,7 +23,7 @@ from distbp.runtime.watch import Watch
 from partitioners.ranges import geometric
 
 # Local search gets at least as many rounds as this much work pays for, up to a limit.
-_SEARCH_WORK, _MOST_ROUNDS = 2e7, 300
+_SEARCH_WORK, _MOST_ROUNDS = 4e7, 300
 _EDGE_WORK = 16
 _SECONDS_PER_WORK = 1.5e-7
 _COARSE_START_ABOVE = 2000
@@ -66,7 +66,7 @@ def _adjacency(model: PairwiseModel) -> Any:
 
 
 def _leaves_first(model: PairwiseModel) -> np.ndarray:
-    """Return a breadth-first order, reversed: its chains are long, and a forest's nodes precede their parents."""
+    """Return a reversed breadth-first order: its chains are long, and in a forest parents come last."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     return reverse_cuthill_mckee(_adjacency(model), symmetric_mode=True).astype(np.int32)

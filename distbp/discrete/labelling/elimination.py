@@ -24,7 +24,7 @@ def run_join_graph(
     model: Model, evidence: Evidence, options: MapOptions, watch: Watch, ibound: int | None = None
 ) -> Labelling:
     """Return the best labelling that max-product finds, with infinite energy if there is none."""
-    from distbp.discrete.max_product import maximize
+    from distbp.discrete.max_product.search import maximize
     from distbp.discrete.simplify import Impossible
 
     labels = np.maximum(evidence.observed, 0)
@@ -45,7 +45,7 @@ def eliminate_if_cheap(model: PairwiseModel, options: MapOptions, watch: Watch) 
     tables = to_model(model) if _may_be_cheap(model, options.memory(0.5)) else None
     if tables is None:
         return None
-    from distbp.discrete.planner import Planner, reduce_model
+    from distbp.discrete.planning.planner import Planner, reduce_model
     from distbp.discrete.simplify import Impossible
 
     evidence = resolve_evidence(tables, None)

@@ -12,7 +12,7 @@ from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import exchange, gather, scatter
 
 # The range of a search round's noise, in typical pairwise costs, is drawn log-uniformly from these.
-_NOISE = (0.3, 3.0)
+_NOISE = (3.0, 9.0)
 _DESCENTS = 2
 
 
@@ -43,7 +43,7 @@ class Incumbent:
         yield from self._share(self.best)
 
     def improve(self, messages: np.ndarray, reverse: bool) -> Step[float]:
-        """Offer what the messages decode to and what exploring found; return the block's part of the energy."""
+        """Offer what the messages decode to and what exploring found; return the block's energy."""
         decode(*self._room, messages, self._decoded, int(reverse))
         yield from self._share(self._decoded)
         candidate = self._decoded.copy()

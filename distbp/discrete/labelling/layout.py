@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 class Field(NamedTuple):
-    """A piece in adjacency form. Half-edge 2e is edge e seen from its earlier node, and 2e + 1 from the later.
+    """A piece in adjacency form. Half-edge 2e is edge e seen from its earlier node, 2e + 1 from the later.
 
     Edge e owns ``messages[message_ptr[e]:message_ptr[e + 1]]``. The message to its earlier node is at the
     front and the other at the back; they overlap where only the newest is needed.

@@ -158,6 +158,8 @@ class MinSum:
         """Assess the last sweeps, if the run ended between assessments, and return the block's result."""
         if not self._assessed:
             yield from self._assess()
+            if verdict.save:
+                self._block.save(verdict.iteration, self.snapshot())
         beliefs = None
         if self._settings.min_marginals:
             beliefs = np.empty(len(self._piece.costs), self._messages.dtype)

@@ -59,7 +59,7 @@ class PairwiseModel:
         return bool(np.ptp(lengths(self.label_ptr)))
 
     def index(self, node: Any) -> int:
-        """Return the flat index of a graph's node, or of a grid's point given by coordinates or flat index."""
+        """Return the flat index of a graph's node, or of a grid's point (coordinates or flat index)."""
         try:
             if self.nodes is not None:
                 return self._by_node[node]
@@ -135,7 +135,7 @@ def grid_model(costs: Any, pairwise: Any) -> PairwiseModel:
     volume = real_array(costs, "costs")
     if not 2 <= volume.ndim <= 4 or not volume.size:
         raise InputError(
-            f"costs must have 1 to 3 grid axes and a last axis of labels, none empty, not shape {volume.shape}"
+            f"costs needs 1 to 3 grid axes and a last axis of labels, none empty, not shape {volume.shape}"
         )
     shape = volume.shape[:-1]
     if math.prod(shape) * len(shape) > MAX_EDGES:

@@ -23,7 +23,7 @@ class Trees(NamedTuple):
     tree_of: np.ndarray  # the root of the tree that holds a node, or -1
     touched_by: np.ndarray  # the root of the last tree that had a node as a neighbour
     link: np.ndarray  # that tree's half-edge to the node, or -1 if it has several
-    parent: np.ndarray  # where the belief of the node at the other end of `link` starts in `pool`
+    parent: np.ndarray  # the node at the other end of `link`
     start: np.ndarray  # where a node's belief starts in `pool`
     members: np.ndarray
     fringe: np.ndarray
@@ -176,7 +176,7 @@ def _solve(
             t.pool[at + x] += noise / 2**31 * _below(state, 2**31)
     for k in range(count - 1, 0, -1):
         i = np.int64(t.members[k])
-        size, far = label_count(f, i), label_count(f, t.parent[i])
+        size, far = label_count(f, i), label_count(f, np.int64(t.parent[i]))
         low = splat(like, np.inf)
         for chunk in range(0, size, len(like)):
             x = min(chunk, size - len(like))

@@ -81,7 +81,7 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
         raise NotConvergedError("no assignment meets all the hard constraints; relax some of them", result)
     if result.energy == math.inf:
         raise NotConvergedError(
-            f"found no assignment that meets the hard constraints ({result.reason}), though there may be one. "
+            f"found no assignment that meets the hard constraints ({result.reason}); there may be one. "
             "Allow more time or iterations, try another seed, or make some infinite costs finite",
             result,
         )
@@ -93,7 +93,7 @@ def _fingerprint(model: PairwiseModel) -> str:
 
 
 def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]:
-    """Return the costs for min-sum, or else the evidence for the join-graph; and whether there is evidence."""
+    """Return the costs for min-sum or the evidence for the join-graph, and whether there is evidence."""
     if isinstance(model, PairwiseModel):
         if options.method == "join-graph":
             raise InputError('method="join-graph" takes a Model; "auto" solves small pairwise models exactly')

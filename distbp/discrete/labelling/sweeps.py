@@ -17,7 +17,7 @@ def _believe(like: Like, f: Field, s: Scratch, messages: np.ndarray, i: int) -> 
     size = label_count(f, i)
     copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
     for h in range(f.indptr[i], f.indptr[i + 1]):
-        add(like, messages, inbox(f, f.halves[h], size), size, s.belief, 0)
+        add(like, messages, inbox(f, np.int64(f.halves[h]), size), size, s.belief, 0)
 
 
 @kernel(inline=True, allocates=False)
@@ -41,7 +41,7 @@ def _visit(
     for h in range(f.indptr[i], f.indptr[i + 1]):
         half = np.int64(f.halves[h])
         if towards & (BACKWARD if half & 1 else FORWARD):
-            far = label_count(f, f.neighbours[h]) if f.ragged else size
+            far = label_count(f, np.int64(f.neighbours[h])) if f.ragged else size
             at = inbox(f, half ^ 1, far)
             low = fill_cavity(like, s, f.c[h], old, inbox(f, half, size), size)
             out, start = (new, at) if damping == OVERWRITE else (s.fresh, 0)
@@ -160,7 +160,7 @@ def lower_bound(
             half = np.int64(f.halves[h])
             if half & 1:
                 continue
-            share, far = min(np.float64(f.c[h]), 1 / later), label_count(f, f.neighbours[h])
+            share, far = min(np.float64(f.c[h]), 1 / later), label_count(f, np.int64(f.neighbours[h]))
             kept -= share
             out, at = across, inbox(f, half ^ 1, far)
             if f.neighbours[h] < nodes:

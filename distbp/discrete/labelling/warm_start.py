@@ -58,7 +58,7 @@ def first_messages(
 def _coarsened(
     like: Like, piece: Piece, field: Field, shape: tuple[int, ...], coarse_shape: tuple[int, ...], dtype: Any
 ) -> tuple[Piece, np.ndarray]:
-    """Return the piece of the cells, and for each edge the coarse one that leaves its cell that way, or -1."""
+    """Return the cells' piece, and for each edge the coarse one that leaves its cell that way, or -1."""
     points = np.unravel_index(piece.nodes, shape)
     cell_ids = np.ravel_multi_index([place // 2 for place in points], coarse_shape)
     cells, cell = np.unique(cell_ids, return_inverse=True)

@@ -184,14 +184,17 @@ def test_the_bound_holds_under_delays(segmentation, seed):
 
 
 def test_a_large_volume_in_single_precision():
-    costs = np.rint(noisy_halves(140, labels=64)).astype(np.float32)
+    disparity = np.kron(np.random.default_rng(0).integers(64, size=(4, 4)), np.ones((35, 35), int))
+    costs = np.random.default_rng(1).integers(4, 20, (140, 140, 64)).astype(np.float32)
+    costs -= 3 * (np.arange(64) == disparity[..., None])
     costs.flags.writeable = False
-    model = distbp.grid_model(costs, TruncatedLinear(40, 3))
-    fast, plain = solve(model, maxiter=12), solve(model, maxiter=12, c="tree-reweighted")
+    model = distbp.grid_model(costs, TruncatedLinear(8, 2))
+    fast, plain = solve(model, maxiter=4), solve(model, maxiter=4, c="tree-reweighted")
     labels = fast.assignment
-    smoothness = sum(40 * np.minimum(np.abs(np.diff(labels, axis=axis)), 3).sum() for axis in (0, 1))
+    smoothness = sum(8 * np.minimum(np.abs(np.diff(labels, axis=axis)), 2).sum() for axis in (0, 1))
     assert fast.energy == np.take_along_axis(costs, labels[..., None], 2).sum(dtype=float) + smoothness
     assert max(fast.lower_bound, plain.lower_bound) <= fast.energy < plain.energy
+    assert fast.energy <= model.energy(disparity)
 
 
 def test_parallel_sweeps_do_not_depend_on_the_blocks():

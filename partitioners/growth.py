@@ -1,0 +1,81 @@
+"""Coarsening by small breadth-first balls, for graphs whose numbering scatters neighbours over memory.
+
+There every visit to a node misses the cache. Rounds of matching visit each many times; this does once.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+
+from partitioners.jit import kernel
+from partitioners.matching import FREE, Aggregates, Graph, unsigned
+
+BALL = 24
+# A ball spreads only along edges with at least this share of the weight of their node's strongest.
+_STRONG = 0.25
+
+
+def is_scattered(graph: Graph) -> bool:
+    """Tell from a sample of edges whether most join nodes that are far apart in the numbering."""
+    entries = np.random.default_rng(0).integers(0, len(graph.indices), min(256, len(graph.indices)))
+    rows = np.searchsorted(graph.indptr, entries.astype(np.uint32), side="right") - 1
+    return 2 * np.count_nonzero(np.abs(rows - graph.indices[entries]) > len(graph.indptr) / 20) > len(entries)
+
+
+def grow(graph: Graph) -> tuple[Aggregates, Graph]:
+    """Return balls of at most `BALL` nodes that cover the graph, and the graph of the balls."""
+    nodes, room = len(graph.indptr) - 1, len(graph.indices)
+    balls = Aggregates(np.full(nodes, FREE), np.empty(nodes + 1, np.uint32), np.empty(nodes, np.uint32))
+    indptr, indices, weights = (
+        np.empty(nodes + 1, np.int32),
+        np.empty(room, np.int32),
+        np.empty(room, np.float32),
+    )
+    count = _grow(*graph, *balls, indptr, indices, weights, np.zeros(nodes, np.int32))
+    entries = indptr[count]
+    earlier = sp.csr_array((weights[:entries], indices[:entries], indptr[: count + 1]), (count, count))
+    both = earlier + earlier.T
+    coarse = Graph(unsigned(both.indptr), unsigned(both.indices), both.data)
+    return balls._replace(starts=balls.starts[: count + 1]), coarse
+
+
+@kernel(allocates=False)
+def _grow(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    weights: np.ndarray,
+    of: np.ndarray,
+    starts: np.ndarray,
+    members: np.ndarray,
+    coarse_indptr: np.ndarray,
+    coarse_indices: np.ndarray,
+    coarse_weights: np.ndarray,
+    slot_after: np.ndarray,
+) -> int:
+    # While ball a grows, W_ab = sum of w_ij over i in a, j in b is collected for the earlier balls b.
+    count = filled = entries = 0
+    for seed in range(len(of)):
+        if of[seed] != FREE:
+            continue
+        first, visited, full = entries, filled, filled + BALL
+        starts[count], coarse_indptr[count], of[seed], members[filled] = filled, first, count, seed
+        filled += 1
+        while visited < filled:
+            i, strongest = members[visited], 0.0
+            visited += 1
+            for e in range(indptr[i], indptr[i + 1] if len(weights) else indptr[i]):
+                if indices[e] != i:
+                    strongest = max(strongest, weights[e])
+            for e in range(indptr[i], indptr[i + 1]):
+                b, weight = of[indices[e]], weights[e] if len(weights) else 1.0
+                if b == FREE:
+                    if filled < full and weight >= _STRONG * strongest:
+                        of[indices[e]], members[filled] = count, indices[e]
+                        filled += 1
+                elif b != count:
+                    if slot_after[b] <= first:
+                        coarse_indices[entries], coarse_weights[entries], slot_after[b] = b, 0, entries + 1
+                        entries += 1
+                    coarse_weights[slot_after[b] - 1] += weight
+        count += 1
+    starts[count], coarse_indptr[count] = filled, entries
+    return count

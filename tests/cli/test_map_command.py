@@ -1,0 +1,59 @@
+import json
+
+import numpy as np
+import pytest
+
+import distbp
+from distbp.cli.main import main
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("costs.npy", [[[0, 4], [3, 2], [0, 4]], [[0, 4], [1, 3], [9, 0]]])
+    np.save("table.npy", 1 - np.eye(2))
+    np.save("nan.npy", [[0, np.nan]])
+    np.save("forbidden.npy", np.full((2, 2), np.inf))
+    factors = [(["rain"], [0.8, 0.2]), (["rain", "grass"], [[0.9, 0.1], [0.05, 0.95]])]
+    model = distbp.Model({"rain": ["no", "yes"], "grass": ["dry", "wet"]}, factors, bayesian=True)
+    distbp.write_model("garden.bif", model)
+    return tmp_path
+
+
+@pytest.mark.parametrize("term", ["potts", "linear --cap 1", "quadratic --c 0.5", "table.npy --blocks 2"])
+def test_a_cost_volume(files, capsys, term):
+    assert main(f"map costs.npy -o labels.npy --json --pairwise {term}".split()) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["energy"], report["lower_bound"], report["optimal"]) == (6, 6, True)
+    assert np.load("labels.npy").tolist() == [[0, 0, 0], [0, 0, 1]]
+
+
+def test_a_network_is_printed_by_name_and_written_in_the_uai_format(files, capsys):
+    assert main(["map", "garden.bif", "--observe", "grass=wet"]) == 0
+    printed = capsys.readouterr().out.split()
+    assert printed[:4] == ["rain", "yes", "grass", "wet"]
+    assert float(printed[printed.index("energy") + 1]) == pytest.approx(-np.log(0.2 * 0.95))
+    assert main(["map", "garden.bif", "-o", "garden.MAP"]) == 0
+    assert (files / "garden.MAP").read_text().split() == ["MAP", "2", "0", "0"]
+
+
+def test_plot(files):
+    assert main(["map", "costs.npy", "--pairwise", "potts", "--plot", "labels.png"]) == 0
+    assert (files / "labels.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "cause"),
+    [
+        ("costs.npy", 2, "needs --pairwise"),
+        ("costs.npy --pairwise potts --cap 2", 2, "--cap applies only"),
+        ("costs.npy --pairwise potts --observe 0=1", 2, "no evidence"),
+        ("costs.npy --pairwise table.npy -o table.npy", 2, "overwrite"),
+        ("nan.npy --pairwise potts", 2, "is nan"),
+        ("garden.bif --weight 2", 2, "--weight applies only"),
+        ("costs.npy --pairwise forbidden.npy", 3, "hard constraints"),
+    ],
+)
+def test_failures(files, capsys, line, code, cause):
+    assert main(["map", *line.split()]) == code
+    assert cause in capsys.readouterr().err
