@@ -25,7 +25,7 @@ _HOMES = {
     "Cluster": "runtime.cluster",
     "Delays": "runtime.delays",
     "Inference": "discrete.inference",
-    "Marginals": "discrete.result",
+    "Marginals": "discrete.sum_product.result",
     "marginals": "discrete.inference",
     "JoinGraph": "discrete.join_graph",
     "join_graph": "discrete.join_graph",

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy import uint64 as u64
 
 from partitioners.heap import sift
 from partitioners.jit import kernel
@@ -48,6 +49,25 @@ class Elimination(NamedTuple):
         return self.followed == len(self.order)
 
 
+class _Nodes(NamedTuple):
+    """The kernel's arrays. A node's neighbours are pool[start:stop], and `around` is their weight."""
+
+    order: np.ndarray
+    degree: np.ndarray
+    fill: np.ndarray
+    around: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+    limit: np.ndarray
+    mark: np.ndarray
+    heap: np.ndarray
+    place: np.ndarray
+    stale: np.ndarray
+    stale_at: np.ndarray
+    key: np.ndarray
+    bits: np.ndarray
+
+
 def eliminate(
     indptr: np.ndarray, indices: np.ndarray, bits: np.ndarray, rule: Rule, widest: int, most_entries: float
 ) -> tuple[Elimination, int]:
@@ -57,26 +77,28 @@ def eliminate(
     """
     room = 8 * len(indices) + 64 * len(bits) + 64
     while True:
-        order, degree = np.empty((2, len(bits)), np.int64)
+        nodes = _Nodes(*np.empty((12, len(bits) + 1), np.int64), *np.empty((2, len(bits))))
         pool = np.empty(room, np.int32)
         done, width, entries, steps = _eliminate(
-            indptr, indices, bits, *rule, widest, float(most_entries), pool, order, degree
+            indptr, indices, bits, rule, widest, float(most_entries), pool, nodes
         )
         if done >= 0:
             break
         room *= 4
+    order, degree = nodes.order[:-1].copy(), nodes.degree[:-1]
     if done < len(order):
         rest = np.flatnonzero(degree >= 0)
         order[done:] = rest[np.argsort(degree[rest], kind="stable")]
     return Elimination(order, width, entries, done), steps
 
 
-@kernel
-def _first_fill(indptr: np.ndarray, indices: np.ndarray, weight: np.ndarray, fill: np.ndarray) -> int:
+@kernel(allocates=False)
+def _first_fill(
+    indptr: np.ndarray, indices: np.ndarray, weight: np.ndarray, fill: np.ndarray, mark: np.ndarray
+) -> int:
     # fill_v = sum of w_a w_b over pairs of neighbours, less those that close a triangle. Each edge is
     # scanned from its end of lower degree, so a hub costs no more than its edges.
     n = len(weight)
-    mark = np.empty(n, np.int64)
     for v in range(n):
         mark[v], fill[v], seen = -1, 0, 0
         for k in range(indptr[v], indptr[v + 1]):
@@ -96,118 +118,135 @@ def _first_fill(indptr: np.ndarray, indices: np.ndarray, weight: np.ndarray, fil
     return steps
 
 
-@kernel
+@kernel(inline=True, allocates=False)
+def _link(x: int, y: int, used: int, pool: np.ndarray, nodes: _Nodes) -> int:
+    # Appends y to the list of x, which moves to the end of the pool when full. Returns that end, or -1.
+    if nodes.stop[x] == nodes.limit[x]:
+        kept, nodes.limit[x] = used, used + 2 * nodes.degree[x] + 4
+        if nodes.limit[x] > len(pool):
+            return -1
+        for k in range(nodes.start[x], nodes.stop[x]):
+            pool[kept] = pool[k]
+            kept += nodes.degree[pool[k]] >= 0
+        nodes.start[x], nodes.stop[x], used = used, kept, nodes.limit[x]
+    pool[nodes.stop[x]] = y
+    nodes.stop[x] += 1
+    nodes.degree[x] += 1
+    return used
+
+
+@kernel(allocates=False)
+def _fill_in(
+    v: int,
+    count: int,
+    used: int,
+    steps: int,
+    bits: np.ndarray,
+    weight: np.ndarray,
+    pool: np.ndarray,
+    nodes: _Nodes,
+) -> tuple[int, int, int]:
+    # Joins the neighbours of v, which are stale[:count], keeping every fill up to date edge by edge. Nodes
+    # whose fill changes are added to `stale`. Returns their number, the pool's end and the steps so far.
+    fill, mark, stale, stale_count = nodes.fill, nodes.mark, nodes.stale, count
+    for i in range(count - 1):
+        if fill[v] == 0:
+            break
+        a, kept = stale[i], nodes.start[stale[i]]
+        steps += nodes.stop[a] - kept + count - i
+        stamp = steps
+        for k in range(u64(kept), u64(nodes.stop[a])):
+            c = u64(pool[k])
+            pool[u64(kept)], mark[c] = pool[k], stamp if nodes.degree[c] >= 0 else -1
+            kept += nodes.degree[c] >= 0
+        nodes.stop[a] = kept
+        for j in range(i + 1, count):
+            b = stale[j]
+            if mark[b] == stamp:
+                continue
+            shared, pair = 0, weight[a] * weight[b]
+            steps += nodes.stop[b] - nodes.start[b] + 8
+            for k in range(u64(nodes.start[b]), u64(nodes.stop[b])):
+                c = u64(pool[k])
+                common = np.int64(mark[c] == stamp)
+                shared += common * weight[c]
+                fill[c] -= common * pair
+                if common & (nodes.stale_at[c] != v):
+                    stale[stale_count], nodes.stale_at[c] = c, v
+                    stale_count += 1
+            mark[b] = stamp
+            for end in range(2):
+                x, y = (a, b) if end else (b, a)
+                used = _link(x, y, used, pool, nodes)
+                if used < 0:
+                    return stale_count, used, steps
+                fill[x] += weight[y] * (nodes.around[x] - shared)
+                nodes.around[x] += weight[y]
+                nodes.bits[x] += bits[y]
+    return stale_count, used, steps
+
+
+@kernel(allocates=False)
 def _eliminate(
     indptr: np.ndarray,
     indices: np.ndarray,
     bits: np.ndarray,
-    weight: np.ndarray,
-    noise: np.ndarray,
-    bias: np.ndarray,
-    by_size: float,
-    free_bits: float,
+    rule: Rule,
     widest: int,
     most_entries: float,
     pool: np.ndarray,
-    order: np.ndarray,
-    degree: np.ndarray,
+    nodes: _Nodes,
 ) -> tuple[int, int, float, int]:
-    # Fill counts are kept up to date edge by edge. A node's neighbours are pool[start:stop], with room up
-    # to `limit`; eliminated ones (degree -1) are dropped whenever the list is next marked.
-    n = len(bits)
-    fill, around, start = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
-    stop, limit, mark = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
-    heap, place, members = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
-    stale, stale_at = np.empty(n + 1, np.int64), np.empty(n, np.int64)
-    key, table_bits = np.empty(n, np.float64), np.empty(n, np.float64)
-    steps = _first_fill(indptr, indices, weight, fill)
-    used = 0
+    # An eliminated node has degree -1, and leaves its neighbours' lists when they are next read through.
+    n, weight, degree, stale, heap, key = (
+        len(bits),
+        rule.weight,
+        nodes.degree,
+        nodes.stale,
+        nodes.heap,
+        nodes.key,
+    )
+    steps, used = _first_fill(indptr, indices, weight, nodes.fill, nodes.mark), np.int64(0)
     for v in range(n):
-        degree[v] = indptr[v + 1] - indptr[v]
-        start[v], stop[v], limit[v] = used, used + degree[v], used + 2 * degree[v] + 4
-        around[v], table_bits[v] = 0, bits[v]
+        degree[v], nodes.around[v], nodes.bits[v] = indptr[v + 1] - indptr[v], 0, bits[v]
         for k in range(degree[v]):
-            a = indices[indptr[v] + k]
-            pool[used + k] = a
-            around[v] += weight[a]
-            table_bits[v] += bits[a]
-        used = limit[v]
-        heap[v], place[v], stale[v], stale_at[v], mark[v], key[v] = v, v, v, -1, -1, np.inf
-    stale_count, stamp, width, entries = n, 0, 0, 0.0
+            a = pool[used + k] = indices[indptr[v] + k]
+            nodes.around[v] += weight[a]
+            nodes.bits[v] += bits[a]
+        nodes.start[v], nodes.stop[v] = used, used + degree[v]
+        used = nodes.limit[v] = used + 2 * degree[v] + 4
+        heap[v], nodes.place[v], stale[v], nodes.stale_at[v], nodes.mark[v], key[v] = v, v, v, -1, -1, np.inf
+    stale_count, width, entries = n, 0, 0.0
     for done in range(n):
         for k in range(stale_count):
             a = stale[k]
-            key[a] = noise[a] * (fill[a] + by_size * table_bits[a])
-            if table_bits[a] > free_bits:
-                key[a] += bias[a]
-            sift(heap, place, key, n - done, a)
-        steps += 16 * stale_count
-        v = heap[0]
-        width = max(width, degree[v])
-        entries += 2.0 ** table_bits[v]
+            score = rule.noise[a] * (nodes.fill[a] + rule.by_size * nodes.bits[a])
+            key[a] = score + rule.bias[a] * (nodes.bits[a] > rule.free_bits)
+            sift(heap, nodes.place, key, n - done, a)
+        v, last, count = heap[0], heap[n - done - 1], np.int64(0)
+        width, entries = max(width, degree[v]), entries + 2.0 ** nodes.bits[v]
         if width > widest or entries > most_entries:
             return done, width, entries, steps
-        order[done], stale_at[v], stale_count, count = v, done, 0, 0
-        last = heap[n - done - 1]
-        place[last] = 0
-        sift(heap, place, key, n - done - 1, last)
-        for k in range(start[v], stop[v]):
+        nodes.order[done], nodes.stale_at[v], nodes.place[last] = v, v, 0
+        sift(heap, nodes.place, key, n - done - 1, last)
+        for k in range(nodes.start[v], nodes.stop[v]):
             a = pool[k]
             if degree[a] >= 0:
-                members[count], stale[count], stale_at[a] = a, a, done
-                # The busiest member stays last, because the last one's list is never marked.
-                if count and degree[members[count - 1]] > degree[a]:
-                    members[count - 1], members[count] = a, members[count - 1]
+                stale[count], nodes.stale_at[a] = a, v
+                # The busiest neighbour stays last, because the last one's list is never marked.
+                if count and degree[stale[count - 1]] > degree[a]:
+                    stale[count - 1], stale[count] = a, stale[count - 1]
                 count += 1
-        stale_count = count
-        for i in range(count - 1):
-            if fill[v] == 0:
-                break
-            a, kept = members[i], start[members[i]]
-            stamp += 1
-            for k in range(start[a], stop[a]):
-                if degree[pool[k]] >= 0:
-                    pool[kept], mark[pool[k]] = pool[k], stamp
-                    kept += 1
-            steps += stop[a] - start[a] + count - i
-            stop[a] = kept
-            for j in range(i + 1, count):
-                b = members[j]
-                if mark[b] == stamp:
-                    continue
-                shared, pair = 0, weight[a] * weight[b]
-                steps += stop[b] - start[b] + 8
-                for k in range(start[b], stop[b]):
-                    c = np.uint32(pool[k])
-                    common = np.int64(mark[c] == stamp)
-                    shared += common * weight[c]
-                    fill[c] -= common * pair
-                    if common & (stale_at[c] != done):
-                        stale[stale_count], stale_at[c] = c, done
-                        stale_count += 1
-                mark[b] = stamp
-                for end in range(2):
-                    x, y = (a, b) if end else (b, a)
-                    if stop[x] == limit[x]:
-                        if used + 2 * degree[x] + 4 > len(pool):
-                            return -1, width, entries, steps
-                        kept = used
-                        for k in range(start[x], stop[x]):
-                            pool[kept] = pool[k]
-                            kept += degree[pool[k]] >= 0
-                        start[x], stop[x], limit[x] = used, kept, used + 2 * degree[x] + 4
-                        used = limit[x]
-                    pool[stop[x]] = y
-                    stop[x] += 1
-                    fill[x] += weight[y] * (around[x] - shared)
-                    around[x] += weight[y]
-                    table_bits[x] += bits[y]
-                    degree[x] += 1
+        stale_count, used, steps = _fill_in(
+            v, count, used, steps + 16 * stale_count, bits, weight, pool, nodes
+        )
+        if used < 0:
+            return -1, width, entries, steps
         for i in range(count):
-            a = members[i]
-            fill[a] -= weight[v] * (around[a] - weight[v] - around[v] + weight[a])
-            around[a] -= weight[v]
-            table_bits[a] -= bits[v]
+            a = stale[i]
+            nodes.fill[a] -= weight[v] * (nodes.around[a] - weight[v] - nodes.around[v] + weight[a])
+            nodes.around[a] -= weight[v]
+            nodes.bits[a] -= bits[v]
             degree[a] -= 1
         degree[v] = -1
     return n, width, entries, steps

@@ -1,15 +1,19 @@
 """A randomised search for a cheap elimination order, which stops once more search would not pay."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from partitioners.minfill import Elimination, Rule, eliminate, levels
 
-HEURISTICS = ("min-fill", "weighted-min-fill", "min-size", "sweep")
+HEURISTICS = ("min-fill", "weighted-min-fill", "min-size", "sweep", "index")
+# After min-fill, each of the others runs once as it is; then randomised runs go round.
+_OPENING = ("sweep", "weighted-min-fill", "min-size", "index")
+_ROUND = ("min-fill", "weighted-min-fill", "sweep", "min-size")
 
 # The interpreter's share of one trial, in steps.
-_TRIAL_STEPS = 15_000
+_TRIAL_STEPS = 12_000
 # Larger than any fill, and small enough to leave fill its digits in a float64 score.
 _STRICT = 2.0**30
 
@@ -46,52 +50,53 @@ class OrderSearch:
         self._widest = widest
         self._seed = seed
         self._random: np.random.Generator | None = None
-        self._trials = 0
         self._winner = HEURISTICS[0]
+        self.trials = 0
         self.steps = 0
-        self.best: Elimination | None = None
 
     def follow(self, order: np.ndarray) -> Elimination:
         """Return the cost of a given order."""
         n = len(order)
         position = np.empty(n)
         position[order] = np.arange(n)
-        found = self._run(Rule(np.ones(n, np.int64), np.zeros(n), position, 0.0, -1.0))
+        found = self._run(Rule(np.ones(n, np.int64), np.zeros(n), position, 0.0, -1.0), np.inf)
         return found._replace(order=order)
 
-    def attempt(self, heuristic: str, randomised: bool = False) -> Elimination:
-        """Run one of `HEURISTICS` once, and return the best order so far."""
-        before = self.best
-        self._run(self._rule(heuristic, randomised))
-        if self.best is not before:
-            self._winner = heuristic
-        assert self.best is not None
-        return self.best
+    def attempt(self, heuristic: str, randomised: bool = False, to_beat: float = np.inf) -> Elimination:
+        """Run one of `HEURISTICS` once, giving up when its entries pass `to_beat`."""
+        return self._run(self._rule(heuristic, randomised), to_beat)
 
     def improve(
-        self, steps_per_entry: float, most_steps: float, hurry: Callable[[], bool] = bool
+        self,
+        best: Elimination,
+        worth: Callable[[Elimination], float],
+        score: Callable[[Elimination], float] | None = None,
     ) -> Elimination:
-        """Try orders until the steps reach a multiple of the best one's entries or `most_steps`, or `hurry()`."""
-        best = self.best or self.attempt(HEURISTICS[0])
-        while best.width > 1 or not best.complete:
-            worth = min(steps_per_entry * best.entries, most_steps) if best.complete else most_steps
-            if self.steps * (1 + 1 / self._trials) > worth or hurry():
-                break
-            if self._trials < len(HEURISTICS):
-                best = self.attempt(HEURISTICS[-self._trials])
-            else:
-                fresh = HEURISTICS[self._trials // 2 % len(HEURISTICS)]
-                best = self.attempt(self._winner if self._trials % 2 else fresh, randomised=True)
+        """Try for a better order than `best`, while all steps so far stay within ``worth(best)``.
+
+        Better means fewer entries, or a lower `score`. Every other randomised trial goes to the heuristic
+        that last won.
+        """
+        judge: Callable[[Elimination], Any] = score or (lambda found: (-found.followed, found.entries))
+        record = None
+        while self.steps * (1 + 1 / self.trials) <= worth(best):
+            randomised = self.trials >= len(HEURISTICS)
+            heuristic = (
+                _OPENING[self.trials - 1] if not randomised else _ROUND[self.trials // 2 % len(_ROUND)]
+            )
+            heuristic = self._winner if randomised and self.trials % 2 else heuristic
+            record = judge(best) if record is None else record
+            found = self.attempt(
+                heuristic, randomised, best.entries if best.complete and not score else np.inf
+            )
+            if (mark := judge(found)) < record:
+                best, record, self._winner = found, mark, heuristic
         return best
 
-    def _run(self, rule: Rule) -> Elimination:
-        best = self.best
-        to_beat = best.entries if best and best.complete else np.inf
+    def _run(self, rule: Rule, to_beat: float) -> Elimination:
         found, steps = eliminate(*self._graph, self._bits, rule, self._widest, to_beat)
         self.steps += steps + _TRIAL_STEPS
-        self._trials += 1
-        if best is None or (-found.followed, found.entries) < (-best.followed, best.entries):
-            self.best = found
+        self.trials += 1
         return found
 
     def _rule(self, heuristic: str, randomised: bool) -> Rule:
@@ -107,4 +112,7 @@ class OrderSearch:
         if heuristic == "sweep":
             # Min-fill eats a grid from all sides, and the fronts meet in clusters wider than one front.
             bias = (levels(*self._graph, start) + 1) * _STRICT
+        elif heuristic == "index":
+            # Images and unrolled networks are numbered row by row or step by step, which is a sweep already.
+            bias = np.arange(1, n + 1) * _STRICT
         return Rule(weight, noise, bias, by_size, free_bits)

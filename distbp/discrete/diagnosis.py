@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distbp.discrete.budget import ITERATIONS, Budget
+from distbp.discrete.adapters import as_model
 from distbp.discrete.evidence import resolve_evidence
 from distbp.discrete.model import Model
-from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
-from distbp.discrete.planner import Planner, checked_model, reduce_model
+from distbp.discrete.planning.budget import ITERATIONS, Budget
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.options import RunOptions
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.result import Result
 
 # The table ends at the first cluster size that needs this many times the memory allowed.
@@ -72,40 +74,41 @@ class ModelDiagnosis(Result):
         """Return plain data, always with the table of costs."""
         return super().to_dict(vectors=True)
 
-    def __str__(self) -> str:
+    def summary(self) -> dict[str, str]:
+        """Return a label and a few plain words for each finding."""
         width = f"at least {self.width_at_least}" if self.induced_width is None else self.induced_width
         choice = {
-            "exact": "Exact inference fits the budget",
-            "ijgp": f"Exact inference does not fit the budget; auto would reach IJGP({self.ibound})",
-            "bp": "Not even the smallest clusters fit the budget; auto would fall back on iterative BP",
+            "exact": "be exact",
+            "ijgp": f"approximate, as exact inference does not fit, up to IJGP({self.ibound})",
+            "bp": "fall back on iterative BP, as even the smallest clusters do not fit",
         }[self.method]
-        lines = [
-            f"{self.variables} variables and {self.factors} factors; {self.undecided} variables are undecided.",
-            f"The best elimination order found has induced width {width}.",
-            f"{choice}, with {self.memory / 1e6:.3g} MB of the {self.memory_limit / 1e6:.0f} MB allowed.",
-            "",
-            f"{'ibound':>6} {'clusters':>9} {'memory MB':>10} {'operations':>11} {'seconds':>9}",
-        ]
-        lines += [
-            f"{row.ibound:6} {row.clusters:9} {row.memory / 1e6:10.3g} {row.work:11.2g} {row.seconds:9.2g}"
-            + "  exact" * row.exact
-            + "  over budget" * (not row.fits)
-            for row in self.costs
-        ]
-        return "\n".join(lines if self.costs else lines[:3])
+        memory = f"{format_bytes(self.memory)} of the {format_bytes(self.memory_limit)} allowed"
+        return {
+            "variables": f"{self.variables:,}, of which {self.undecided:,} are undecided",
+            "factors": f"{self.factors:,}{', with zeros' * self.has_zeros}",
+            "induced width": f"{width}, along the best order found",
+            "auto would": f"{choice}, in about {memory}",
+        }
+
+    def table(self) -> list[tuple[str, ...]]:
+        """Return the costs as rows of text, under a row of headings."""
+        rows: list[tuple[str, ...]] = [("ibound", "clusters", "memory", "operations", "seconds", "")]
+        for row in self.costs:
+            notes = ["exact"] * row.exact + ["over budget"] * (not row.fits)
+            figures = format_bytes(row.memory), f"{row.work:.2g}", f"{row.seconds:.2g}"
+            rows.append((str(row.ibound), f"{row.clusters:,}", *figures, ", ".join(notes)))
+        return rows
+
+    def __str__(self) -> str:
+        findings = [f"{label:<18} {text}" for label, text in self.summary().items()]
+        rows = ["".join(f"{cell:<12}" for cell in row).rstrip() for row in self.table()]
+        return "\n".join([*findings, "", *rows])
 
 
-def diagnose_model(
-    model: Model,
-    evidence: Mapping[Any, Any] | None = None,
-    *,
-    time_limit: float | None = None,
-    memory_limit: float | None = None,
-    seed: int = 0,
-) -> ModelDiagnosis:
+def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **limits: Any) -> ModelDiagnosis:
     """Return a model's induced width, and the memory and work of each cluster size.
 
-    The limits are those of the run to be judged, and the order is the one that it would find.
+    `time_limit`, `memory_limit` and `seed` are those of the run to be judged.
 
     Examples
     --------
@@ -114,9 +117,11 @@ def diagnose_model(
     >>> found.induced_width, found.method, [row.ibound for row in found.costs]
     (2, 'exact', [2, 3])
     """
-    options = RunOptions.parse({"time_limit": time_limit, "memory_limit": memory_limit, "seed": seed})
-    budget = Budget(options, Deadline(time_limit))
-    given = resolve_evidence(checked_model(model), evidence)
+    options = RunOptions.parse(limits)
+    options.reject(*sorted(options.given - {"time_limit", "memory_limit", "seed"}), because="to a diagnosis")
+    budget = Budget(options, Deadline(options.time_limit))
+    model = as_model(model)
+    given = resolve_evidence(model, evidence)
     with explained(model, given):
         planner = Planner(model, reduce_model(model, given), seed=options.seed)
     width, complete, costs = 0, True, []

@@ -107,7 +107,7 @@ def primal_graph(count: int, ptr: np.ndarray, scopes: np.ndarray) -> tuple[np.nd
     return indptr, indices[: indptr[-1]]
 
 
-@kernel
+@kernel(allocates=False)
 def _join_scopes(
     ptr: np.ndarray,
     scopes: np.ndarray,
@@ -142,19 +142,24 @@ def restrict(factors: Factors, allowed: np.ndarray, names: np.ndarray, cardinali
     state_ptr = pointers(factors.cardinalities)
     states = np.flatnonzero(allowed)
     states -= state_ptr[owners(state_ptr)[states]]
-    _gather(factors, pointers(allowed)[state_ptr], states, names, result)
+    source, axes = np.empty(lengths(table_ptr).max(initial=1), np.int64), np.empty((2, 64), np.int64)
+    _gather(factors, pointers(allowed)[state_ptr], states, names, result, source, *axes)
     return result
 
 
-@kernel
-def _gather(old: Factors, state_ptr: np.ndarray, states: np.ndarray, names: np.ndarray, new: Factors) -> None:
+@kernel(allocates=False)
+def _gather(
+    old: Factors,
+    state_ptr: np.ndarray,
+    states: np.ndarray,
+    names: np.ndarray,
+    new: Factors,
+    source: np.ndarray,
+    strides: np.ndarray,
+    variables: np.ndarray,
+) -> None:
     # A new table's entries are old.values[source], and `source` grows by one variable at a time, fastest
     # variable first.
-    largest = 1
-    for f in range(len(new.table_ptr) - 1):
-        largest = max(largest, new.table_ptr[f + 1] - new.table_ptr[f])
-    source = np.empty(largest, np.int64)
-    strides, variables = np.empty(64, np.int64), np.empty(64, np.int64)
     for f in range(len(new.table_ptr) - 1):
         first, count, stride, base = new.scope_ptr[f], 0, 1, old.table_ptr[f]
         for k in range(old.scope_ptr[f + 1] - 1, old.scope_ptr[f] - 1, -1):

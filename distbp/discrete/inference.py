@@ -7,18 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from distbp.discrete.adapters import as_model
 from distbp.discrete.evidence import Evidence, resolve_evidence
-from distbp.discrete.factors import Factors
+from distbp.discrete.max_product.witness import find_witness
 from distbp.discrete.model import Model
-from distbp.discrete.options import MarginalOptions
-from distbp.discrete.planner import Planner, checked_model, observed_states
-from distbp.discrete.program import Ending
-from distbp.discrete.propagation import Answer
-from distbp.discrete.question import Question
-from distbp.discrete.result import Marginals
+from distbp.discrete.planning.budget import MEMORY_SHARE
+from distbp.discrete.planning.planner import Planner, observed_states
 from distbp.discrete.simplify import Impossible, Reduced, explained
-from distbp.discrete.strategy import Choice, Strategy
-from distbp.discrete.witness import find_witness
+from distbp.discrete.sum_product.loops import Ending
+from distbp.discrete.sum_product.options import MarginalOptions
+from distbp.discrete.sum_product.propagation import Answer
+from distbp.discrete.sum_product.question import Question
+from distbp.discrete.sum_product.result import Marginals
+from distbp.discrete.sum_product.strategy import Choice, Strategy
 from distbp.errors import InputError, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Checked, Progress, Stop
@@ -33,6 +34,7 @@ def marginals(
     Parameters
     ----------
     model : Model
+        Or a network of pgmpy or pyAgrum.
     evidence : mapping, optional
         From variables to states, each by name or index; or to a likelihood per state, as soft evidence.
     joint : list, optional
@@ -44,8 +46,8 @@ def marginals(
     construction : {"partition", "grouping"}
         How "ijgp" builds its join-graph.
     order : str or list
-        "min-fill", "weighted-min-fill", "min-size", "sweep", or the variables, first eliminated first. By
-        default an order is searched for.
+        "min-fill", "weighted-min-fill", "min-size", "sweep", "index", or the variables, first eliminated
+        first. By default an order is searched for.
     time_limit, memory_limit : float
         Seconds and bytes. By default "auto" takes about 30 s, counted in operations so that results repeat,
         and every method at most half the memory that the process may use.
@@ -71,11 +73,12 @@ def marginals(
     ...     [(["rain"], [0.8, 0.2]), (["rain", "grass"], [[0.9, 0.1], [0.1, 0.9]])],
     ... )
     >>> result = marginals(model, {"grass": "wet"})
-    >>> result["rain"].round(3).tolist(), result.exact, round(math.exp(result.log_z), 3)
+    >>> result["rain"].round(3).tolist(), result.exact, np.exp(result.log_z).round(3).item()
     ([0.308, 0.692], True, 0.26)
     """
     settings = MarginalOptions.parse(options)
-    given = resolve_evidence(checked_model(model), evidence)
+    model = as_model(model)
+    given = resolve_evidence(model, evidence)
     with _watch(model, settings, joint, given) as watch, ExitStack() as exits, explained(model, given):
         question = Question(model, given, joint)
         choice, answer = None, _settled(question.reduced)
@@ -101,7 +104,8 @@ class Inference:
     def __init__(
         self, model: Model, evidence: Mapping[Any, Any] | None = None, *, joint: Any = None, **options: Any
     ) -> None:
-        self._model, self._joint, self._options = checked_model(model), joint, MarginalOptions.parse(options)
+        model = self._model = as_model(model)
+        self._joint, self._options = joint, MarginalOptions.parse(options)
         self._evidence = resolve_evidence(model, evidence)
         self._choice: Choice | None = None
         self._closed = False
@@ -188,10 +192,11 @@ def _reason(method: str, answer: Answer, options: MarginalOptions) -> str:
     return "budget" if budgeted and options.method == "auto" else str(answer.ending.stop)
 
 
-def _possible(factors: Factors, answer: Answer, watch: Watch) -> bool | None:
+def _possible(answer: Answer, options: MarginalOptions, watch: Watch) -> bool | None:
+    factors = answer.reduced.factors
     if answer.exact or factors.values.all():
         return True
-    return None if watch.stopping else find_witness(factors, watch.deadline)
+    return None if watch.stopping else find_witness(factors, watch.deadline, options.memory(MEMORY_SHARE))
 
 
 def _result(
@@ -207,7 +212,7 @@ def _result(
     if not (choice and len(choice.plan.loop)):
         watch.handle(Checked(Progress(iterations, residual, watch.deadline.elapsed), stop))
     estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
-    possible = _possible(answer.reduced.factors, answer, watch)
+    possible = _possible(answer, options, watch)
     result = Marginals(
         probabilities=question.marginals(answer),
         exact=answer.exact,

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distbp.discrete.adapters import as_model
 from distbp.discrete.evidence import resolve_evidence
 from distbp.discrete.factors import Factors, joint_sizes, lengths, owners, primal_graph
 from distbp.discrete.graphs.buckets import mini_buckets
 from distbp.discrete.graphs.clusters import ClusterGraph, factor_graph
 from distbp.discrete.model import Model
-from distbp.discrete.planner import Planner, checked_model, reduce_model
+from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
 from distbp.errors import InputError
 from distbp.runtime.options import check_choice, check_number
@@ -61,7 +62,8 @@ def join_graph(
     (True, False, 2)
     """
     _check(ibound, construction, labels, seed)
-    given = resolve_evidence(checked_model(model), evidence)
+    model = as_model(model)
+    given = resolve_evidence(model, evidence)
     with explained(model, given):
         planner = Planner(model, reduce_model(model, given), (), order, ibound, seed)
     count = len(planner.reduced.variables)
@@ -186,8 +188,8 @@ class JoinGraph:
         return graph
 
     def __repr__(self) -> str:
-        graph = self._graph
-        return f"JoinGraph({graph.count} clusters, {len(graph.tails)} edges, internal width {self.internal_width})"
+        counts = f"{self._graph.count} clusters, {len(self._graph.tails)} edges"
+        return f"JoinGraph({counts}, internal width {self.internal_width})"
 
     def _lists(self, ptr: np.ndarray, members: np.ndarray) -> list[tuple[int, ...]]:
         variables, ends = self._variables[members].tolist(), ptr.tolist()

@@ -85,7 +85,10 @@ def simplify(factors: Factors, allowed: np.ndarray) -> Reduced:
     count, state_ptr = factors.variable_count, pointers(factors.cardinalities)
     allowed = allowed.copy()
     if not factors.values.all():
-        _make_consistent(factors, state_ptr, *transpose(factors.scope_ptr, factors.scopes, count), allowed)
+        holders = transpose(factors.scope_ptr, factors.scopes, count)
+        queue = np.arange(factors.factor_count), np.ones(factors.factor_count, bool)
+        scratch = np.empty_like(allowed), np.empty_like(factors.scopes)
+        _make_consistent(factors, state_ptr, *holders, allowed, *queue, *scratch)
     remaining = lengths(pointers(allowed)[state_ptr])
     if not remaining.all():
         raise Impossible(int(remaining.argmin()))
@@ -93,7 +96,8 @@ def simplify(factors: Factors, allowed: np.ndarray) -> Reduced:
     if len(variables) < count or not allowed.all():
         names = np.where(remaining > 1, np.cumsum(remaining > 1) - 1, -1)
         factors = restrict(factors, allowed, names[factors.scopes], remaining[variables])
-    names = _name_live_axes(factors)
+    names = np.empty_like(factors.scopes)
+    _name_live_axes(factors, names)
     if (names < 0).any():
         factors = restrict(factors, np.ones(factors.cardinalities.sum(), bool), names, factors.cardinalities)
     factors, log_scale = _without_constants(factors)
@@ -115,10 +119,9 @@ def _without_constants(factors: Factors) -> tuple[Factors, float]:
     return rest, float(np.log(constants).sum())
 
 
-@kernel
-def _name_live_axes(factors: Factors) -> np.ndarray:
+@kernel(allocates=False)
+def _name_live_axes(factors: Factors, names: np.ndarray) -> None:
     # An axis along which a table is constant is named -1: dropping it spares the graph its edges.
-    names = np.empty(len(factors.scopes), np.int64)
     for f in range(len(factors.scope_ptr) - 1):
         stride = 1
         for k in range(factors.scope_ptr[f + 1] - 1, factors.scope_ptr[f] - 1, -1):
@@ -131,20 +134,22 @@ def _name_live_axes(factors: Factors) -> np.ndarray:
                         break
                 start += period
             stride = period
-    return names
 
 
-@kernel
+@kernel(allocates=False)
 def _make_consistent(
-    factors: Factors, state_ptr: np.ndarray, holder_ptr: np.ndarray, holders: np.ndarray, allowed: np.ndarray
+    factors: Factors,
+    state_ptr: np.ndarray,
+    holder_ptr: np.ndarray,
+    holders: np.ndarray,
+    allowed: np.ndarray,
+    queue: np.ndarray,
+    waiting: np.ndarray,
+    supported: np.ndarray,
+    state: np.ndarray,
 ) -> None:
     # A state stays while each of its factors has a positive entry with it and with allowed states only.
-    count = len(factors.scope_ptr) - 1
-    queue, waiting = np.empty(count, np.int64), np.empty(count, np.bool_)
-    supported, state = np.empty(len(allowed), np.bool_), np.empty(len(factors.scopes), np.int64)
-    for f in range(count):
-        queue[f], waiting[f] = f, True
-    head, tail = 0, count
+    head, tail, count = 0, len(queue), len(queue)
     while head < tail:
         f = queue[head % count]
         head += 1

@@ -15,17 +15,8 @@ def mini_buckets(factors: Factors, ibound: int, *, chained: bool = True) -> Clus
     Each mini-bucket is joined to the one that receives its message and, if `chained`, to the next of its
     bucket. When no bucket splits, this is the bucket tree.
     """
-    n, count, used = factors.variable_count, factors.factor_count, len(factors.scopes)
-    starts, stops, into = (np.empty(count + used + n, np.int64) for _ in range(3))
-    starts[:count], stops[:count] = factors.scope_ptr[:-1], factors.scope_ptr[1:]
-    room, made = 16 * (used + n), -1
-    while made < 0:
-        pool = np.empty(room, np.int64)
-        pool[:used] = factors.scopes
-        made = _eliminate_scopes(n, count, ibound, starts, stops, pool, used, into)
-        room *= 4
-    scope_ptr = np.concatenate([[used], stops[count:made]]) - used
-    scopes = pool[used : used + scope_ptr[-1]].copy()
+    n, count = factors.variable_count, factors.factor_count
+    scope_ptr, scopes, into = eliminate_scopes(n, factors.scope_ptr, factors.scopes, ibound)
     sizes, bucket = lengths(scope_ptr), scopes[scope_ptr[:-1]]
     senders = np.flatnonzero(sizes > 1)
     # A chain edge carries the bucket's variable alone: a longer label would count evidence twice.
@@ -44,9 +35,23 @@ def mini_buckets(factors: Factors, ibound: int, *, chained: bool = True) -> Clus
     )
 
 
-@kernel
+def eliminate_scopes(n: int, ptr: np.ndarray, scopes: np.ndarray, ibound: int) -> tuple[np.ndarray, ...]:
+    """Return the mini-buckets' pointers and variables, and the one that each scope or message joins."""
+    count, used = len(ptr) - 1, len(scopes)
+    starts, stops, into = (np.empty(count + used + n, np.int64) for _ in range(3))
+    starts[:count], stops[:count] = ptr[:-1], ptr[1:]
+    room, made = 16 * (used + n), -1
+    while made < 0:
+        pool = np.empty(room, np.int64)
+        pool[:used] = scopes
+        lists = *np.full((2, n), -1), *np.empty((3, len(into)), np.int64)
+        made = _eliminate_scopes(count, ibound, starts, stops, pool, used, into, *lists)
+        room *= 4
+    return np.concatenate([[used], stops[count:made]]) - used, pool[used : stops[made - 1]].copy(), into
+
+
+@kernel(allocates=False)
 def _eliminate_scopes(
-    n: int,
     factors: int,
     ibound: int,
     starts: np.ndarray,
@@ -54,15 +59,20 @@ def _eliminate_scopes(
     pool: np.ndarray,
     used: int,
     into: np.ndarray,
+    first: np.ndarray,
+    mark: np.ndarray,
+    following: np.ndarray,
+    members: np.ndarray,
+    waiting: np.ndarray,
 ) -> int:
     # Scope f is that of factor f, or of the message of cluster f - factors: the cluster's less its first
     # variable. A bucket is a linked list of scopes. Returns their number, or -1 if the pool is too small.
-    first, mark, following = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(len(into), np.int64)
-    members, waiting = np.empty(len(into), np.int64), np.empty(len(into), np.int64)
-    for v in range(n):
-        first[v], mark[v] = -1, -1
+    n = len(first)
     for f in range(factors - 1, -1, -1):
-        following[f], first[pool[starts[f]]] = first[pool[starts[f]]], f
+        lead = starts[f]
+        for k in range(starts[f], stops[f]):
+            lead = k if pool[k] < pool[lead] else lead
+        following[f], first[pool[lead]] = first[pool[lead]], f
     made = factors
     for v in range(n):
         count, f, done = np.int64(0), first[v], np.int64(0)

@@ -1,6 +1,6 @@
 """First-fit packing of scopes into groups of at most so many variables, for use inside kernels.
 
-Scope s is the ascending variables pool[starts[s]:stops[s]].
+Scope s is the variables pool[starts[s]:stops[s]].
 """
 
 import numpy as np
@@ -43,7 +43,7 @@ def take_group(
 ) -> tuple[int, int]:
     """Group waiting[first] with the later scopes that fit, and move them up behind it.
 
-    Their union is written to pool[base:end], where `base` must differ from every `mark`; at most
+    Their union is written, ascending, to pool[base:end], where `base` must differ from every `mark`; at most
     len(mark) entries are needed. Returns `end`, and where the scopes that still wait begin.
     """
     end, taken = base, first

@@ -1,9 +1,6 @@
 """Multiplies a cluster's tables and sums or maximises the product onto its labels.
 
-A stored table sums to 1. An entry below 2**-DEEPEST is stored as its logarithm, which is negative, so zero
-means impossible and nothing else. The slot before a table holds its depth: a bound on -log2 of its least
-positive entry. Where the depths show that no product can underflow, a visit multiplies; elsewhere it adds
-logarithms.
+Where the tables' depths show that no product can underflow, a visit multiplies; elsewhere it adds logarithms.
 """
 
 import math
@@ -12,14 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import uint64 as u64
 
-from distbp.discrete.tables.circuit import BACKWARD, FORWARD, INPUT, TOTAL, UP, Circuit
+from distbp.discrete.tables.circuit import TOTAL, UP, Circuit
+from distbp.discrete.tables.storage import DEEPEST, LN2, Update, as_log, log_add, store, store_logs
 from partitioners.jit import kernel
 
-DEEPEST = 1000.0
 # Products start from 2**_HEADROOM, which nearly doubles their range and leaves room for any sum.
 _HEADROOM = 900
 _START = 2.0**_HEADROOM
-_LN2 = math.log(2.0)
 # Columns of `Scratch.marks`. Rows are a cluster's ports, its targets, or its outer variables.
 _STAGE, _OFFSET, _TARGET, _SUMS, _DIGIT = range(5)
 
@@ -34,15 +30,6 @@ class Scratch(NamedTuple):
     changes: np.ndarray
 
 
-class Update(NamedTuple):
-    """The kinds of port that a visit writes, and how. Positive entries are kept above 2**-floor."""
-
-    kinds: int
-    maximize: bool = False
-    damping: float = 0.0
-    floor: float = math.inf
-
-
 def scratch_for(circuit: Circuit) -> Scratch:
     """Allocate what the largest visit needs."""
     clusters, ports = circuit.clusters, circuit.ports
@@ -52,25 +39,6 @@ def scratch_for(circuit: Circuit) -> Scratch:
     tiles[0] = _START
     sums = np.empty(np.add.reduceat(ports["size"], clusters["first"]).max(initial=0) * 2)
     return Scratch(sums, tiles, np.zeros((max(rows, outer), 5), np.int64), np.empty(rows), np.empty(rows))
-
-
-@kernel(inline=True, allocates=False)
-def as_log(entry: float) -> float:
-    """Return the logarithm of a stored entry."""
-    return entry if entry < 0 else math.log(entry)
-
-
-@kernel(inline=True, allocates=False)
-def log_add(a: float, b: float) -> float:
-    """Return log(exp(a) + exp(b))."""
-    high, low = max(a, b), min(a, b)
-    return high if low == -np.inf else high + math.log1p(math.exp(low - high))
-
-
-@kernel(inline=True, allocates=False)
-def _bits(number: float) -> int:
-    # Non-negative floats are ordered as their bits are, and only an integer minimum or maximum vectorises.
-    return np.float64(number).view(np.int64)
 
 
 @kernel(inline=True, allocates=False)
@@ -239,72 +207,6 @@ def _contract_logs(
             return
 
 
-@kernel(fastmath=False, allocates=False)
-def store_logs(
-    logs: np.ndarray, at: int, size: int, old: np.ndarray, new: np.ndarray, to: int, update: Update
-) -> tuple[float, float]:
-    """Store the table whose logarithms are logs[at:at + size]; return its log normaliser and its change."""
-    peak, total, least, change = -np.inf, 0.0, 0.0, 0.0
-    for j in range(at, at + size):
-        peak = max(peak, logs[j])
-    if peak == -np.inf:
-        return peak, change
-    for j in range(at, at + size):
-        total += math.exp(logs[j] - peak)
-    total = math.log(total)
-    for j in range(size):
-        entry = logs[at + j] - peak - total
-        if update.kinds & (FORWARD | BACKWARD):
-            change = max(change, abs(math.exp(entry) - max(old[to + j], 0.0)))
-        if entry > -np.inf:
-            entry = max(entry, -update.floor * _LN2)
-            if update.damping:
-                kept = as_log(old[to + j]) + math.log(update.damping)
-                entry = log_add(entry + math.log1p(-update.damping), kept)
-            least = min(least, entry)
-        new[to + j] = entry if -np.inf < entry < -DEEPEST * _LN2 else math.exp(entry)
-    new[to - 1] = 1 - least / _LN2
-    return peak + total, change
-
-
-@kernel(inline=True, fastmath=False, allocates=False)
-def _scaled(entry: float, scale: float, least: float) -> float:
-    return max(entry * scale, least) if entry > 0 else 0.0
-
-
-@kernel(allocates=False)
-def _store(
-    sums: np.ndarray, at: Any, size: Any, old: np.ndarray, new: np.ndarray, to: Any, update: Update
-) -> tuple[float, float]:
-    # Returns the normaliser and the change, or a normaliser of -1 if the table needs logarithms.
-    total, lowest = 0.0, u64(2**63)
-    for j in range(size):
-        total += sums[at + j]
-        lowest = min(lowest, u64(_bits(sums[at + j]) - 1))
-    if total == 0:
-        return total, 0.0
-    depth, least = float((_bits(total) >> 52) - np.int64(lowest >> u64(52)) + 1), 0.0
-    if depth > update.floor:
-        depth, least = update.floor, 2.0**-update.floor
-    if depth > DEEPEST - 60:
-        return -1.0, 0.0
-    scale, change = 1 / total, 0
-    if update.kinds & (FORWARD | BACKWARD):
-        for j in range(size):
-            sums[at + j] = _scaled(sums[at + j], scale, least)
-            change = max(change, _bits(abs(sums[at + j] - max(old[to + j], 0.0))))
-        if update.damping:
-            depth -= math.log2(1 - update.damping)
-            for j in range(size):
-                mixed = (1 - update.damping) * sums[at + j] + update.damping * max(old[to + j], 0.0)
-                sums[at + j] = mixed if sums[at + j] > 0 else 0.0
-        scale = 1.0
-    for j in range(size):
-        new[to + j] = sums[at + j] * scale
-    new[to - u64(1)] = depth
-    return total, np.int64(change).view(np.float64)
-
-
 @kernel(inline=True, fastmath=False, allocates=False)
 def _divide(sums: np.ndarray, at: Any, size: Any, values: np.ndarray, source: Any) -> None:
     # Where the divisor is zero, so is the sum: the receiver already knows that entry to be impossible.
@@ -316,7 +218,7 @@ def _divide(sums: np.ndarray, at: Any, size: Any, values: np.ndarray, source: An
 def propagate(
     circuit: Circuit, sequence: np.ndarray, values: np.ndarray, new: np.ndarray, work: Scratch, update: Update
 ) -> tuple[float, float]:
-    """Visit the clusters in `sequence`, reading `values` and writing `new`, which may be the same array.
+    """Visit the clusters in `sequence`, reading `values` and writing `new`: the same array, or a copy.
 
     Each port of the given kinds gets m(label) = sum or max of the product of the cluster's other tables.
     Returns the summed log normalisers of the UP and TOTAL ports, which is -inf as soon as any table is all
@@ -358,16 +260,16 @@ def propagate(
             if linear:
                 if shared:
                     _divide(sums, u64(at), u64(port.size), values, u64(port.source))
-                total, change = _store(sums, u64(at), u64(port.size), values, new, u64(port.target), update)
+                total, change = store(sums, u64(at), u64(port.size), new, u64(port.target), update)
             if total < 0:
                 for j in range(port.size):
                     if linear:
-                        sums[at + j] = math.log(sums[at + j]) - _HEADROOM * _LN2
+                        sums[at + j] = math.log(sums[at + j]) - _HEADROOM * LN2
                     elif shared and sums[at + j] > -np.inf:
                         sums[at + j] -= as_log(values[port.source + j])
-                total, change = store_logs(sums, at, port.size, values, new, port.target, update)
+                total, change = store_logs(sums, at, port.size, new, port.target, update)
             elif total > 0 and port.kind & (UP | TOTAL):
-                total = math.log(total / _START) if total > 1 else math.log(total) - _HEADROOM * _LN2
+                total = math.log(total / _START) if total > 1 else math.log(total) - _HEADROOM * LN2
             elif total == 0:
                 total = -np.inf
             if total == -np.inf:
@@ -376,30 +278,3 @@ def propagate(
                 log_scale += total
             work.changes[u64(marks[u64(t), _TARGET])], largest = change, max(largest, change)
     return log_scale, largest
-
-
-@kernel(allocates=False)
-def load(
-    ports: np.ndarray,
-    places: np.ndarray,
-    starts: np.ndarray,
-    tables: np.ndarray,
-    values: np.ndarray,
-    work: Scratch,
-    logs: np.ndarray,
-) -> None:
-    """Store tables[starts[k]:] where port places[k] reads, and its log normaliser in logs[k], for each k."""
-    update = Update(np.int64(INPUT), np.bool_(False), 0.0, np.inf)
-    for k in range(len(places)):
-        port, peak, least, total = ports[places[k]], 0.0, 1.0, -1.0
-        for j in range(u64(port.size)):
-            entry = work.sums[j] = tables[u64(starts[k]) + j]
-            peak, least = max(peak, entry), min(least, entry if entry > 0 else 1.0)
-        if least > 1 / _START and peak < _START:
-            total, _ = _store(work.sums, u64(0), u64(port.size), values, values, u64(port.source), update)
-        if total >= 0:
-            logs[k] = math.log(total)
-        else:
-            for j in range(port.size):
-                work.sums[j] = math.log(work.sums[j])
-            logs[k] = store_logs(work.sums, np.int64(0), port.size, values, values, port.source, update)[0]

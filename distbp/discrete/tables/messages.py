@@ -7,15 +7,8 @@ import numpy as np
 from distbp.discrete.factors import spans
 from distbp.discrete.model import pointers
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Wiring, compile_circuit
-from distbp.discrete.tables.contraction import (
-    DEEPEST,
-    Update,
-    as_log,
-    load,
-    log_add,
-    propagate,
-    scratch_for,
-)
+from distbp.discrete.tables.contraction import propagate, scratch_for
+from distbp.discrete.tables.storage import DEEPEST, Update, as_log, load, log_add
 from partitioners.jit import kernel
 
 
@@ -30,7 +23,7 @@ class Messages:
     def load(self, ports: np.ndarray, starts: np.ndarray, tables: np.ndarray) -> np.ndarray:
         """Store tables[starts[k]:] for ports[k] to read, and return the log normalisers."""
         logs = np.empty(len(ports))
-        load(self.circuit.ports, self.place[ports], starts, tables, self.values, self.scratch, logs)
+        load(self.circuit.ports, self.place[ports], starts, tables, self.values, self.scratch.sums, logs)
         return logs
 
     def visit(
@@ -40,9 +33,9 @@ class Messages:
         new = self.values if new is None else new
         return propagate(self.circuit, clusters, self.values, new, self.scratch, update)
 
-    def reset(self) -> float:
-        """Make the messages on loops uniform, and return the greatest depth among the other tables."""
-        return _reset(self.circuit.ports, self.values)
+    def reset(self, kinds: int = FORWARD | BACKWARD) -> float:
+        """Make the tables of these kinds of port uniform, and return the greatest depth of the others."""
+        return _reset(self.circuit.ports, self.values, kinds)
 
     def extents(self, ports: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the start and length of each port's "source" or "target", depth included."""
@@ -85,11 +78,11 @@ def copy_spans(
 
 
 @kernel(allocates=False)
-def _reset(ports: np.ndarray, values: np.ndarray) -> float:
+def _reset(ports: np.ndarray, values: np.ndarray, kinds: int) -> float:
     deepest = 0.0
     for p in range(len(ports)):
         port = ports[p]
-        if port.kind & (FORWARD | BACKWARD):
+        if port.kind & kinds:
             values[port.source - 1] = values[port.target - 1] = math.log2(port.size)
             for j in range(np.uint64(port.size)):
                 values[np.uint64(port.source) + j] = values[np.uint64(port.target) + j] = 1 / port.size

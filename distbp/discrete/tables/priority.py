@@ -3,8 +3,9 @@
 import numpy as np
 
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Circuit, Wiring
-from distbp.discrete.tables.contraction import Scratch, Update, propagate
+from distbp.discrete.tables.contraction import Scratch, propagate
 from distbp.discrete.tables.messages import Messages
+from distbp.discrete.tables.storage import Update
 from partitioners.heap import sift
 from partitioners.jit import kernel
 

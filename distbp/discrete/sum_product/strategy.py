@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from distbp.discrete.budget import ITERATIONS, Budget, ladder
-from distbp.discrete.options import DEFAULT_IBOUND, MarginalOptions
-from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
-from distbp.discrete.planner import USUAL_ITERATIONS, Planner
-from distbp.discrete.propagation import Answer, Propagation
+from distbp.discrete.planning.budget import ITERATIONS, Budget, ladder
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.discrete.planning.planner import USUAL_ITERATIONS, Planner
+from distbp.discrete.sum_product.options import DEFAULT_IBOUND, MarginalOptions
+from distbp.discrete.sum_product.propagation import Answer, Propagation
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.coordinator import Stop
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 
@@ -22,7 +23,7 @@ _TRUSTED_ITERATIONS = 3
 
 
 class Choice(NamedTuple):
-    """A plan, what to call it, and its limit on iterations. With `punctual` it may give up for lack of time."""
+    """A plan, its name, and its limit on iterations. With `punctual` it may give up for lack of time."""
 
     method: str
     ibound: int | None
@@ -63,7 +64,7 @@ class Strategy:
             return self.named()
         choice = self._exact_within_budget()
         if choice is None:
-            for choice in self._rungs():  # noqa: B007
+            for choice in self._rungs(reorder=True):  # noqa: B007
                 pass
         return choice or self._smallest()
 
@@ -105,8 +106,8 @@ class Strategy:
         return Choice(options.method, ibound, plan, options.maxiter)
 
     def _too_large(self, plan: Plan | None, ibound: int | None) -> InputError:
-        method, limit = self._options.method, f"the limit of {self._budget.memory:.3g} bytes"
-        need = f"about {self._budget.bytes_for(plan):.3g} bytes, over" if plan else "more memory than"
+        method, limit = self._options.method, f"the limit of {format_bytes(self._budget.memory)}"
+        need = f"about {format_bytes(self._budget.bytes_for(plan))}, over" if plan else "more memory than"
         if method in ("auto", "bp"):
             return InputError(f"even iterative BP needs {need} {limit}. Raise memory_limit")
         clusters = f"clusters of {'at least ' * (plan is None and method == 'exact')}{ibound} variables"
@@ -122,7 +123,8 @@ class Strategy:
         return answer
 
     def _anytime(self) -> Iterator[Choice]:
-        exact, rungs = self._exact_within_budget(), self._rungs()
+        exact = self._exact_within_budget()
+        rungs = self._rungs(reorder=exact is None)
         if exact:
             # A long exact run is preceded by a quick answer, in case time or patience runs out.
             once = exact.plan.cost.once
@@ -151,9 +153,13 @@ class Strategy:
             return Choice("exact", order.width + 1, plan, None)
         return None
 
-    def _rungs(self) -> Iterator[Choice]:
+    def _rungs(self, reorder: bool) -> Iterator[Choice]:
         options, budget, order = self._options, self._budget, self.planner.elimination
         assert order is not None
+        if reorder and not options.ibound:
+            budget.spent -= self.planner.spent
+            order = self.planner.order_for_ladder(budget.left, self._watch.deadline)
+            budget.spent += self.planner.spent
         most = min(options.ibound or 64, max(1, order.width) if order.complete else 64)
         wanted = min(options.maxiter or ITERATIONS, ITERATIONS)
         for ibound, plan, last in ladder(self.planner.ijgp, budget, most, wanted):

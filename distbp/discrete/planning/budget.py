@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.options import RunOptions
 

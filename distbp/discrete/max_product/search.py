@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.discrete.budget import ITERATIONS, Budget, ladder
 from distbp.discrete.evidence import Evidence
-from distbp.discrete.maximum import MaxProduct, log_value, plan_maximum
+from distbp.discrete.max_product.passes import MaxProduct, log_value, plan_maximum
+from distbp.discrete.max_product.polish import Polisher
 from distbp.discrete.model import Model
-from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
-from distbp.discrete.planner import Planner, reduce_model
-from distbp.discrete.simplify import Impossible, Reduced, explained
+from distbp.discrete.planning.budget import ITERATIONS, Budget, ladder
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.discrete.planning.planner import Planner, reduce_model
+from distbp.discrete.simplify import Impossible, explained
 from distbp.errors import InputError, Interrupted
 from distbp.runtime.coordinator import Checked, Progress, Stop
 from distbp.runtime.options import RunOptions
@@ -19,8 +20,10 @@ from distbp.runtime.watch import Watch
 
 _SLICE = 2e7
 _MOST_BACKTRACKS = 200_000
-# A rung ends when an iteration closes less than this share of the gap.
-_LEAST_GAIN = 0.005
+# The step is halved when an iteration closes less than this share of the gap, down to the least step.
+_LEAST_GAIN, _LEAST_STEP = 0.002, 1 / 20
+# The share of the budget that is kept for polishing the assignment.
+_POLISH_SHARE = 0.25
 
 
 class Maximum(NamedTuple):
@@ -62,22 +65,30 @@ class _Search:
         self._planner, self._options, self._watch = planner, options, watch
         self._budget = Budget(options, watch.deadline)
         self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Stop.METHOD)
+        self._states: np.ndarray | None = None
+        self._polisher: Polisher | None = None
 
     def climb(self, ibound: int | None) -> None:
         planner, budget = self._planner, self._budget
         order = planner.order_for_exact(budget.total, self._watch.deadline)
         budget.spent += planner.spent
-        factors = planner.reduced.factors
-        most = min(ibound or factors.variable_count, order.width + 1 if order.complete else 64)
-        if order.complete and order.width < most and order.entries < budget.left:
-            plan = plan_maximum(factors, most)
-            if budget.allows(plan, 0) and plan.cost.once < (0.3 if budget.timed else 1) * budget.left:
-                self._run(most, plan, 1)
-                if self.best.assignment is not None:
-                    return
-        for rung in ladder(lambda i: plan_maximum(factors, i), budget, most, ITERATIONS // 2):
-            allowed = budget.iterations_for(rung.plan) if rung.last else 2 * ITERATIONS
+        count = planner.reduced.factors.variable_count
+        if order.complete and order.width < (ibound or count) and order.entries < budget.left:
+            plan = plan_maximum(planner.reduced.factors, count)
+            if budget.allows(plan, 0) and plan.cost.once < (0.5 if budget.timed else 1) * budget.left:
+                self._run(order.width + 1, plan, 1)
+                return
+        budget.spent -= planner.spent
+        order = planner.order_for_ladder(budget.left, self._watch.deadline)
+        budget.spent += planner.spent
+        factors, most = planner.reduced.factors, min(ibound or 64, order.width + 1 if order.complete else 64)
+        for rung in ladder(lambda i: plan_maximum(factors, i), budget, most, 2 * ITERATIONS):
+            before = budget.spent
+            allowed = (
+                int((1 - _POLISH_SHARE) * budget.iterations_for(rung.plan)) if rung.last else 2 * ITERATIONS
+            )
             self._run(rung.ibound, rung.plan, max(1, min(allowed, self._options.maxiter or allowed)))
+            self._polish(min(max(_POLISH_SHARE * (budget.spent - before), _SLICE), budget.left))
             if self.best.optimal or self.best.stop in (Stop.INTERRUPTED, Stop.TIME_LIMIT):
                 break
         if not self.best.iterations:
@@ -90,24 +101,38 @@ class _Search:
 
     def _run(self, ibound: int, plan: Plan, iterations: int) -> None:
         product, reduced = MaxProduct(plan), self._planner.reduced
-        runs, bound = product.variables_by_work(_SLICE), -math.inf
+        runs, record, step = product.variables_by_work(_SLICE), -math.inf, 1.0
         self._budget.spent += plan.cost.once
         for iteration in range(iterations):
             if iteration and not all(self._halted() or product.outward(run) for run in reversed(runs)):
                 raise Impossible
-            before, bound = bound, -product.log_scale - reduced.log_scale
+            bound = -product.log_scale - reduced.log_scale
             for run in runs:
                 if self._halted():
                     return
-                bound -= product.inward(run)
+                bound -= product.inward(run, step)
                 if bound == math.inf:
                     raise Impossible
             self._budget.spent += plan.cost.iteration
-            steps = int(min(_MOST_BACKTRACKS, max(plan.cost.iteration / 200, 1000)))
-            self._record(ibound, reduced, plan, product, bound, steps)
-            gap = min(self.best.energy - bound, max(1.0, abs(bound)))
-            if plan.exact or self.best.optimal or bound - before < _LEAST_GAIN * gap:
+            self._record(ibound, plan, product, bound)
+            # All buckets trade on the same old news, so a full step can overshoot.
+            if bound - record < _LEAST_GAIN * min(self.best.energy - bound, max(1.0, abs(bound))):
+                step /= 2
+            record = max(record, bound)
+            if plan.exact or self.best.optimal or step < _LEAST_STEP:
                 return
+
+    def _polish(self, work: float) -> None:
+        """Spend about this much on solving neighbourhoods of the best assignment exactly."""
+        reduced, until = self._planner.reduced, self._budget.spent + work
+        if self._states is None or self.best.optimal:
+            return
+        self._polisher = self._polisher or Polisher(reduced.factors, self._options.seed)
+        states = self._states
+        while self._budget.spent < until and not self._halted():
+            states, spent = self._polisher.step(states, self._budget.memory)
+            self._budget.spent += spent
+        self._report(states, self.best.lower_bound, self.best.ibound)
 
     def _halted(self) -> bool:
         """Say whether to stop; the very first pass always ends, so that there is an answer."""
@@ -117,19 +142,22 @@ class _Search:
             return True
         return False
 
-    def _record(
-        self, ibound: int, reduced: Reduced, plan: Plan, product: MaxProduct, bound: float, steps: int
-    ) -> None:
-        best, (states, exhausted) = self.best, product.decode(steps)
+    def _record(self, ibound: int, plan: Plan, product: MaxProduct, bound: float) -> None:
+        steps = int(min(_MOST_BACKTRACKS, max(plan.cost.iteration / 200, 1000)))
+        states, exhausted = product.decode(steps)
         if exhausted:
             raise Impossible
-        energy = math.inf if states is None else -log_value(plan.factors, states) - reduced.log_scale
+        self._report(states, math.inf if plan.exact else bound, ibound)
+
+    def _report(self, states: np.ndarray | None, bound: float, ibound: int) -> None:
+        best, reduced = self.best, self._planner.reduced
+        energy = math.inf if states is None else -log_value(reduced.factors, states) - reduced.log_scale
         if states is not None and energy < best.energy:
-            best = best._replace(assignment=reduced.assignment(states), energy=energy)
-        bound = best.energy if plan.exact else min(best.energy, max(best.lower_bound, bound))
+            best, self._states = best._replace(assignment=reduced.assignment(states), energy=energy), states
+        bound = min(best.energy, max(best.lower_bound, bound))
         gap = (best.energy - bound) / max(1.0, abs(bound))
         optimal = gap <= self._options.rtol
-        stop = Stop.CONVERGED if optimal else Stop.METHOD
+        stop = Stop.CONVERGED if optimal else best.stop
         self.best = Maximum(best.assignment, best.energy, bound, optimal, ibound, best.iterations + 1, stop)
         details: dict[str, Any] = {"energy": best.energy, "lower_bound": bound, "ibound": ibound}
         progress = Progress(self.best.iterations, gap, self._watch.deadline.elapsed, details)

@@ -17,7 +17,7 @@ from distbp.discrete.tables.circuit import BACKWARD, DOWN, FORWARD, INPUT, QUERY
 from partitioners.jit import kernel
 
 # An operation is one table entry read, multiplied or written. A core does about this many a second.
-OPERATIONS_PER_SECOND = 4e8
+OPERATIONS_PER_SECOND = 5e8
 LARGEST_CLUSTER = 2.0**36
 # In operations: a visit's fixed cost for each port, and the cost of wiring and compiling a port.
 _PORT_WORK, _BUILD_WORK = 12, 200

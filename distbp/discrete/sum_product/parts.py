@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.factors import select, transpose
-from distbp.discrete.plan import Plan
+from distbp.discrete.planning.plan import Plan
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, FORWARD, QUERY, TOTAL, UP, Wiring
 from distbp.runtime.options import RunOptions
 from partitioners.jit import kernel

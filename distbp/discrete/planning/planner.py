@@ -1,18 +1,19 @@
 """Turns a model and its evidence into plans: simplifies it, orders its variables, and builds join-graphs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from distbp.discrete.budget import SECONDS
 from distbp.discrete.evidence import Evidence
-from distbp.discrete.factors import Factors, owners, primal_graph
-from distbp.discrete.graphs.buckets import mini_buckets
+from distbp.discrete.factors import Factors, joint_sizes, owners, primal_graph
+from distbp.discrete.graphs.buckets import eliminate_scopes, mini_buckets
 from distbp.discrete.graphs.clusters import factor_graph
 from distbp.discrete.model import Model, pointers
-from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan, Queries, plan_graph
+from distbp.discrete.planning.budget import SECONDS
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan, Queries, plan_graph
 from distbp.discrete.simplify import Reduced, simplify
 from distbp.discrete.tables.circuit import UP
 from distbp.errors import InputError
@@ -23,19 +24,15 @@ from partitioners.order_search import HEURISTICS, OrderSearch
 
 # The iterations that a run is expected to take.
 USUAL_ITERATIONS = 15
+_DEFAULT_BUDGET = SECONDS * OPERATIONS_PER_SECOND
 # In operations: a step of the order search, and exact inference for each entry of the cluster tree.
-_STEP_WORK, _ENTRY_WORK = 1.0, 4.0
+_STEP_WORK, _ENTRY_WORK = 3.0, 4.0
 # The search may take this share of the work that its best order would need.
 _SEARCH_SHARE = 0.3
+# For bounded clusters the order decides the accuracy, so even a short run gets a few quick trials.
+_FEW_TRIALS, _QUICK_WORK = 24, 8e6
 # Fill is followed to any width that could matter, except in a graph with more edges than this.
-_LARGE_GRAPH, _WIDEST, _WIDEST_IF_LARGE = 100_000, 100, 28
-
-
-def checked_model(model: Any) -> Model:
-    """Return `model` if it is one."""
-    if not isinstance(model, Model):
-        raise InputError(f"expected a distbp.Model, not a {type(model).__name__}; read_model reads one")
-    return model
+_LARGE_GRAPH, _WIDEST, _WIDEST_IF_LARGE = 100_000, 64, 28
 
 
 def reduce_model(model: Model, evidence: Evidence) -> Reduced:
@@ -89,62 +86,103 @@ class Planner:
         self._given = self.reduced = reduced
         self._joints = np.array(joints, np.int64)
         self._order, self._ibound, self._seed = _checked_order(model, reduced, order), ibound, seed
-        self._search: OrderSearch | None = None
         self.elimination: Elimination | None = None
         self.spent = 0.0
 
-    def find_order(self, most_work: float, deadline: Deadline | None = None) -> Elimination:
-        """Search on, while that is cheap beside exact inference and within `most_work` operations in all."""
-        if self._search is None:
-            factors = self._given.factors
-            graph = primal_graph(factors.variable_count, factors.scope_ptr, factors.scopes)
-            widest = _WIDEST
-            if len(graph[1]) > 2 * _LARGE_GRAPH:
-                widest = max(self._ibound + 2, factors.arities.max()) if self._ibound else _WIDEST_IF_LARGE
-            self._search = OrderSearch(*graph, factors.cardinalities, int(widest), self._seed)
-        if self._order is None:
-            clock = deadline or Deadline()
-            found = self._search.improve(
-                _SEARCH_SHARE * _ENTRY_WORK / _STEP_WORK,
-                most_work / _STEP_WORK,
-                hurry=lambda: clock.elapsed > 1.5 * _SEARCH_SHARE * clock.limit,
-            )
-        elif isinstance(self._order, str):
-            found = self.elimination or self._search.attempt(self._order)
-        else:
-            found = self.elimination or self._search.follow(self._order)
+    @cached_property
+    def _search(self) -> OrderSearch:
+        factors = self._given.factors
+        graph = primal_graph(factors.variable_count, factors.scope_ptr, factors.scopes)
+        widest = _WIDEST
+        if len(graph[1]) > 2 * _LARGE_GRAPH:
+            widest = max(self._ibound + 2, factors.arities.max()) if self._ibound else _WIDEST_IF_LARGE
+        elif self._ibound:
+            widest = max(2 * self._ibound + 4, _WIDEST_IF_LARGE)
+        return OrderSearch(*graph, factors.cardinalities, int(min(widest, _WIDEST)), self._seed)
+
+    def _first_order(self) -> Elimination:
+        if isinstance(self._order, np.ndarray):
+            return self.elimination or self._search.follow(self._order)
+        return self.elimination or self._search.attempt(self._order or HEURISTICS[0])
+
+    def _improve(
+        self,
+        best: Elimination,
+        work: Callable[[Elimination], float],
+        deadline: Deadline | None,
+        score: Callable[[Elimination], float] | None = None,
+    ) -> Elimination:
+        def worth(found: Elimination) -> float:
+            hurried = deadline is not None and deadline.elapsed > 1.5 * _SEARCH_SHARE * deadline.limit
+            return 0.0 if hurried or (found.complete and found.width <= 1) else work(found) / _STEP_WORK
+
+        return self._search.improve(best, worth, score) if self._order is None else best
+
+    def _adopt(self, found: Elimination) -> Elimination:
         if found is not self.elimination:
             self.elimination, self.reduced = found, self._given.renumbered(found.order)
         self.spent = self._search.steps * _STEP_WORK
         return found
 
-    def order_for_exact(self, work: float, deadline: Deadline | None = None) -> Elimination:
-        """Find an order with a budget of `work` operations, searching hardest where exact is within reach."""
-        found = self.find_order(0.01 * work, deadline)
-        if found.complete and _ENTRY_WORK * found.entries < 3000 * work:
-            found = self.find_order(_SEARCH_SHARE * work, deadline)
-        return found
+    def order_for_exact(self, budget: float, deadline: Deadline | None = None) -> Elimination:
+        """Find an order with few entries, searching hardest where exact is within reach of `budget`."""
+
+        def work(found: Elimination) -> float:
+            needed = _ENTRY_WORK * found.entries if found.complete else math.inf
+            return _SEARCH_SHARE * min(needed, budget, max(budget / 30, 100 * budget * budget / needed))
+
+        return self._adopt(self._improve(self._first_order(), work, deadline))
 
     def order_for_bound(
-        self, ibound: int, iterations: int, deadline: Deadline | None = None, most_work: float = math.inf
+        self, ibound: int, iterations: int, deadline: Deadline | None = None, budget: float = _DEFAULT_BUDGET
     ) -> Elimination:
-        """Find an order at a fraction of the cost of iterating with clusters of `ibound` variables."""
-        found = self.find_order(0.0)
-        if found.width > 1 and len(found.order) < _LARGE_GRAPH // 10:
-            work = min(self.ijgp(ibound).cost.work(iterations), most_work, SECONDS * OPERATIONS_PER_SECOND)
-            found = self.find_order(_SEARCH_SHARE / 2 * work, deadline)
-        return found
+        """Find an order that splits few buckets at `ibound`, for a fraction of the cost of `iterations`.
+
+        Each split closes a loop, and their number foretells the error far better than the width does.
+        """
+        factors, search, already = self._given.factors, self._search, self.spent
+        count, costs = factors.variable_count, {}
+
+        def judge(found: Elimination) -> tuple[int, float]:
+            if (key := hash(found.order.tobytes())) not in costs:
+                rank = np.empty_like(found.order)
+                rank[found.order] = np.arange(count)
+                ptr, members, _ = eliminate_scopes(count, factors.scope_ptr, rank[factors.scopes], ibound)
+                entries = joint_sizes(factors.cardinalities[found.order], ptr, members).sum()
+                costs[key] = len(ptr) - 1 - count, _ENTRY_WORK * entries + 100 * len(ptr)
+                search.steps += 4 * len(members) + 2 * len(factors.scopes)
+            return costs[key]
+
+        def work(found: Elimination) -> float:
+            splits, iteration = judge(found)
+            if not splits:
+                return _SEARCH_SHARE * min(iteration, budget)
+            quick = _QUICK_WORK * (search.trials < _FEW_TRIALS)
+            return already + min(max(_SEARCH_SHARE / 2 * iterations * iteration, quick), budget / 10)
+
+        def score(found: Elimination) -> float:
+            splits, iteration = judge(found)
+            return (splits + 0.1) * iteration**0.25
+
+        return self._adopt(self._improve(self._first_order(), work, deadline, score))
+
+    def order_for_ladder(self, budget: float, deadline: Deadline | None = None) -> Elimination:
+        """Exchange the order for one that suits the largest clusters that `budget` is likely to allow."""
+        states = self._given.factors.cardinalities
+        entries = max(budget / (USUAL_ITERATIONS * _ENTRY_WORK * len(states)), 4.0)
+        ibound = min(math.log(entries) / np.log(states).mean() + 2, self._first_order().width)
+        return self.order_for_bound(max(2, int(ibound)), USUAL_ITERATIONS, deadline, budget)
 
     def order_for(self, ibound: int | None) -> Elimination:
         """Find the order of a run with default options: exact inference, or IJGP if there is an `ibound`."""
         if ibound is None:
-            return self.order_for_exact(SECONDS * OPERATIONS_PER_SECOND)
+            return self.order_for_exact(_DEFAULT_BUDGET)
         return self.order_for_bound(ibound, USUAL_ITERATIONS)
 
     def keep_order(self) -> None:
         """Number the variables without a search: in the order given or found, or else in the model's own."""
         if self._order is not None:
-            self.find_order(0.0)
+            self._adopt(self._first_order())
         elif self.elimination is None:
             self.reduced = self._given.renumbered(np.arange(len(self._given.variables)))
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete import parts, program
 from distbp.discrete.factors import select, spans
 from distbp.discrete.model import pointers
-from distbp.discrete.options import MarginalOptions
-from distbp.discrete.plan import OPERATIONS_PER_SECOND, Plan
-from distbp.discrete.program import Ending, Job
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.simplify import Impossible, Reduced
+from distbp.discrete.sum_product import parts, program
+from distbp.discrete.sum_product.loops import Ending, Settings
+from distbp.discrete.sum_product.options import MarginalOptions
+from distbp.discrete.sum_product.program import Job
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, QUERY
 from distbp.discrete.tables.messages import copy_spans
 from distbp.runtime.checkpoint import fingerprint
@@ -88,36 +89,28 @@ class Propagation:
         return f"places {fingerprint(self._reduced.variables, self.plan.wiring.cluster_variables)[:16]}"
 
     def _job(self, k: int, tables: np.ndarray, maxiter: int | None, punctual: bool, watch: Watch) -> Job:
-        plan, options, (factors, ports) = self.plan, self._options, self._readers[k]
-        starts = plan.factors.table_ptr
+        starts, (factors, ports) = self.plan.factors.table_ptr, self._readers[k]
         if len(self._parts) > 1:
             starts, tables = select(starts, tables, factors)
-        iterates = len(plan.loop) > 0
-        name = self._name if iterates and (options.checkpoint or watch.placement.workers) else "places"
+        loops = self._settings(self._parts[k], maxiter, watch) if len(self.plan.loop) else None
+        return Job(ports, starts, tables, loops, punctual)
+
+    def _settings(self, part: parts.Part, maxiter: int | None, watch: Watch) -> Settings:
+        plan, options = self.plan, self._options
+        name = self._name if options.checkpoint or self._session.placement.workers else ""
         saved, start = None, 0
         if watch.saved and name in watch.saved.arrays:
-            part, start = self._parts[k], watch.saved.iteration
+            arrays, start = watch.saved.arrays, watch.saved.iteration
             ids = part.port_ids[part.wiring.kind & (FORWARD | BACKWARD) > 0]
             counts = plan.table_sizes[plan.wiring.table[ids]].astype(np.int64) + 1
             saved = np.empty(counts.sum())
-            copy_spans(
-                watch.saved.arrays["values"], watch.saved.arrays[name][ids], saved, pointers(counts), counts
-            )
-        patience = min(max(60 * OPERATIONS_PER_SECOND / (plan.cost.iteration + 1), _FEWEST_MORE), _MOST_MORE)
-        first_check = int(maxiter is None or start < maxiter)
+            copy_spans(arrays["values"], arrays[name][ids], saved, pointers(counts), counts)
         rules = Rules.of(
-            options, maxiter=maxiter, start=start, first_check=first_check, patience=patience, grace=_GRACE
+            options,
+            maxiter=maxiter,
+            start=start,
+            first_check=int(maxiter is None or start < maxiter),
+            patience=min(max(60 * OPERATIONS_PER_SECOND / plan.cost.iteration, _FEWEST_MORE), _MOST_MORE),
+            grace=_GRACE,
         )
-        return Job(
-            ports,
-            starts,
-            tables,
-            rules,
-            options.sweep,
-            options.damping,
-            iterates,
-            punctual,
-            name,
-            plan.ibound,
-            saved,
-        )
+        return Settings(rules, options.sweep, options.damping, plan.ibound, name, saved)

@@ -7,17 +7,20 @@ mini-buckets trade factors that cancel, until they agree on their variable's max
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from distbp.discrete.factors import Factors, lengths, owners
 from distbp.discrete.graphs.buckets import mini_buckets
+from distbp.discrete.max_product.decoding import MOST_BLAMED, decode
 from distbp.discrete.model import pointers
-from distbp.discrete.plan import Plan
+from distbp.discrete.planning.plan import Plan
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, INPUT, TOTAL, UP, Circuit, Wiring
-from distbp.discrete.tables.contraction import Scratch, Update, as_log, propagate, store_logs
+from distbp.discrete.tables.contraction import Scratch, propagate
 from distbp.discrete.tables.messages import Messages
+from distbp.discrete.tables.storage import Update, as_log, store_logs
 from partitioners.jit import kernel
 
 # A mini-bucket reads its share of the trade through a port of this kind, and writes its max-marginal there.
@@ -69,16 +72,20 @@ class MaxProduct:
         self._shift[wiring.cluster[wiring.kind == _SHIFT]] = self.messages.place[wiring.kind == _SHIFT]
         logs = self.messages.load(np.arange(factors.factor_count), factors.table_ptr, factors.values)
         self.log_scale = float(logs.sum())
-        self._heard = False
+        if not plan.exact:
+            self.messages.reset(_SHIFT | UP)
 
     def variables_by_work(self, operations: float) -> list[range]:
         """Return runs of the variables whose buckets take about this many operations each."""
         done = np.cumsum(self._plan.visit_work)[self._bucket_ptr[1:] - 1] // operations
         ends = [0, *(np.flatnonzero(np.diff(done)) + 1).tolist(), len(done)]
-        return [range(a, b) for a, b in zip(ends, ends[1:], strict=False)]
+        return [range(a, b) for a, b in pairwise(ends)]
 
-    def inward(self, variables: range) -> float:
-        """Eliminate these variables, and return their terms of the bound on the log of the maximum."""
+    def inward(self, variables: range, step: float) -> float:
+        """Eliminate these variables, and return their terms of the bound on the log of the maximum.
+
+        Mini-buckets go this fraction of the way towards agreement.
+        """
         messages = self.messages
         return _inward(
             messages.circuit,
@@ -87,25 +94,23 @@ class MaxProduct:
             self._shift,
             messages.values,
             messages.scratch,
-            self._heard,
+            step,
         )
 
     def outward(self, variables: range) -> bool:
         """Send these buckets' max-marginals back, last first. Returns False if nothing is possible."""
         clusters = self._plan.inward[self._bucket_ptr[variables.start] : self._bucket_ptr[variables.stop]]
-        self._heard = True
         return self.messages.visit(clusters[::-1].copy(), Update(DOWN, True))[0] > -math.inf
 
     def unmatched(self) -> float:
         """Make a plain inward pass, with no trading. Returns -inf if nothing is possible."""
-        self.messages.reset()
         return self.messages.visit(self._plan.inward, Update(UP | TOTAL, True))[0]
 
     def decode(self, steps: int) -> Decoded:
         """After an inward pass, give each variable its best state, last first, backtracking `steps` times."""
         wiring, count = self._plan.wiring, len(self._bucket_ptr) - 1
         states, state_ptr = np.zeros(count, np.int64), pointers(wiring.cardinalities)
-        reached = _decode(
+        reached = decode(
             self.messages.circuit,
             self._bucket_ptr,
             self._tables,
@@ -114,6 +119,7 @@ class MaxProduct:
             state_ptr,
             self.messages.values,
             np.empty(state_ptr[-1]),
+            np.empty((count, MOST_BLAMED + 1), np.int32),
             states,
             count + steps,
         )
@@ -132,21 +138,28 @@ def log_value(factors: Factors, states: np.ndarray) -> float:
 
 
 @kernel(allocates=False, fastmath=False)
-def _match(ports: np.ndarray, shifts: np.ndarray, values: np.ndarray, logs: np.ndarray) -> float:
-    # shift_k = (geometric mean of the max-marginals) / max-marginal_k, so that the shifts multiply to 1
-    # on every state that is still possible.
-    log_scale, size = 0.0, ports[shifts[0]].size
+def _match(ports: np.ndarray, shifts: np.ndarray, values: np.ndarray, logs: np.ndarray, step: float) -> float:
+    # With mu_k the max-marginal of mini-bucket k, its own shift included, and mu their geometric mean:
+    # shift_k *= (mu / mu_k)**step. The shifts keep one product over the states that are still possible.
+    # Returns minus its log.
+    size, possible = ports[shifts[0]].size, -1
     for s in range(size):
         logs[size + s] = 0.0
         for p in shifts:
-            logs[size + s] += as_log(values[ports[p].target + s]) / len(shifts)
+            logs[size + s] += as_log(values[ports[p].target + s]) + as_log(values[ports[p].source + s])
+        possible = s if logs[size + s] > -np.inf else possible
+    if possible < 0:
+        return -np.inf
+    update, log_product = Update(np.int64(UP), np.bool_(True), 0.0, np.inf), 0.0
     for p in shifts:
         for s in range(size):
-            mean = logs[size + s]
-            logs[s] = mean - as_log(values[ports[p].target + s]) if mean > -np.inf else mean
-        update = Update(np.int64(UP), np.bool_(True), 0.0, np.inf)
-        log_scale += store_logs(logs, np.int64(0), size, values, values, ports[p].source, update)[0]
-    return log_scale
+            logs[s] = logs[size + s] / len(shifts)
+            if logs[s] > -np.inf:
+                old = as_log(values[ports[p].source + s])
+                logs[s] = old + step * (logs[s] - as_log(values[ports[p].target + s]) - old)
+        store_logs(logs, np.int64(0), size, values, ports[p].source, update)
+        log_product += as_log(values[ports[p].source + possible])
+    return -log_product
 
 
 @kernel(allocates=False)
@@ -157,66 +170,16 @@ def _inward(
     shift: np.ndarray,
     values: np.ndarray,
     work: Scratch,
-    heard: bool,
+    step: float,
 ) -> float:
     bound = 0.0
     for v in range(len(bucket_ptr) - 1):
         first, last = bucket_ptr[v], bucket_ptr[v + 1]
         for sending in range(np.int64(last - first == 1), 2):
-            if not (sending or heard):
-                # Nothing has come back yet, so what each mini-bucket would hear is uniform.
-                for p in range(
-                    circuit.clusters[first].first,
-                    circuit.clusters[last - 1].first + circuit.clusters[last - 1].ports,
-                ):
-                    port = circuit.ports[p]
-                    if port.kind == UP:
-                        for j in range(-1, port.size):
-                            values[port.source + j] = 1.0
             update = Update(np.int64(UP | TOTAL if sending else _SHIFT), np.bool_(True), 0.0, np.inf)
             bound += propagate(circuit, clusters[first:last], values, values, work, update)[0]
             if bound > -np.inf and not sending:
-                bound += _match(circuit.ports, shift[first:last], values, work.sums)
+                bound += _match(circuit.ports, shift[first:last], values, work.sums, step)
             if bound == -np.inf:
                 return bound
     return bound
-
-
-@kernel(allocates=False)
-def _decode(
-    circuit: Circuit,
-    bucket_ptr: np.ndarray,
-    tables: np.ndarray,
-    table_ptr: np.ndarray,
-    table_variables: np.ndarray,
-    state_ptr: np.ndarray,
-    values: np.ndarray,
-    scores: np.ndarray,
-    states: np.ndarray,
-    steps: int,
-) -> int:
-    # A state's score is the log product of its bucket's factors and incoming messages, given the later
-    # variables. Returns -1 on success, and the number of variables if every branch is dead.
-    v, arriving = len(states) - 1, True
-    while 0 <= v < len(states) and steps > 0:
-        first, count = state_ptr[v], state_ptr[v + 1] - state_ptr[v]
-        if arriving:
-            for s in range(count):
-                scores[first + s] = 0.0
-            last = circuit.clusters[bucket_ptr[v + 1] - 1]
-            for p in range(circuit.clusters[bucket_ptr[v]].first, last.first + last.ports):
-                if circuit.ports[p].kind & (INPUT | DOWN):
-                    index, stride = 0, 1
-                    for k in range(table_ptr[tables[p] + 1] - 1, table_ptr[tables[p]], -1):
-                        index += stride * states[table_variables[k]]
-                        stride *= state_ptr[table_variables[k] + 1] - state_ptr[table_variables[k]]
-                    for s in range(count):
-                        scores[first + s] += as_log(values[circuit.ports[p].source + s * stride + index])
-        best = 0
-        for s in range(count):
-            if scores[first + s] > scores[first + best]:
-                best = s
-        arriving = scores[first + best] > -np.inf
-        states[v], scores[first + best] = best, -np.inf
-        v, steps = v - 1 if arriving else v + 1, steps - 1
-    return v

@@ -10,8 +10,8 @@ import numpy as np
 from distbp.discrete.evidence import Evidence
 from distbp.discrete.factors import lengths
 from distbp.discrete.model import Model
-from distbp.discrete.planner import reduce_model
-from distbp.discrete.propagation import Answer
+from distbp.discrete.planning.planner import reduce_model
+from distbp.discrete.sum_product.propagation import Answer
 from distbp.errors import InputError
 
 MOST_JOINT_STATES = 1 << 24

@@ -1,8 +1,9 @@
 """The result of `marginals`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ class Marginals(RunResult):
 
     def __iter__(self) -> Iterator[np.ndarray]:
         ptr = self._state_ptr.tolist()
-        return (self.probabilities[a:b] for a, b in zip(ptr, ptr[1:], strict=False))
+        return (self.probabilities[a:b] for a, b in pairwise(ptr))
 
     def items(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each variable's name and distribution."""
@@ -95,18 +96,19 @@ class Marginals(RunResult):
                 return np.einsum(table, list(range(len(scope))), [scope.index(v) for v in wanted])
         raise InputError(f"that joint was not computed; ask for it with joint={list(variables)!r}")
 
+    def selected(self, variables: Iterable[Key]) -> dict[str, Any]:
+        """Return as plain data these variables' "marginals", by name and state, and any "joints"."""
+        name, states = self._model.name, self._model.state_names
+        chosen = map(self._model.index, variables)
+        parts = {
+            "marginals": {name(v): dict(zip(states(v), self[v].tolist(), strict=True)) for v in chosen},
+            "joints": [
+                {"variables": [*map(name, scope)], "probabilities": table.tolist()}
+                for scope, table in self._joints.items()
+            ],
+        }
+        return {key: part for key, part in parts.items() if part}
+
     def to_dict(self, vectors: bool = True) -> dict[str, Any]:
-        """Return plain data; with `vectors`, "marginals" maps variables to states to probabilities."""
-        plain = super().to_dict(vectors=False)
-        if vectors:
-            states = self._model.state_names
-            plain["marginals"] = {
-                name: dict(zip(states(v), values.tolist(), strict=True))
-                for v, (name, values) in enumerate(self.items())
-            }
-            if self._joints:
-                plain["joints"] = [
-                    {"variables": [*map(self._model.name, scope)], "probabilities": table.tolist()}
-                    for scope, table in self._joints.items()
-                ]
-        return plain
+        """Return the fields as plain data; with `vectors`, also what `selected` gives for all variables."""
+        return super().to_dict(vectors=False) | (self.selected(range(len(self))) if vectors else {})

@@ -1,0 +1,113 @@
+"""``distbp marginals``."""
+
+import math
+from itertools import islice, product
+from typing import Any
+
+import click
+
+import distbp
+from distbp.cli.flags import evidence_flags, output_flag, run_flags
+from distbp.cli.job import Job, run_fields
+from distbp.cli.sources import gathered_evidence
+from distbp.cli.terminal import print_table
+from distbp.formats.extensions import MARGINALS
+
+_ROWS, _STATES = 60, 12
+
+
+@click.command()
+@click.argument("model")
+@evidence_flags
+@output_flag("the marginals, or log10 Z", MARGINALS)
+@click.option("--method", metavar="NAME", help="auto, ijgp, bp, mini-clustering or exact.  [default: auto]")
+@click.option("--ibound", type=int, help="Most variables in a cluster.  [default: 10; for auto, no cap]")
+@click.option("--construction", metavar="NAME", help="Of ijgp's join-graph: partition or grouping.")
+@click.option("--order", metavar="NAME", help="min-fill, weighted-min-fill, min-size, sweep or index.")
+@click.option("--query", metavar="VARIABLE", multiple=True, help="Show only this variable; may be repeated.")
+@click.option("--joint", metavar="VARIABLE", multiple=True, help="Repeat for each variable of a joint.")
+@run_flags
+def command(
+    model: str, evidence: str | None, observe: tuple[str, ...], query: tuple[str, ...], **flags: Any
+) -> None:
+    """Compute every variable's distribution in MODEL (.uai, .bif, ...), and the probability of the evidence.
+
+    By default the answer is exact if that fits in about 30 s and half the memory, and otherwise the best
+    approximation reached.
+    """
+    joint = flags["joint"] = list(flags["joint"]) or None
+    job = Job(flags, inputs=[model, evidence], extensions=MARGINALS)
+    network = distbp.read_model(model)
+    given = gathered_evidence(network, evidence, observe)
+    shown = [network.index(name) for name in query]
+    extra: dict[str, Any] = {}
+
+    def solve(**options: Any) -> Any:
+        result = distbp.marginals(network, given, **options)
+        extra.update(result.selected(shown))
+        return result
+
+    def details(result: Any) -> None:
+        if shown or not (joint or job.output):
+            _print_marginals(result, shown, given)
+        if joint:
+            _print_joint(result, joint)
+
+    job.run(
+        solve,
+        summary=_summary,
+        details=details,
+        save=_save,
+        draw=lambda result, ax: distbp.plots.marginals(result, shown or None, ax=ax),
+        extra=extra,
+    )
+
+
+def _save(path: str, result: Any) -> None:
+    from distbp.formats.answers import write_marginals
+
+    fields = result.to_dict(vectors=False) | result.selected([])
+    write_marginals(path, result.model, result.probabilities, fields)
+
+
+def _summary(result: Any) -> dict[str, Any]:
+    bound = "" if result.ibound is None else f", clusters of at most {result.ibound} variables"
+    iterated = not result.exact and result.method != "mini-clustering"
+    possible = "known to be possible" if result.evidence_possible else "not known to be possible"
+    return {
+        "method": result.method + bound,
+        "exact": result.exact,
+        "converged": "yes" if result.converged else f"no ({result.reason})",
+        "iterations": f"{result.iterations}, last change {result.residual:.2g}" if iterated else None,
+        "log Z": f"{result.log_z:.10g} (log10: {result.log_z / math.log(10):.10g}), {result.log_z_kind}",
+        "evidence": None if result.exact or result.model.values.all() else possible,
+        **run_fields(result),
+    }
+
+
+def _print_marginals(result: Any, shown: list[int], given: dict[int, Any]) -> None:
+    model, rows = result.model, []
+    for v in shown or range(min(len(result), _ROWS)):
+        pairs = list(zip(model.state_names(v), result[v].tolist(), strict=True))
+        if isinstance(given.get(v), int):
+            cells = [f"{pairs[given[v]][0]} (observed)"]
+        elif shown or len(pairs) <= _STATES:
+            cells = [f"{state}: {p:.4g}" for state, p in pairs]
+        else:
+            likeliest = sorted(pairs, key=lambda pair: -pair[1])[:3]
+            cells = [*(f"{state}: {p:.4g}" for state, p in likeliest), f"and {len(pairs) - 3} more states"]
+        rows.append([model.name(v), *cells])
+    print_table(rows)
+    if not shown and len(result) > _ROWS:
+        click.echo(f"... and {len(result) - _ROWS:,} more variables: use --query VARIABLE or -o FILE")
+    click.echo()
+
+
+def _print_joint(result: Any, joint: list[str]) -> None:
+    model, table = result.model, result.joint(*joint)
+    combinations = zip(product(*map(model.state_names, joint)), table.ravel().tolist(), strict=True)
+    header = [*(model.name(model.index(key)) for key in joint), "probability"]
+    print_table([header, *([*states, p] for states, p in islice(combinations, 1000))])
+    if table.size > 1000:
+        click.echo(f"... and {table.size - 1000:,} more rows: use -o FILE.json")
+    click.echo()

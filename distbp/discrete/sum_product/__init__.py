@@ -1,0 +1,1 @@
+"""Marginals: the block program, and the choice and running of plans."""

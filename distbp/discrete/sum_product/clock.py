@@ -1,0 +1,49 @@
+"""A block's sense of time: work in slices, and a forecast of whether the rest will be in time."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND
+from distbp.discrete.sum_product.parts import Stage
+from distbp.runtime.block import Block
+
+# Operations between two looks at the clock, which is also when a signal is seen.
+_SLICE = 2e7
+
+
+class Clock:
+    """Hands out clusters in slices, and foresees from the pace so far whether the rest will be in time."""
+
+    def __init__(self, block: Block, visit_work: np.ndarray, punctual: bool) -> None:
+        self._deadline, self._work = block.control.deadline, visit_work
+        self._punctual = punctual
+        self._operations, self._seconds = _SLICE, _SLICE / OPERATIONS_PER_SECOND
+        self._owed = 0.0
+
+    def expect(self, stages: list[Stage]) -> None:
+        """Note visits that must be made before there is an answer."""
+        self._owed += sum(self._work[stage.clusters].sum() for stage in stages)
+
+    def spare(self, operations: float = 0.0) -> float:
+        """Return the seconds that would be left after the visits still owed and this much more work."""
+        return self._deadline.remaining - (self._owed + operations) * self._seconds / self._operations
+
+    @property
+    def late(self) -> bool:
+        return self._punctual and self._owed > _SLICE and self.spare() < -0.03 * self._deadline.limit
+
+    def split(self, clusters: np.ndarray) -> list[tuple[np.ndarray, float]]:
+        """Return runs of the clusters, each with its operations."""
+        done = np.concatenate([[0.0], np.cumsum(self._work[clusters])])
+        ends = [0, *(np.flatnonzero(np.diff(done[1:] // _SLICE)) + 1).tolist(), len(clusters)]
+        return [(clusters[a:b], done[b] - done[a]) for a, b in pairwise(ends)]
+
+    def timed(self, slices: list[tuple[np.ndarray, float]], owed: bool) -> Iterator[np.ndarray]:
+        for clusters, operations in slices:
+            start = self._deadline.elapsed
+            yield clusters
+            self._seconds += self._deadline.elapsed - start
+            self._operations += operations
+            self._owed -= operations * owed

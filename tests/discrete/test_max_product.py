@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from enumeration import ising, log_joint, random_model
+
+from distbp import InputError
+from distbp.discrete.evidence import resolve_evidence
+from distbp.discrete.max_product.search import maximize
+from distbp.discrete.model import Model
+from distbp.runtime.options import RunOptions
+from distbp.runtime.watch import Watch
+
+
+def run(model, evidence=None, ibound=None, **keywords):
+    options = RunOptions.parse(keywords)
+    with Watch(options) as watch:
+        return maximize(model, resolve_evidence(model, evidence), options, watch, ibound), watch.history
+
+
+@pytest.mark.parametrize("ibound", [None, 2, 3])
+@pytest.mark.parametrize(("zeros", "spread"), [(0.0, 1.0), (0.25, 1.0), (0.1, 200.0)])
+def test_the_bound_and_the_assignment_enclose_the_optimum(ibound, zeros, spread):
+    for seed, variables in [*((seed, None) for seed in range(12)), (1, 14), (2, 14)]:
+        model, evidence = random_model(seed, zeros, spread, variables)
+        logs = log_joint(model, evidence)
+        if logs.max() == -np.inf:
+            with pytest.raises(InputError, match="impossible"):
+                run(model, evidence, ibound)
+            continue
+        best, history = run(model, evidence, ibound, maxiter=8)
+        assert best.energy == pytest.approx(-logs[tuple(best.assignment)], abs=1e-8)
+        assert all(check.details["lower_bound"] <= -logs.max() + 1e-8 for check in history)
+        assert best.optimal or ibound
+        if best.optimal:
+            assert best.energy == pytest.approx(-logs.max(), rel=1e-7, abs=1e-7)
+
+
+def test_iterating_tightens_the_bound_and_polishing_finds_the_optimum():
+    model = ising(8, 8, coupling=1.0)
+    optimum, (best, history) = run(model)[0], run(model, ibound=3)
+    first = history[0].details["lower_bound"]
+    assert first + 0.25 * (optimum.energy - first) < best.lower_bound <= optimum.energy + 1e-9
+    assert best.energy == pytest.approx(optimum.energy)
+
+
+def test_backjumping_agrees_with_enumeration_on_satisfiability():
+    outcomes = set()
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        scopes = np.array([random.permutation(12)[:3] for _ in range(58)])
+        clauses = (np.arange(8) != random.integers(8, size=(58, 1))).reshape(-1, 2, 2, 2)
+        model = Model.from_arrays(np.full(12, 2), [(scopes, clauses)])
+        outcomes.add(satisfiable := log_joint(model).max() == 0)
+        if satisfiable:
+            assert run(model, ibound=3)[0].energy == 0
+        else:
+            with pytest.raises(InputError, match="impossible"):
+                run(model, ibound=3)
+    assert outcomes == {True, False}
