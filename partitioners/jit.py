@@ -1,14 +1,17 @@
 """The one place that sets Numba's options and decides where compiled kernels are kept."""
 
 import fcntl
+import hashlib
 import logging
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
+from numbers import Number
 from pathlib import Path
-from typing import Any, TypeVar, cast, overload
+from types import CodeType, FunctionType
+from typing import Any, TypeVar, overload
 
 import numba
 from numba.core import event
@@ -68,21 +71,61 @@ def _scratch_cache() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="distbp-kernels-")
 
 
+def _ingredients(function: Any, found: dict[Any, str]) -> dict[Any, str]:
+    """Collect a digest of the file of each function that `function` reaches, and each constant it reads."""
+    found[function] = _digest(function.__code__.co_filename)
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for name in code.co_names:
+            value = function.__globals__.get(name)
+            value = getattr(value, "py_func", None) or getattr(value, "_defn", value)
+            if isinstance(value, Number):
+                found[function, name] = f"{name}={value!r}"
+            elif isinstance(value, FunctionType) and value not in found and _is_own(value):
+                _ingredients(value, found)
+    return found
+
+
+def _is_own(function: Any) -> bool:
+    return bool(function.__module__.startswith(("distbp.", "partitioners.")))
+
+
+@cache
+def _digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def _load_or_compile(dispatcher: Any, signature: Any) -> Any:
+    # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
+    # in another file, it would go on running the old code.
+    stamp = sorted({_digest(__file__), *_ingredients(dispatcher.py_func, {}).values()})
+    dispatcher._cache._cache_file._source_stamp = stamp
+    return type(dispatcher).compile(dispatcher, signature)
+
+
+def _refuse_call(*_: Any) -> None:
+    raise TypeError("an internal kernel can be called only from other kernels")
+
+
 @overload
 def kernel(function: F, /) -> F: ...
 @overload
-def kernel(*, inline: bool = False, fastmath: bool = True, allocates: bool = True) -> Callable[[F], F]: ...
-def kernel(
-    function: F | None = None, /, *, inline: bool = False, fastmath: bool = True, allocates: bool = True
-) -> Any:
+def kernel(**settings: bool) -> Callable[[F], F]: ...
+def kernel(function: F | None = None, /, **settings: bool) -> Any:
     """Compile a function with Numba on first use: cached, without the GIL, dividing as NumPy does.
 
-    `inline` copies the function into its callers. `fastmath=False` forbids reordered arithmetic, which
-    compensated sums and products near the range of a float need. `allocates=False` promises that the
-    function makes no array, and spares it the counting of references.
+    ``inline=True`` copies the function into its callers. ``fastmath=False`` forbids reordered arithmetic,
+    which compensated sums and products near the range of a float need. ``allocates=False`` promises that the
+    function makes no array, and spares it the counting of references. ``internal=True`` promises that only
+    kernels call it, and spares the compiling of its entry from Python.
     """
-    if function is None:
-        return partial(kernel, inline=inline, fastmath=fastmath, allocates=allocates)
+    return partial(_jitted, **settings) if function is None else _jitted(function, **settings)
+
+
+def _jitted(
+    function: Any, inline: bool = False, fastmath: bool = True, allocates: bool = True, internal: bool = False
+) -> Any:
     jit = numba.njit(
         cache=True,
         nogil=True,
@@ -90,6 +133,7 @@ def kernel(
         fastmath=_FASTMATH if fastmath else False,
         forceinline=inline,
         no_cfunc_wrapper=True,
+        no_cpython_wrapper=internal,
         _nrt=allocates,
     )
     try:
@@ -99,5 +143,9 @@ def kernel(
         numba.config.CACHE_DIR = _scratch_cache().name
         dispatcher = jit(function)
     lock = Path(dispatcher.stats.cache_path) / f"{function.__module__}.lock"
-    dispatcher.compile = partial(_compiler.in_turn, dispatcher.compile, lock)
-    return cast(F, dispatcher)
+    dispatcher.compile = partial(_compiler.in_turn, partial(_load_or_compile, dispatcher), lock)
+    if internal:
+        # With no entry registered, a call from Python is an error and not a crash.
+        dispatcher._insert = lambda *_: None
+        dispatcher._compile_for_args = _refuse_call
+    return dispatcher

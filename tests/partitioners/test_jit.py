@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+
+from partitioners.jit import kernel
+
+RUN = """
+import logging, partitioners
+logging.basicConfig(level="INFO")
+partitioners.__path__.append(".")
+from partitioners.outer import outer
+print(outer(1))
+"""
+OUTER = """
+from partitioners.inner import inner
+from partitioners.jit import kernel
+@kernel
+def outer(x): return inner(x)
+"""
+INNER = """
+from partitioners.jit import kernel
+@kernel(inline=True, internal=True)
+def inner(x): return x + {}
+"""
+
+
+def test_the_cache_serves_until_a_helper_in_another_file_changes(tmp_path):
+    def run(step):
+        (tmp_path / "inner.py").write_text(INNER.format(step))
+        done = subprocess.run([sys.executable, "-Bc", RUN], cwd=tmp_path, capture_output=True, text=True)
+        return done.stdout, "compiling" in done.stderr
+
+    (tmp_path / "outer.py").write_text(OUTER)
+    assert [run(1), run(1), run(20)] == [("2\n", True), ("2\n", False), ("21\n", True)]
+
+
+@kernel(internal=True)
+def larger(a, b):
+    return a if a > b or a != a else b
+
+
+@kernel
+def largest_ratio(a, b):
+    return larger(a / b, 1.0)
+
+
+def test_kernels_keep_nan_and_internal_ones_refuse_python():
+    assert str(largest_ratio(0.0, 0.0)) == "nan"
+    with pytest.raises(TypeError, match="only from other kernels"):
+        larger(1.0, 1.0)
