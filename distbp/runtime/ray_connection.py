@@ -37,8 +37,10 @@ def discreet_ray() -> Iterator[None]:
     Ray reads most of these settings when it is imported, which a caller may have done already, so they are
     set on its modules as well as in the environment that its processes inherit.
     """
+    # Ray would run actors at a lower priority than anything else, and one slow actor holds up the rest.
+    settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_worker_niceness": str(os.nice(0))}
     with (
-        patch.dict(os.environ, _QUIET | _ONE_THREAD | {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        patch.dict(os.environ, _QUIET | _ONE_THREAD | settings),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # The API server is the process that probes for a cloud; no flag turns that off.
