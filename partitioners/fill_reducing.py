@@ -11,6 +11,8 @@ from partitioners.minimum_degree import KEPT, LAST, Elimination, minimum_degree
 _MINIMUM_DEGREE_COST = 0.0, 800.0
 _LEVEL_SETS_COST = 2e7, 1200.0
 _METIS_COST = 2e8, 3000.0
+# A hub has at least this many neighbours, and this many times the mean.
+_HUB_DEGREE, _HUB_RATIO = 100, 10
 
 
 def fill_reducing(
@@ -21,15 +23,13 @@ def fill_reducing(
     passes: float = 1.0,
     work_limit: float = math.inf,
 ) -> Elimination | None:
-    """Return the best order found for a symmetric graph in uint32 CSR form, or None if all exceed the limit.
+    """Return the best order found for a symmetric graph in uint32 CSR form, or None if none is in the limit.
 
     The nodes `kept` are not eliminated. `passes` is the caller's arithmetic, counted in factorisations.
     After the most promising order, others are tried if they may save more time than they take.
     """
-    degrees = indptr[1:] - indptr[:-1]
-    stages = np.zeros(len(degrees), np.int16)
-    # A node next to nearly everything would be scanned at every step, so it leaves the graph and goes last.
-    stages[degrees > 10 * math.sqrt(len(stages))] = LAST
+    stages = np.zeros(len(indptr) - 1, np.int16)
+    stages[_hubs(indptr, indices)] = LAST
     if kept is not None and len(kept):
         stages[kept] = KEPT
     best: Elimination | None = None
@@ -45,9 +45,9 @@ def fill_reducing(
         return found is not None and best is found
 
     if looks_like_lattice(indptr) and pays(_LEVEL_SETS_COST, 1.0):
-        lattice = improves(by_level_sets(indptr, indices, stages))
-        if pays(_MINIMUM_DEGREE_COST, 0.02 if lattice else 0.2):
-            lattice &= not improves(stages)
+        if not improves(by_level_sets(indptr, indices, stages)):
+            return None
+        lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))
     else:
         improves(stages)
         lattice = pays(_LEVEL_SETS_COST, 0.4) and improves(by_level_sets(indptr, indices, stages))
@@ -55,3 +55,20 @@ def fill_reducing(
     if pays(_METIS_COST, 0.02 if lattice else 0.5):
         improves(by_metis(indptr, indices, stages))
     return best
+
+
+def _hubs(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Return the nodes that are better hidden from the ordering and eliminated together at the end.
+
+    A hub's list is read whenever one of its small neighbours goes, which costs the square of their number.
+    Hiding the h-th hub instead adds h^2 operations to the last cluster.
+    """
+    degrees = indptr[1:] - indptr[:-1]
+    large = degrees > max(_HUB_DEGREE, _HUB_RATIO * len(indices) / max(len(degrees), 1))
+    candidates = large.nonzero()[0]
+    if not len(candidates):
+        return candidates
+    running = np.concatenate([[0], np.cumsum(~large[indices])])
+    small = running[indptr[candidates + 1]] - running[indptr[candidates]]
+    order = np.argsort(-small, kind="stable")
+    return candidates[order][small[order] > np.maximum(_HUB_DEGREE, np.arange(len(order)) / 5)]

@@ -38,7 +38,7 @@ class Elimination(NamedTuple):
     border: np.ndarray
     """How many later nodes each cluster is joined to, those of stage `LAST` aside."""
     work: float
-    """The floating-point operations of a Cholesky factorisation in this order."""
+    """The floating-point operations of a Cholesky factorisation, were `border` the whole border."""
 
 
 def minimum_degree(
@@ -57,8 +57,7 @@ def minimum_degree(
     if count < 0:
         return None
     _link_clusters(nodes, stages, count, scratch[0], cluster, parent, pivots, border)
-    last = float(pivots[count])
-    work += last * (size * last + last * last / 3) if last < size else last**3 / 3
+    work += float(pivots[count]) ** 3 / 3
     return Elimination(cluster[:size], parent[: count + 2], pivots[: count + 2], border[: count + 2], work)
 
 
@@ -210,6 +209,48 @@ def _merge_twins(nodes: Any, pool: Any, stages: Any, first: int, mark: int) -> i
     return mark
 
 
+@kernel(inline=True)
+def _prune_clique(
+    nodes: Any, pool: Any, stages: Any, buckets: Any, size: int, p: int, clique: Any, length: int, mark: int
+) -> int:
+    # A variable with no neighbour outside L_p goes with p; return their weight. The others are chained by
+    # hash, in a table about the size of the clique, which stays in the cache.
+    slots, swallowed = 1, 0
+    while slots < 4 * length and 2 * slots <= size:
+        slots *= 2
+    for c in range(length):
+        i = clique[c]
+        node = record(nodes, i)
+        outside, total = _prune(nodes, pool, node, p, mark)
+        if outside == 0 and stages[i] == stages[p]:
+            swallowed -= node.weight
+            node.weight = 0
+            _absorb(node, p)
+        else:
+            node.degree = min(node.degree, outside)
+            node.previous = (total * 40503 >> 7) & (slots - 1)
+            node.next, buckets[node.previous] = buckets[node.previous], i
+    return swallowed
+
+
+@kernel(inline=True)
+def _release(nodes: Any, heads: Any, stages: Any, p: int, clique: Any, length: int, left: int) -> int:
+    # The surviving variables become p's list, and queue again with their new degrees. Return the least.
+    pivot, least = record(nodes, p), left
+    for c in range(length):
+        i = clique[c]
+        node = record(nodes, i)
+        if node.weight:
+            node.weight = -node.weight
+            node.degree = min(node.degree + pivot.degree, left) - node.weight
+            clique[pivot.length] = i
+            pivot.length += 1
+            if stages[i] == stages[p]:
+                _enqueue(nodes, heads, i)
+                least = min(least, node.degree)
+    return least
+
+
 @kernel
 def _eliminate(
     node_array: Any,
@@ -258,24 +299,9 @@ def _eliminate(
         eliminated, pivot.weight = np.int64(pivot.weight), 0
         length, degree = _gather(nodes, pool, heads, stages, p, clique)
         steps += _measure_elements(nodes, pool, clique, length, mark)
-        # A table about the size of the clique stays in the cache.
-        mask = 1
-        while mask < 4 * length and 2 * mask <= size:
-            mask *= 2
-        mask -= 1
-        for c in range(length):
-            i = clique[c]
-            node = record(nodes, i)
-            outside, total = _prune(nodes, pool, node, p, mark)
-            if outside == 0 and stages[i] == stages[p]:
-                eliminated -= node.weight
-                degree += node.weight
-                node.weight = 0
-                _absorb(node, p)
-            else:
-                node.degree = min(node.degree, outside)
-                node.previous = (total * 40503 >> 7) & mask
-                node.next, buckets[node.previous] = buckets[node.previous], i
+        swallowed = _prune_clique(nodes, pool, stages, buckets, size, p, clique, length, mark)
+        eliminated += swallowed
+        degree -= swallowed
         widest = max(widest, degree)
         mark += widest + 1
         for c in range(length):
@@ -287,17 +313,7 @@ def _eliminate(
         waiting -= eliminated
         left -= eliminated
         pivot.start, pivot.length, pivot.degree, pivot.next = filled, 0, degree, -1
-        for c in range(length):
-            i = clique[c]
-            node = record(nodes, i)
-            if node.weight:
-                node.weight = -node.weight
-                node.degree = min(node.degree + degree, left) - node.weight
-                clique[pivot.length] = i
-                pivot.length += 1
-                if stages[i] == stages[p]:
-                    _enqueue(nodes, heads, i)
-                    least = min(least, node.degree)
+        least = min(least, _release(nodes, heads, stages, p, clique, length, left))
         filled += pivot.length
         cluster[p], pivot_of[count], pivots[count], border[count] = count, p, eliminated, degree
         count += 1

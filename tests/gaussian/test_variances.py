@@ -46,6 +46,15 @@ def test_fields_on_real_graphs(data):
         np.testing.assert_allclose(distbp.variances(A, blocks=3).values, inverse(A).diagonal(), rtol=1e-9)
 
 
+def test_actors_estimate_what_one_process_does(cube, cluster):
+    here, there = (
+        distbp.variances(cube[0], method="estimate", accuracy=0.1, blocks=2, **where)
+        for where in ({"workers": 0}, {"cluster": cluster})
+    )
+    assert there.workers == 2
+    np.testing.assert_array_equal(there.values, here.values)
+
+
 def test_actors_give_the_same_bits_as_one_process(cluster):
     A = gallery.thinplate((40, 30)).matrix()
     here, there = (
@@ -98,6 +107,15 @@ def test_auto_estimates_what_does_not_fit(cube):
     for options in ({"method": "exact"}, {"covariances": True}, {"memory_limit": 1e5}):
         with pytest.raises(distbp.InputError, match=r"needs .* of memory"):
             distbp.variances(A, **{"memory_limit": 2.5e6, **options})
+
+
+def test_auto_estimates_what_would_take_long_unless_estimating_takes_longer(cube, monkeypatch):
+    from distbp.gaussian.uncertainty import variances
+
+    monkeypatch.setattr(variances, "_AFFORDABLE_FLOPS", 0)
+    monkeypatch.setattr(variances, "_DOMINANT_PER_ENTRY", 100)
+    assert distbp.variances(cube[0], accuracy=0.1).method == "estimate"
+    assert distbp.variances(cube[0] @ cube[0], accuracy=0.1).method == "exact"
 
 
 def test_an_estimate_that_is_cut_short_says_so(cube):

@@ -66,6 +66,11 @@ def test_a_tree_has_no_fill():
     assert fill_reducing(*arrays(edges + edges.T)).border.max() == 1
 
 
+def test_dense_blocks_are_not_taken_for_hubs():
+    graph = sp.block_diag([*[np.ones((150, 150))] * 3, sp.eye_array(9000)])
+    assert fill_reducing(*arrays(graph)).pivots.max() == 150
+
+
 def test_a_hub_goes_last():
     star = sp.lil_array((2000, 2000))
     star[7, :] = star[:, 7] = 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ FLOPS_PER_SECOND = 1.5e10
 
 # The part of the usable memory that a factor may take when there is no `memory_limit`.
 _MEMORY_SHARE = 0.8
+_THREADED_FROM = 48
 # Pivots are on the scale of a unit diagonal. No rounding reaches this far below zero.
 _PLAINLY_NEGATIVE = -0.01
 # An eigenvalue within this many roundings of the entries counts as zero when it comes out negative,
@@ -118,11 +120,16 @@ class Factorisation:
     def refusal(self, remedy: str) -> InputError:
         """Return the error for a factor that does not fit."""
         forecast, blocks = self.forecast, self.session.blocks
-        source = "are within memory_limit" if self._options.memory_limit is not None else "are available"
+        source = "that memory_limit allows" if self._options.memory_limit is not None else "that it may use"
+        amount = (
+            f"{'about' if forecast.complete else 'at least'} {format_bytes(forecast.memory)} of memory, more"
+        )
+        if forecast.memory <= self._allowed:
+            amount = "more memory"
+        cuts = f". Fewer blocks than {blocks}, or smaller cuts between them, would need less" * (blocks > 1)
         return InputError(
-            f"exact elimination needs {'about' if forecast.complete else 'more than'} "
-            f"{format_bytes(forecast.memory)} of memory{f' on {blocks} blocks' * (blocks > 1)}, but only "
-            f"{format_bytes(self._allowed)} {source}; {remedy}"
+            f"exact elimination needs {amount} than the {format_bytes(self._allowed)} {source}; "
+            f"{remedy}{cuts}"
         )
 
     def eliminate(self, watch: Watch, matrix: Matrix | None = None) -> None:
@@ -131,7 +138,7 @@ class Factorisation:
         if matrix is not None:
             self.matrix = matrix
             blocks = self._split()
-        with one_blas_thread():
+        with self._one_thread():
             pivots = self.session.prepare(_eliminate, blocks.__getitem__, watch)
         self.log_det = sum(part.log_det for part in pivots)
         self.pinned = np.concatenate([part.pinned for part in pivots])
@@ -196,9 +203,13 @@ class Factorisation:
         """Return eps |v|'|A||v|, the most by which one rounding of each entry can move v'Av."""
         return EPSILON * float(np.abs(v) @ (abs(self.matrix.to_scipy()) @ np.abs(v)))
 
+    def _one_thread(self) -> AbstractContextManager[Any]:
+        # BLAS uses no threads on small fronts, where setting the limit would take longer than the pass.
+        return one_blas_thread() if self.forecast.widest > _THREADED_FROM else nullcontext()
+
     def _split(self) -> list[BlockMatrix]:
         return split(self.matrix, self._assignment, self.session.blocks)
 
     def _run(self, program: Program, inputs: Callable[[int], Any], watch: Watch) -> list[Any]:
-        with one_blas_thread():
+        with self._one_thread():
             return self.session.run(program, inputs, watch)

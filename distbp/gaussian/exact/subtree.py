@@ -150,7 +150,7 @@ class Subtree:
         passes = 3.0 if budget.inverse else 1.0
         elimination = fill_reducing(indptr, indices, self._kept, passes=passes, work_limit=limit)
         if elimination is None:
-            return [], Forecast(limit, 0.0 if limit == budget.work else budget.memory, complete=False)
+            return [], Forecast(limit, complete=False)
         if elimination.work > 1e9:
             pivots = elimination.pivots.astype(float)
             least = 8 * float(pivots @ (pivots + elimination.border))

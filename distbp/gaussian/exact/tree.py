@@ -91,19 +91,20 @@ def analyse(
     The nodes `kept` come last, in that order.
     """
     cluster, parent, pivots, border, _ = elimination
-    size, scratch = len(cluster), np.empty((3, len(parent)), np.int32)
-    pivots, border = pivots.copy(), border.copy()
-    clusters = np.zeros(_amalgamate(parent, pivots, border, *scratch[:2]), CLUSTER)
+    size, pivots = len(cluster), pivots.copy()
+    survivor, subtree, number = np.empty((3, len(parent)), np.int32)
+    clusters = np.zeros(_amalgamate(parent, pivots, border, survivor, subtree), CLUSTER)
     order, rank, home = np.empty((3, size), np.int32)
-    _number(cluster, parent, pivots, border, *scratch, clusters, order, rank, home)
+    _number(cluster, parent, pivots, border, survivor, subtree, number, clusters, order, rank, home)
     if len(kept):
         order[-len(kept) :], rank[kept] = kept, np.arange(size - len(kept), size)
+    seen, count, side = np.empty((3, len(clusters)), np.int32)
     if elimination.pivots[-2]:
-        # Dense nodes were hidden from the ordering, so the sizes of the borders must be counted afresh.
-        _trace_borders(indptr, indices, clusters, order, rank, home, *scratch[:2], order[:0], order[:0])
-    listed, *sizes = _lay_out(clusters, scratch[0])
+        # Hubs were hidden from the ordering, so the sizes of the borders must be counted afresh.
+        _trace_borders(indptr, indices, clusters, order, rank, home, seen, count, order[:0], order[:0])
+    listed, sizes = _lay_out(clusters, side)
     rows, places = np.empty((2, listed + 1), np.int32)
-    _trace_borders(indptr, indices, clusters, order, rank, home, *scratch[:2], rows, places)
+    _trace_borders(indptr, indices, clusters, order, rank, home, seen, count, rows, places)
     return ClusterTree(clusters, order, rank, rows, places, *sizes)
 
 
@@ -112,10 +113,10 @@ def junction(size: int, pivots: int, borders: list[np.ndarray]) -> ClusterTree:
     clusters, count = np.zeros(len(borders) + 1, CLUSTER), len(borders)
     clusters["border"] = [*map(len, borders), size - pivots]
     clusters["parent"], clusters["pivots"][-1] = [count] * count + [-1], pivots
-    _, *sizes = _lay_out(clusters, np.empty(count + 1, np.int32))
+    _, sizes = _lay_out(clusters, np.empty(count + 1, np.int32))
     order = np.arange(size, dtype=np.int32)
     rows = np.concatenate([*borders, order[pivots:]], dtype=np.int32)
-    return ClusterTree(clusters, order, order, rows, rows, *sizes, given=count)  # type: ignore[misc]
+    return ClusterTree(clusters, order, order, rows, rows, *sizes, given=count)
 
 
 @kernel
@@ -128,7 +129,7 @@ def _amalgamate(parent: Any, pivots: Any, border: Any, survivor: Any, subtree: A
         p, k, b = parent[c], float(pivots[c]), float(border[c])
         front = float(pivots[p]) + border[p]
         padding = k * ((front - b) * (front + b + k + _PER_STORED_ENTRY) + _PER_STORED_ENTRY * pivots[p] / 2)
-        # The last two clusters are special: the dense nodes, if any, and the root.
+        # The last two clusters are special: the hubs, if any, and the root.
         if k == 0 or (p < root - 1 and padding < _PER_CLUSTER + _PER_MESSAGE_ENTRY * b * b / 2):
             survivor[c] = p
             pivots[p] += pivots[c]
@@ -179,7 +180,7 @@ def _number(
 
 
 @kernel
-def _lay_out(clusters: Any, side: Any) -> tuple[int, int, int, int, int, float]:
+def _lay_out(clusters: Any, side: Any) -> tuple[int, tuple[int, int, int, int, float]]:
     # Two stacks, for clusters of even and of odd depth, let a message be built in place while those of the
     # children are read. The outward pass meets the same lifetimes in reverse.
     listed = entries = largest = widest = 0
@@ -194,7 +195,7 @@ def _lay_out(clusters: Any, side: Any) -> tuple[int, int, int, int, int, float]:
     here = there = height = 0
     for s in range(len(clusters)):
         node = clusters[s]
-        k, b = np.int64(node.pivots), np.int64(node.border)
+        k, b = node.pivots + 0, node.border + 0
         node.listed, node.panel = listed, entries
         listed += b
         entries += k * (k + b)
@@ -211,7 +212,7 @@ def _lay_out(clusters: Any, side: Any) -> tuple[int, int, int, int, int, float]:
     for s in range(len(clusters)):
         if side[s]:
             clusters[s].slot = height - clusters[s].slot - np.int64(clusters[s].border) ** 2
-    return listed, entries, height, largest, widest, work
+    return listed, (entries, height, largest, widest, work)
 
 
 @kernel

@@ -14,16 +14,16 @@ import numpy as np
 
 from distbp.errors import InputError, NotConvergedError
 from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.exact.factor import Factor
 from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.method import Goal
 from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, Multilevel
 from distbp.gaussian.spectrum import is_null_direction
 from distbp.gaussian.stopping import StopRule
-from distbp.gaussian.uncertainty.noise import Noise, edge_noise, polynomial_noise
+from distbp.gaussian.uncertainty.noise import Noise, edge_noise, is_dominant, polynomial_noise
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
 from distbp.gaussian.uncertainty.patches import patch_factor
 from distbp.gaussian.uncertainty.precision import SingularError, for_iteration
-from distbp.gaussian.validation import IndefiniteError
 from distbp.runtime.coordinator import Checked, Progress, Stop
 from distbp.runtime.resources import format_bytes, one_blas_thread
 from distbp.runtime.watch import Watch
@@ -91,13 +91,15 @@ class _Field:
         return float(v @ (A @ v))
 
     def noise(self, rng: np.random.Generator, tolerance: float) -> Noise:
-        noise = edge_noise(self.matrix)
-        least = self.least_eigenvalue(rng, 1 if noise else 6)
-        return noise or polynomial_noise(self.matrix, least / 2, tolerance, self.check)
+        if is_dominant(self.matrix):
+            self.least_eigenvalue(rng, 1)
+            return edge_noise(self.matrix)
+        return polynomial_noise(self.matrix, self.least_eigenvalue(rng, 6) / 2, tolerance, self.check)
 
     def loosest_rtol(self, w: Vector, allowed: Vector) -> float:
         """Return the largest tolerance at which no entry of A^-1 w errs by more than `allowed`."""
-        tolerances, iterates = np.geomspace(1e-3, _TIGHT, 6), []
+        tolerances = np.geomspace(1e-3, _TIGHT, 6)
+        iterates: list[Vector] = []
         for rtol in tolerances:
             iterates.append(self.solve(w, rtol, iterates[-1] if iterates else None))
         return next(
@@ -110,6 +112,7 @@ class _Average:
 
     def __init__(self, conditional: Vector) -> None:
         self.conditional, self.squares, self.count = conditional, np.zeros(len(conditional)), 0
+        self.draws: list[Vector] = []
 
     def add(self, means: Vector) -> None:
         self.squares += means * means
@@ -131,53 +134,59 @@ def estimate(matrix: Matrix, options: VarianceOptions, watch: Watch) -> Variance
     """Sample until the standard errors meet `options.accuracy`, or the budget ends."""
     conditioned, unit = for_iteration(matrix)
     with closing(_Field(conditioned, options, watch)) as field, one_blas_thread():
-        spare = _spare_memory(field, options)
+        factor, conditional = patch_factor(conditioned, _spare_memory(field, options))
         field.method.set_up(field.watch)
-        factor, conditional = patch_factor(field.matrix, spare)
-        if factor.pivots.min() < -1e-6:
-            raise IndefiniteError("elimination within a patch of neighbouring nodes meets a negative pivot")
-        if not conditional.all():
-            raise SingularError("elimination within a patch of neighbouring nodes meets a zero pivot")
-        average, samples, stop = _Average(conditional), [], None
-        rng, tolerance = np.random.default_rng(options.seed), _BIAS_SHARE * options.accuracy
+        average = _Average(conditional)
         try:
-            noise = field.noise(rng, tolerance / 2)
-            rtol = field.loosest_rtol(noise(rng), tolerance * np.sqrt(conditional))
-            while stop is None:
-                field.check()
-                w, wanted = noise(rng), len(samples) < options.samples
-                x = field.solve(w, _TIGHT if wanted else rtol)
-                samples += [x * unit] if wanted else []
-                average.add(x - factor.solve(w))
-                stop = _judge(average, options, watch)
-
+            stop = _sample(field, factor, average, options, watch)
         except _Stopped:
             stop = Stop.INTERRUPTED if watch.stopping else Stop.TIME_LIMIT
+    watch.placement, watch.blocks = field.watch.placement, field.watch.blocks
+    watch.recoveries += field.watch.recoveries
     if average.count < max(2, options.samples):
         watch.deliver(None)
         raise NotConvergedError(
             f"the estimate ended ({stop}) after only {average.count} samples; allow more time"
         )
+    return Variances(
+        average.values() * unit**2,
+        False,
+        "estimate",
+        _reason(average, stop),
+        stderr=average.stderr() * unit**2,
+        converged=stop == Stop.CONVERGED,
+        iterations=average.count,
+        samples=np.array(average.draws) * unit if average.draws else None,
+        **watch.account(),
+    )
+
+
+def _sample(
+    field: _Field, patches: Factor, average: _Average, options: VarianceOptions, watch: Watch
+) -> Stop:
+    rng, tolerance = np.random.default_rng(options.seed), _BIAS_SHARE * options.accuracy
+    noise = field.noise(rng, tolerance / 2)
+    rtol = field.loosest_rtol(noise(rng), tolerance * np.sqrt(average.conditional))
+    while True:
+        field.check()
+        w, wanted = noise(rng), len(average.draws) < options.samples
+        x = field.solve(w, _TIGHT if wanted else rtol)
+        if wanted:
+            average.draws.append(x)
+        average.add(x - patches.solve(w))
+        if stop := _judge(average, options, watch):
+            return stop
+
+
+def _reason(average: _Average, stop: Stop) -> str:
     reason = (
         f"estimated from {average.count} samples, to a relative standard error of {average.accuracy():.2g}"
     )
     if stop != Stop.CONVERGED:
         reason += f"; stopped early ({stop})"
     if stop in (Stop.TIME_LIMIT, Stop.MAXITER):
-        warnings.warn(f"the variances are {reason}", RuntimeWarning, stacklevel=4)
-    watch.placement, watch.blocks = field.watch.placement, field.watch.blocks
-    watch.recoveries += field.watch.recoveries
-    return Variances(
-        average.values() * unit**2,
-        False,
-        "estimate",
-        reason,
-        stderr=average.stderr() * unit**2,
-        converged=stop == Stop.CONVERGED,
-        iterations=average.count,
-        samples=np.array(samples) if samples else None,
-        **watch.account(),
-    )
+        warnings.warn(f"the variances are {reason}", RuntimeWarning, stacklevel=5)
+    return reason
 
 
 def _spare_memory(field: _Field, options: VarianceOptions) -> float:

@@ -15,15 +15,21 @@ Noise = Callable[[np.random.Generator], Vector]
 _MOST_TERMS = 2**17
 
 
-def edge_noise(matrix: Matrix) -> Noise | None:
-    """Return exact noise for a diagonally dominant matrix, and None for any other.
+def _slack(matrix: Matrix) -> Vector:
+    return 2 * matrix.diagonal - abs(matrix.to_scipy()) @ np.ones(matrix.size)
+
+
+def is_dominant(matrix: Matrix) -> bool:
+    """Say whether each diagonal entry is at least the sum of the sizes of the others in its row."""
+    return bool((_slack(matrix) >= -16 * EPSILON * matrix.diagonal).all())
+
+
+def edge_noise(matrix: Matrix) -> Noise:
+    """Return exact noise for a diagonally dominant matrix.
 
     Such a matrix is the sum of |a_ij| (e_i +- e_j)(e_i +- e_j)' over its edges, and a non-negative diagonal.
     """
-    A, size = matrix.to_scipy(), matrix.size
-    slack = 2 * matrix.diagonal - abs(A) @ np.ones(size)
-    if (slack < -16 * EPSILON * matrix.diagonal).any():
-        return None
+    A, size, slack = matrix.to_scipy(), matrix.size, _slack(matrix)
     edges, held = sp.triu(A, 1, format="coo"), np.flatnonzero(slack > 0)
     weights = np.sqrt(np.abs(edges.data))
     ends = np.column_stack([edges.row, edges.col]).ravel()

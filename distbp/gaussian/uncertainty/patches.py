@@ -3,9 +3,12 @@
 import numpy as np
 
 from distbp.gaussian.exact.factor import NO_NODES, Factor, balancing
+from distbp.gaussian.exact.inward import LEAST_PIVOT
 from distbp.gaussian.exact.tree import analyse
 from distbp.gaussian.matrix import Matrix, Rows, Vector
 from distbp.gaussian.spectrum import correlations
+from distbp.gaussian.uncertainty.precision import SingularError
+from distbp.gaussian.validation import IndefiniteError
 from partitioners.fill_reducing import fill_reducing
 from partitioners.graph import row_of_entries
 from partitioners.matching import Graph, contract, match, unsigned
@@ -50,4 +53,8 @@ def patch_factor(matrix: Matrix, memory: float) -> tuple[Factor, Vector]:
                 break
     factor = Factor(tree)
     factor.eliminate(rows, balancing(matrix.diagonal))
+    if factor.pivots.min() < -1e-6:
+        raise IndefiniteError("elimination within a patch of neighbouring nodes meets a negative pivot")
+    if not factor.pivots.min() > LEAST_PIVOT:
+        raise SingularError("elimination within a patch of neighbouring nodes meets a zero pivot")
     return factor, factor.invert(rows, np.empty((0, 0)), np.empty(0))[0]

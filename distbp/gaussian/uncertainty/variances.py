@@ -10,14 +10,21 @@ import numpy as np
 from distbp.errors import InputError
 from distbp.gaussian.exact.factorisation import FLOPS_PER_SECOND, Factorisation
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
+from distbp.gaussian.uncertainty.noise import is_dominant
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
-from distbp.gaussian.uncertainty.precision import SingularError, check_precision, require_proper
+from distbp.gaussian.uncertainty.precision import (
+    SingularError,
+    check_precision,
+    for_iteration,
+    require_proper,
+)
 from distbp.runtime.resources import format_bytes
 from distbp.runtime.watch import Watch
 
-# `auto` factors if that takes a few minutes of one core at most, or no longer than the estimator's solves.
+# `auto` factors if that takes a few minutes of one core at most, or no longer than the estimator would, whose
+# draws are far slower and less informative where the matrix is not diagonally dominant.
 _AFFORDABLE_FLOPS = 1e12
-_AFFORDABLE_FLOPS_PER_ENTRY = 4e4
+_CHEAP_PER_ENTRY, _DOMINANT_PER_ENTRY, _OTHER_PER_ENTRY = 5e3, 4e4, 1e6
 # The relative error from rounding beyond which "exact" needs a warning.
 _DOUBTFUL = 1e-4
 
@@ -90,26 +97,35 @@ def marginalise(
 
         return beliefs(matrix, options, watch), None
     with closing(Factorisation(matrix, options.for_solver("exact"), inverse=True)) as factorisation:
-        optional = options.method == "auto" and not options.covariances
-        if options.method != "estimate":
-            limit = _work_limit(matrix, watch) if optional else math.inf
-            if factorisation.analyse(watch, limit).flops <= limit and factorisation.fits:
-                result = _exact(factorisation, options, watch)
-                return result, None if b is None else factorisation.solve(watch, b)
-            if not optional:
-                remedy = "leave out covariances" if options.covariances else "use method='estimate'"
-                raise factorisation.refusal(f"{remedy}, or allow more memory")
+        if _goes_exact(factorisation, options, watch):
+            result = _exact(factorisation, options, watch)
+            return result, None if b is None else factorisation.solve(watch, b)
     from distbp.gaussian.uncertainty.estimator import estimate
 
     return estimate(matrix, options, watch), None
 
 
-def _work_limit(matrix: Matrix, watch: Watch) -> float:
-    """Return the most operations that `auto` accepts for a factor. Inversion takes twice as many again."""
-    per_entry = _AFFORDABLE_FLOPS_PER_ENTRY * matrix.nnz
-    # Even under a short time limit, a factor that is far cheaper than the estimator is the better bet.
-    in_time = max(watch.deadline.remaining * FLOPS_PER_SECOND / 4, per_entry / 8)
-    return min(max(_AFFORDABLE_FLOPS, per_entry), in_time)
+def _goes_exact(factorisation: Factorisation, options: VarianceOptions, watch: Watch) -> bool:
+    if options.method == "estimate":
+        return False
+    if options.method == "exact" or options.covariances:
+        factorisation.analyse(watch)
+        if not factorisation.fits:
+            remedy = "leave out covariances" if options.covariances else "use method='estimate'"
+            raise factorisation.refusal(f"{remedy}, or allow more memory")
+        return True
+    matrix = factorisation.matrix
+
+    def affordable(per_entry: float) -> bool:
+        # Inversion takes twice the factor's operations again. Even under a short time limit, a factor that is
+        # far cheaper than the estimator is the better bet.
+        in_time = max(watch.deadline.remaining * FLOPS_PER_SECOND / 4, _CHEAP_PER_ENTRY * matrix.nnz)
+        limit = min(max(_AFFORDABLE_FLOPS, per_entry * matrix.nnz), in_time)
+        return factorisation.analyse(watch, limit).flops <= limit and factorisation.fits
+
+    return affordable(_DOMINANT_PER_ENTRY) or (
+        not is_dominant(for_iteration(matrix)[0]) and affordable(_OTHER_PER_ENTRY)
+    )
 
 
 def _exact(factorisation: Factorisation, options: VarianceOptions, watch: Watch) -> Variances:
