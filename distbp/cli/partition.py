@@ -26,6 +26,8 @@ from distbp.formats.extensions import VECTOR
 @click.option("--node-weights", metavar="FILE", help="A vector of each node's work.  [default: equal]")
 @click.option("--edge-weights", is_flag=True, help="Weigh each edge by its entry's magnitude.")
 @output_flag("each node's block", VECTOR)
+@click.option("--shards", metavar="FOLDER", help="Write the system as one shard of rows for each block.")
+@click.option("-b", "--rhs", metavar="FILE", help="The right-hand side to put in the shards.")
 @seed_flag
 @json_flag
 @plot_flag
@@ -35,12 +37,20 @@ def command(
     size: str | None,
     grid: str | None,
     node_weights: str | None,
+    shards: str | None,
+    rhs: str | None,
     **flags: Any,
 ) -> None:
     """Cut the graph of MATRIX into blocks, and report the cut, the balance and the boundary."""
-    job = Job(flags, [matrix, node_weights], VECTOR)
+    job = Job(flags, [matrix, node_weights, rhs], VECTOR)
     import partitioners
 
+    if shards is not None:
+        from distbp.formats.shards import RowShards
+
+        RowShards.check_target(shards)
+    elif rhs is not None:
+        raise InputError("-b applies only with --shards")
     options = dict(job.options)
     method = options.pop("partitioner", "metis")
     if method not in partitioners.METHODS:
@@ -58,9 +68,12 @@ def command(
         summary = _summary(result, options["edge_weights"])
     except partitioners.PartitionError as error:
         raise InputError(str(error)) from error
+    if shards is not None:
+        b = distbp.read_vector(rhs) if rhs else recipe and recipe.rhs()
+        distbp.write_shards(shards, graph, b, blocks=result)
     job.report(
         result,
-        summary=lambda _: summary | {"time": f"{seconds:.3g} s"},
+        summary=lambda _: summary | {"time": f"{seconds:.3g} s", "shards in": shards},
         save=lambda path, _: distbp.write_vector(path, result.assignment),
         draw=lambda _, ax: distbp.plots.partition(result.assignment, graph, shape, ax=ax),
         extra={"seconds": seconds},

@@ -15,13 +15,14 @@ _CANDIDATE = np.uint32(0xFFFF0000)
 _MOST_CANDIDATES = 128
 
 # A link counts if it is this share of the strongest link at its weaker end.
-_STRONG = 0.3
+_STRONG = 0.45
 # The smoother alone settles a node whose diagonal is this many times the rest of its row.
 _DOMINANT = 3.0
-# An aggregate grows to this size within this many links of its seed, and then only to fill in its corners:
-# to 3 x 3 on a square grid, 2 x 2 x 2 on a cubic one, and 5 along a line.
-_SIZE = 7
-_REACH = 4
+# An aggregate grows to this size within two links of its seed, and beyond that only to fill in its corners or
+# along a line, whose links are a large share of the diagonal. That makes 3 x 3 on a square grid, 2 x 2 x 2 on
+# a cubic one, and 5 along a line.
+_SIZE, _NEAR, _REACH = 7, 2, 4
+_CORNER, _LINE = 1.5, 0.35
 
 
 class Aggregates(NamedTuple):
@@ -36,7 +37,7 @@ def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregates:
     of, strongest = np.empty(len(diagonal), np.uint32), np.empty(len(diagonal))
     _measure(*rows, diagonal, cut, of, strongest)
     nodes, depths = np.empty(_MOST_CANDIDATES, np.uint32), np.empty(_MOST_CANDIDATES, np.uint32)
-    count = _grow(*rows, strongest, of, nodes, depths, np.empty(_MOST_CANDIDATES))
+    count = _grow(*rows, diagonal, strongest, of, nodes, depths, np.empty(_MOST_CANDIDATES))
     return Aggregates(np.minimum(of, np.uint32(count), out=of), count)
 
 
@@ -79,6 +80,7 @@ def _grow(
     indptr: Indices,
     indices: Indices,
     data: Vector,
+    diagonal: Vector,
     strongest: Vector,
     of: Indices,
     nodes: Indices,
@@ -112,9 +114,12 @@ def _grow(
                     links[np.uint64(state - _CANDIDATE)] -= data[k]
             best, link = np.uint64(0), 0.0
             for place in range(found):
-                if links[place] > link and links[place] >= _STRONG * min(scale, strongest[nodes[place]]):
-                    best, link = place, links[place] * 1.01
-            if link == 0.0 or members >= (2 * _SIZE if link >= 1.5 * scale else _SIZE):
+                if links[place] > link:
+                    j, total = nodes[place], links[place]
+                    compact = depths[place] <= _NEAR or total >= min(_CORNER * scale, _LINE * diagonal[j])
+                    if compact and total >= _STRONG * min(scale, strongest[j]):
+                        best, link = place, total * 1.01
+            if link == 0.0 or members >= (2 * _SIZE if link >= _CORNER * scale else _SIZE):
                 break
             i, depth, links[best] = np.uint64(nodes[best]), np.int64(depths[best]), 0.0
         for place in range(found):

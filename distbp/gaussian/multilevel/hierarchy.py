@@ -25,7 +25,7 @@ _LEAST_SHRINKING = 0.75
 # A level takes two steps a visit if its work then stays below this share, per level, of the finest level's.
 _WORK_DECAY = 0.7
 # Smoothing the interpolation fills the coarse matrix in, by the square of the rows' lengths.
-_SMOOTH_TWICE_UP_TO, _SMOOTH_UP_TO, _LONGEST_SMOOTHED_ROW = 30, 80, 400
+_SMOOTH_TWICE_UP_TO, _SMOOTH_UP_TO, _LONGEST_SMOOTHED_ROW = 30, 80, 200
 
 
 class Summary(NamedTuple):
@@ -67,14 +67,11 @@ class Hierarchy:
         """Build the finest level, and the others unless they can wait."""
         matrix = self._waiting
         assert matrix is not None
-        counts = [
-            survey.expands(matrix.own),
-            matrix.size,
-            _entries(matrix),
-            *survey.higher_order(matrix.own, matrix.diagonal),
-        ]
-        expanding, nodes, entries, higher, sampled = (yield from allreduce(block, np.array(counts))).tolist()
-        self._smoothed = not expanding and 2 * higher > sampled and entries <= _SMOOTH_TWICE_UP_TO * nodes
+        own_votes = survey.smoothing_votes(matrix.own, matrix.diagonal)
+        counts = np.array([survey.expands(matrix.own), matrix.size, _entries(matrix), *own_votes])
+        expanding, nodes, entries, *votes = (yield from allreduce(block, counts)).tolist()
+        sparse = not expanding and entries <= _SMOOTH_TWICE_UP_TO * nodes
+        self._smoothed = sparse and survey.calls_for_smoothing(votes)
         if 2 * expanding > block.count and entries < 40 * nodes:
             self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]

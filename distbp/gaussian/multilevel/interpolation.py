@@ -1,4 +1,4 @@
-"""Smoothed interpolation, for matrices of higher order, where a step between aggregates has too much energy.
+"""Smoothed interpolation, for matrices on which a step between aggregates has too much energy.
 
 P starts constant on aggregates and is averaged over the negative links, across blocks too. Its columns are
 numbered locally: the block's own aggregates first, and then those of other blocks as they turn up.

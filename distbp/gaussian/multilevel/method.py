@@ -16,9 +16,9 @@ from distbp.runtime.watch import Watch
 SECONDS_PER_ENTRY = 1.6e-7
 
 
-def hierarchy_bytes(size: int, entries: int, higher_order: bool) -> int:
+def hierarchy_bytes(size: int, entries: int, smoothed: bool) -> int:
     """Estimate the peak memory of the levels and their vectors, beyond the matrix."""
-    return 84 * size + (28 if higher_order else 8) * entries
+    return 84 * size + (28 if smoothed else 8) * entries
 
 
 def stall_rules(entries: int) -> dict[str, int]:
@@ -33,9 +33,9 @@ class Multilevel(Method):
 
     @classmethod
     def memory(cls, matrix: Matrix, blocks: int) -> int:
-        higher, sampled = survey.higher_order(matrix.rows, matrix.diagonal)
+        smoothed = survey.calls_for_smoothing(survey.smoothing_votes(matrix.rows, matrix.diagonal))
         copies = (blocks > 1) + survey.scattered(matrix.rows)
-        levels = hierarchy_bytes(matrix.size, matrix.nnz, 2 * higher > sampled)
+        levels = hierarchy_bytes(matrix.size, matrix.nnz, smoothed)
         return levels + copies * (12 * matrix.nnz + 16 * matrix.size)
 
     @property

@@ -14,7 +14,7 @@ from distbp.gaussian.matrix import Indices, Vector
 from partitioners.jit import kernel
 
 _ONE = np.uint64(1)
-_LEAST_PIVOT = 0.7
+_LEAST_PIVOT, _CUT_SHARE = 0.7, 0.8
 # The passes forgo `fastmath`: rows are too short for the vector loops that it would bring.
 
 
@@ -32,7 +32,8 @@ def split_upper(
 ) -> None:
     """Copy U, and send the precision messages. `inverse` brings each node's cut weight and returns 1 / e."""
     # e_i = A_ii - sum_{j>i} A_ij^2 / (c_i e_j), by default with c_i = max(1, 4 sum_j (A_ij / A_ii)^2).
-    # The floor keeps 2E - D above the links to other blocks, so that the smoother converges for any blocks.
+    # The floor and the share of the cut keep 2E - D above the links to other blocks, so that the smoother
+    # converges for any blocks.
     filled = np.uint64(len(upper_data))
     upper_indptr[len(diagonal)] = filled
     for step in range(len(diagonal)):
@@ -48,7 +49,9 @@ def split_upper(
                 incoming += value * value * inverse[j]
         upper_indptr[i] = filled
         c = given_c or max(1.0, 4.0 * squares / (diagonal[i] * diagonal[i]))
-        inverse[i] = 1.0 / max(diagonal[i] - incoming / c, _LEAST_PIVOT * (diagonal[i] + inverse[i]))
+        inverse[i] = 1.0 / (
+            max(diagonal[i] - incoming / c, _LEAST_PIVOT * diagonal[i]) + _CUT_SHARE * inverse[i]
+        )
 
 
 @kernel(fastmath=False)

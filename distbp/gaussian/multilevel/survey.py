@@ -15,13 +15,20 @@ _WINDOWS, _WINDOW = 16, 128
 _BALLS, _BALL = 4, 1000
 
 
-def higher_order(rows: Rows, diagonal: Vector) -> tuple[int, int]:
-    """Return how many sampled rows look like those of a squared Laplacian, and how many were sampled.
-
-    Such a row nearly sums to zero, and yet has large positive links.
-    """
+def smoothing_votes(rows: Rows, diagonal: Vector) -> Vector:
+    """Return the counts from which `calls_for_smoothing` decides; they add up over blocks."""
     sample = _windows(len(diagonal)).ravel()
-    return _count_higher_order(rows.indptr, rows.data, diagonal, sample), len(sample)
+    return np.array([*_count_votes(rows.indptr, rows.data, diagonal, sample), len(sample)])
+
+
+def calls_for_smoothing(votes: Any) -> bool:
+    """Say whether interpolation that is constant on aggregates would be too poor.
+
+    It is where the rows that nearly sum to zero have large positive links, as a squared Laplacian's do, or
+    are linked along lines only.
+    """
+    poor, balanced, sampled = votes
+    return bool(poor > 0.7 * max(balanced, sampled / 4))
 
 
 def band(rows: Rows, first: int = 0) -> int:
@@ -81,15 +88,18 @@ def _windows(size: int) -> Any:
 
 
 @kernel
-def _count_higher_order(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -> int:
-    count = 0
+def _count_votes(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -> tuple[int, int]:
+    poor = balanced = 0
     for i in sample:
-        total = absolute = 0.0
+        total, absolute, large = 0.0, 0.0, 0
         for k in range(indptr[i], indptr[i + 1]):
             total += data[k]
             absolute += abs(data[k])
-        count += abs(total) < 0.1 * diagonal[i] and absolute > 2.6 * diagonal[i]
-    return count
+            large += data[k] < -0.46 * diagonal[i]
+        if abs(total) < 0.1 * diagonal[i]:
+            balanced += 1
+            poor += absolute > 2.2 * diagonal[i] or large == 2
+    return poor, balanced
 
 
 @kernel

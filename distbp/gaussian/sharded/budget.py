@@ -17,13 +17,11 @@ class Budget(NamedTuple):
     workers: int
     vectors: int = 0
 
-    def sharded(self, entries: float, higher_order: bool = False, boundary: float | None = None) -> float:
+    def sharded(self, entries: float, smoothed: bool = False, boundary: float | None = None) -> float:
         """Estimate the peak. `boundary` is the ranges' share of boundary nodes, if the rows are to move."""
         rows = 12 * entries + 12 * self.size
         # A block lets go of its rows before it makes the vectors of conjugate gradients.
-        peak = hierarchy_bytes(self.size, int(entries), higher_order) + max(
-            16 * self.size, rows - 48 * self.size
-        )
+        peak = hierarchy_bytes(self.size, int(entries), smoothed) + max(16 * self.size, rows - 48 * self.size)
         if boundary is not None:
             peak = max(peak + rows, (3 + 8 * boundary) * rows)
         return peak + 16 * self.size * self.vectors + _ACTOR_BYTES * self.workers
@@ -32,10 +30,10 @@ class Budget(NamedTuple):
         """Estimate what it takes to build the system on the driver, before any method has its share."""
         return 24 * entries + 32 * self.size
 
-    def check(self, entries: float, higher_order: bool = False, boundary: float | None = None) -> None:
+    def check(self, entries: float, smoothed: bool = False, boundary: float | None = None) -> None:
         """Raise an `InputError` if a sharded solve cannot fit."""
         moving = "" if boundary is None else ", or partitioner='contiguous' to leave the rows where they are"
-        self.refuse(self.sharded(entries, higher_order, boundary), f"use a cluster with more nodes{moving}")
+        self.refuse(self.sharded(entries, smoothed, boundary), f"use a cluster with more nodes{moving}")
 
     def refuse(self, needed: float, remedy: str) -> None:
         """Raise an `InputError` if `needed` bytes are too many."""

@@ -80,8 +80,8 @@ class _Share:
 def set_up(block: Block, plan: Plan) -> Step[int]:
     """Read, check, partition and coarsen. Return the block's term of the fingerprint, if that is wanted."""
     numbering = plan.numbering
-    entries, higher_order = yield from _sample(block, plan)
-    plan.budget.check(entries, higher_order)
+    entries, smoothed = yield from _sample(block, plan)
+    plan.budget.check(entries, smoothed)
     matrix, b, term = yield from load(block, plan.source, numbering, plan.digest)
     boundary = yield from allreduce(block, len(matrix.boundary))
     ids: Any = numbering.own
@@ -89,7 +89,7 @@ def set_up(block: Block, plan: Plan) -> Step[int]:
     if block.count > 1 and (
         boundary > THIN_BOUNDARY * numbering.total if plan.migrate is None else plan.migrate
     ):
-        plan.budget.check(entries, higher_order, boundary / numbering.total)
+        plan.budget.check(entries, smoothed, boundary / numbering.total)
         migration = yield from Migration.to(
             block, (yield from destinations(block, matrix, numbering, plan.seed))
         )
@@ -120,15 +120,15 @@ def solve(block: Block, request: Request) -> Step[Outcome]:
 
 
 def _sample(block: Block, plan: Plan) -> Step[tuple[float, bool]]:
-    """Return the number of entries, and whether the matrix is of higher order, from a few rows a block."""
+    """From a few rows a block, estimate the entries, and whether the interpolation will be smoothed."""
     numbering = plan.numbering
     start = numbering.own.start + max(0, numbering.size - _SAMPLE) // 2
     rows, _ = read_piece(plan.source, start, min(start + _SAMPLE, numbering.own.stop))
-    higher, sampled = survey.higher_order(rows_of(rows), read_only(rows.diagonal(start), np.float64))
-    totals = yield from allreduce(
-        block, np.array([rows.nnz / rows.shape[0] * numbering.size, higher, sampled])
+    votes = survey.smoothing_votes(rows_of(rows), read_only(rows.diagonal(start), np.float64))
+    entries, *totals = yield from allreduce(
+        block, np.append(rows.nnz / rows.shape[0] * numbering.size, votes)
     )
-    return (plan.source.entries_per_row or 0) * numbering.total or totals[0], 2 * totals[1] > totals[2]
+    return (plan.source.entries_per_row or 0) * numbering.total or entries, survey.calls_for_smoothing(totals)
 
 
 def _solve(block: Block, share: _Share, request: Request) -> Step[Outcome]:

@@ -1,0 +1,205 @@
+"""Time the default linear solver beside hypre, PETSc's ICC and PyAMG, and measure how it scales.
+
+Times cover set-up and solve to a relative residual of 1e-8, without compilation. Each peer runs in a process
+of its own, and is stopped once it is slower than the best peer so far.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from measuring import PeakMemory, best_of, geometric_mean, print_table, timed
+
+# isort: split
+import numpy as np
+
+import distbp
+from distbp import gallery
+
+FAMILIES = (
+    "poisson2d",
+    "poisson3d",
+    "aniso2d",
+    "jump2d",
+    "membrane",
+    "thinplate",
+    "powerlaw",
+    "mesh",
+    "shuffled2d",
+)
+PEERS = ("hypre-aggressive", "hypre", "petsc-icc", "pyamg-rs", "pyamg-sa")
+PARTS = ("families", "workers", "growth", "blocks")
+_PEER_SCRIPT = str(Path(__file__).with_name("linear_peer.py"))
+_FIRST_LIMIT = 30.0
+# Open MPI talks through shared memory and loopback only, and may be started by root in a container.
+_MPI = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,sm",
+    "PRTE_MCA_prte_if_include": "lo",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+def system(family: str, unknowns: float) -> tuple[Any, np.ndarray]:
+    """Return a family's member with about this many unknowns; `powerlaw` has that many edges instead."""
+    size = {"poisson3d": unknowns ** (1 / 3), "powerlaw": unknowns / 4}.get(family, unknowns**0.5)
+    A, b = gallery.linear_problem(family, round(size))
+    return A, b
+
+
+def checked(A: Any, b: np.ndarray, result: Any) -> Any:
+    if not np.linalg.norm(b - A @ result.x) <= 1e-8 * np.linalg.norm(b):
+        raise SystemExit("distbp returned a wrong solution")
+    return result
+
+
+class Peers:
+    """Runs the peers that are installed."""
+
+    def __init__(self, petsc_python: str, folder: Path) -> None:
+        self._folder = folder
+        self._python = {peer: sys.executable if "pyamg" in peer else petsc_python for peer in PEERS}
+        self._mpiexec = Path(petsc_python).with_name("mpiexec")
+        for module, python in (("petsc4py", petsc_python), ("pyamg", sys.executable)):
+            if subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode:
+                print(f"{module} is absent, so its solvers are skipped.\n")
+                self._python = {
+                    p: at for p, at in self._python.items() if ("pyamg" in p) != (module == "pyamg")
+                }
+
+    def run(
+        self, A: Any, b: np.ndarray, peers: tuple[str, ...], repeats: int, ranks: int = 1
+    ) -> dict[str, Any]:
+        """Return each peer's best seconds, or why it has none."""
+        for name, array in {"indptr": A.indptr, "indices": A.indices, "data": A.data, "b": b}.items():
+            np.save(self._folder / f"{name}.npy", array)
+        figures: dict[str, Any] = {}
+        for peer in peers:
+            figures[peer] = self._once(peer, fastest(figures) or _FIRST_LIMIT, ranks)
+        winner = next((peer for peer in peers if figures[peer] == fastest(figures)), None)
+        for _ in range(repeats - 1 if winner else 0):
+            figures[winner] = fastest({0: figures[winner], 1: self._once(winner, figures[winner], ranks)})
+        return figures
+
+    def _once(self, peer: str, limit: float, ranks: int) -> float | str:
+        if peer not in self._python or (ranks > 1 and not self._mpiexec.exists()):
+            return "absent"
+        launcher = [str(self._mpiexec), "-n", str(ranks), "--oversubscribe"] if ranks > 1 else []
+        command = [*launcher, self._python[peer], _PEER_SCRIPT, peer, str(self._folder), str(limit)]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | _MPI)
+        if done.returncode in (-signal.SIGALRM, 128 + signal.SIGALRM):
+            return f"> {limit:.3g}"
+        if done.returncode:
+            print(done.stderr[-500:], file=sys.stderr)
+            return "failed"
+        figures = json.loads(done.stdout.splitlines()[-1])
+        # The peers stop on their updated residual, which rounding may leave a little below the true one.
+        return figures["seconds"] if figures["residual"] < 1e-7 else "failed"
+
+
+def fastest(figures: dict[Any, Any]) -> float | None:
+    return min((value for value in figures.values() if isinstance(value, float)), default=None)
+
+
+def families(peers: Peers, arguments: argparse.Namespace) -> None:
+    print(f"## One core, {arguments.unknowns:,.0f} unknowns: seconds\n")
+    rows, ratios = [], []
+    for family in arguments.families:
+        A, b = system(family, arguments.unknowns)
+        seconds, result = best_of(arguments.repeats, lambda A=A, b=b: distbp.solve(A, b))
+        figures = peers.run(A, b, PEERS, arguments.repeats)
+        best = fastest(figures)
+        ratios += [best / seconds] if best else []
+        rows.append(
+            [
+                family,
+                seconds,
+                checked(A, b, result).iterations,
+                *figures.values(),
+                best / seconds if best else "-",
+            ]
+        )
+    print_table(["family", "distbp", "iterations", *PEERS, "best peer / distbp"], rows)
+    if ratios:
+        mean, least = geometric_mean(ratios), min(ratios)
+        print(f"Geometric mean {mean:.2f}x (target 2x), least {least:.2f}x (target 1x).\n")
+
+
+def workers(peers: Peers, arguments: argparse.Namespace) -> None:
+    A, b = system("poisson2d", 4 * arguments.unknowns)
+    print(f"## Two warm workers, poisson2d, {len(b):,} unknowns: seconds\n")
+
+    def phases(**options: Any) -> list[float]:
+        whole, result = best_of(arguments.repeats, lambda: distbp.solve(A, b, **options))
+        with distbp.Solver(A, **options) as solver:
+            return [
+                best_of(arguments.repeats, lambda: solver.solve(b))[0],
+                whole,
+                checked(A, b, result).iterations,
+            ]
+
+    one = phases(workers=0)
+    with distbp.Cluster(workers=2) as cluster:
+        distbp.solve(A, b, cluster=cluster)
+        two = phases(cluster=cluster)
+    hypre = fastest(peers.run(A, b, PEERS[:2], arguments.repeats, ranks=2))
+    rows = [["one core", *one], ["two workers", *two], ["hypre, two ranks", "-", hypre or "absent", "-"]]
+    print_table(["", "solve phase", "with partitioning and set-up", "iterations"], rows)
+    against = f"{hypre / two[1]:.2f}x" if hypre else "not measured"
+    print(f"Against one core in the solve phase: {one[0] / two[0]:.2f}x (target 1.6x).")
+    print(f"Against one core in all: {one[1] / two[1]:.2f}x (target 1.25x).")
+    print(f"Against hypre on two ranks: {against} (target 2x).\n")
+
+
+def growth(_: Peers, arguments: argparse.Namespace) -> None:
+    print("## Growth on one core, poisson2d\n")
+    rows = []
+    for factor in (0.1, 1, 10):
+        A, b = system("poisson2d", factor * arguments.unknowns)
+        with PeakMemory(interval=0.05) as memory:
+            seconds, result = timed(lambda A=A, b=b: distbp.solve(A, b, workers=0))
+        if factor < 10:
+            seconds = best_of(5, lambda A=A, b=b: distbp.solve(A, b, workers=0))[0]
+        rows.append([f"{len(b):,}", checked(A, b, result).iterations, seconds, 1e6 * seconds / len(b)])
+    print_table(["unknowns", "iterations", "seconds", "microseconds an unknown"], rows)
+    peak = (memory.own - memory.before) / len(b)
+    print(f"Time per unknown grows {rows[-1][-1] / rows[0][-1]:.2f}x (target at most 1.5x).")
+    print(f"Peak memory beyond the input at the largest size: {peak:.0f} bytes an unknown (target 120).\n")
+
+
+def blocks(_: Peers, arguments: argparse.Namespace) -> None:
+    print("## Iterations on 1 and on 64 blocks (target: at most 1.3x)\n")
+    rows = []
+    for family in arguments.families:
+        A, b = system(family, arguments.unknowns)
+        one, many = (checked(A, b, distbp.solve(A, b, workers=0, blocks=k)).iterations for k in (1, 64))
+        rows.append([family, one, many, many / one])
+    print_table(["family", "1 block", "64 blocks", "ratio"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has petsc4py with hypre")
+    parser.add_argument("--unknowns", type=float, default=1e6)
+    parser.add_argument("--repeats", type=int, default=2, help="runs of distbp and of the best peer")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    for family in arguments.families:
+        distbp.solve(*system(family, 100_000))
+    with tempfile.TemporaryDirectory() as folder:
+        peers = Peers(arguments.peer_python, Path(folder))
+        for part in (families, workers, growth, blocks):
+            if part.__name__ in arguments.parts:
+                part(peers, arguments)
+
+
+if __name__ == "__main__":
+    main()
