@@ -12,16 +12,14 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from distbp.errors import InputError
-from distbp.gaussian.matrix import EPSILON, Indices, Matrix, Rows, Vector, read_only
-from partitioners.jit import kernel
+from distbp.gaussian.matrix import Matrix, Rows, Vector
+from distbp.gaussian.scan import oversized_entry, scan
 
 MAX_ENTRIES = 2**31 - 1
 
 # Assembly in another order moves an entry by a few hundred roundings of its row's scale, seldom more.
 _ASYMMETRY_FLOAT64 = 1e-11
 _ASYMMETRY_ROUNDINGS = 64
-
-_CLEAN, _IRREGULAR = -1, -2
 
 
 class IndefiniteError(InputError):
@@ -145,100 +143,13 @@ def _as_csr(A: Any) -> Any:
 
 def _inspect(rows: Rows, minors: bool) -> Matrix | None:
     """Return the checked matrix, or None if it needs repair or has a fault that is yet to be named."""
-    size = len(rows.indptr) - 1
-    diagonal, anchored = np.zeros(size), np.zeros(size, np.bool_)
-    status, ratios = _scan(*rows, diagonal, np.empty(size, np.uint32), anchored)
-    if status == _IRREGULAR:
+    found = scan(rows)
+    if found is None:
         return None
-    if status != _CLEAN and minors:
-        raise _dominated_diagonal(rows, diagonal, status)
-    floating = None if anchored.all() else _floating_components(rows, anchored)
-    return Matrix(rows, read_only(diagonal, np.float64), ratios / size, floating)
-
-
-@kernel(fastmath=False)
-def _scan(
-    indptr: Indices, indices: Indices, data: Vector, diagonal: Vector, cursor: Indices, anchored: Any
-) -> tuple[int, float]:
-    # Row j's entries above the diagonal meet their mirror images in order, so a cursor a row checks symmetry.
-    # A node is anchored if its row does not sum to zero, or if an earlier neighbour is.
-    size = len(diagonal)
-    status, ratios, unmatched = _CLEAN, 0.0, 0
-    for i in range(size):
-        start, stop = indptr[i], indptr[i + 1]
-        if start > stop or stop > len(data):
-            return _IRREGULAR, 0.0
-        previous, total, absolute, largest, held = -1, 0.0, 0.0, 0.0, False
-        for k in range(start, stop):
-            j, value = indices[k], data[k]
-            if j <= previous or j >= size or value == 0.0:
-                return _IRREGULAR, 0.0
-            previous = j
-            total += value
-            absolute += abs(value)
-            if j < i:
-                mirror = cursor[j]
-                if mirror >= indptr[j + 1] or indices[mirror] != i or data[mirror] != value:
-                    return _IRREGULAR, 0.0
-                cursor[j] = mirror + 1
-                unmatched -= 1
-                held |= anchored[j]
-                largest = max(largest, value / diagonal[j] * value)
-            elif j == i:
-                diagonal[i] = value
-                cursor[i] = k + 1
-                unmatched += np.int64(stop) - np.int64(k) - 1
-        if start == stop:
-            cursor[i] = stop
-            continue
-        if not diagonal[i] > 0.0:
-            return _IRREGULAR, 0.0
-        if not absolute < np.inf:
-            for k in range(start, stop):
-                if not abs(data[k]) < np.inf:
-                    return _IRREGULAR, 0.0
-        if largest > diagonal[i] * (1 + 1e-6) and status == _CLEAN:
-            status = i
-        # A Laplacian's diagonal is a rounded sum of its row, and `total` is rounded again.
-        anchored[i] = held or not abs(total) < (3 + 0.125 * (stop - start)) * EPSILON * absolute
-        ratios += min(1.0, abs(total) / diagonal[i])
-    return (_IRREGULAR if unmatched else status), ratios
-
-
-def _floating_components(rows: Rows, anchored: NDArray[np.bool_]) -> NDArray[np.int32] | None:
-    loose = np.flatnonzero(~anchored)
-    labels = np.full(len(anchored), -1, np.int32)
-    found = _label_floating(rows.indptr, rows.indices, loose, anchored, labels, np.empty_like(loose))
-    return labels if found else None
-
-
-@kernel
-def _label_floating(
-    indptr: Indices, indices: Indices, loose: Any, anchored: Any, labels: Any, queue: Any
-) -> int:
-    # A breadth-first search from each loose node, abandoned when it meets an anchored one.
-    count = 0
-    for root in loose:
-        if anchored[root] or labels[root] >= 0:
-            continue
-        queue[0], labels[root] = root, count
-        head, tail, held = 0, 1, False
-        while head < tail and not held:
-            i = queue[head]
-            head += 1
-            for k in range(indptr[i], indptr[i + 1]):
-                j = indices[k]
-                if anchored[j]:
-                    held = True
-                elif labels[j] < 0:
-                    labels[j], queue[tail] = count, j
-                    tail += 1
-        if held:
-            for position in range(tail):
-                anchored[queue[position]], labels[queue[position]] = True, -1
-        else:
-            count += 1
-    return count
+    matrix, dominated = found
+    if minors and not dominated:
+        _check_minors(matrix)
+    return matrix
 
 
 def _canonical(csr: Any) -> sp.csr_array:
@@ -302,14 +213,15 @@ def _check_diagonal(csr: sp.csr_array) -> None:
         )
 
 
-def _dominated_diagonal(rows: Rows, diagonal: Vector, i: int) -> IndefiniteError:
-    row = slice(rows.indptr[i], rows.indptr[i + 1])
-    j = rows.indices[row][np.argmax(np.abs(rows.data[row]) / np.sqrt(diagonal[rows.indices[row]]))]
-    csr = rows.to_scipy()
-    return IndefiniteError(
-        f"{_entry(csr, i, j)} exceeds the geometric mean of {_entry(csr, i, i)} and {_entry(csr, j, j)} "
-        "in size (counting from 0)"
-    )
+def _check_minors(matrix: Matrix) -> None:
+    position = oversized_entry(matrix)
+    if position is not None:
+        csr = matrix.to_scipy()
+        i, j = _place(csr, position)
+        raise IndefiniteError(
+            f"{_entry(csr, i, j)} exceeds the geometric mean of {_entry(csr, i, i)} and {_entry(csr, j, j)} "
+            "in size (counting from 0)"
+        )
 
 
 def _place(csr: sp.csr_array, position: int) -> tuple[int, int]:

@@ -81,7 +81,7 @@ def test_asymmetry_at_rounding_level_is_accepted(A):
         (changed(2, 2, -5.0), r"indefinite.*negative diagonal entry A\[2, 2\] = -5"),
         (-SPD, "negative definite"),
         (changed(1, 1, 0.0), r"zero diagonal entry A\[1, 1\]"),
-        (changed(1, 2, 7.0, mirror=True), r"indefinite.*A\[2, 1\] = 7"),
+        (changed(1, 2, 7.0, mirror=True), r"indefinite.*A\[1, 2\] = 7"),
     ],
 )
 def test_a_fault_is_named(A, message):
@@ -124,3 +124,19 @@ def test_floating_components_are_those_with_no_anchor(seed):
     np.testing.assert_array_equal(labels >= 0, expected)
     same = [v[expected][:, None] == v[expected] for v in (labels, components)]
     np.testing.assert_array_equal(*same)
+
+
+@pytest.mark.parametrize("change", [np.negative, lambda v: v / 2, lambda v: v + 1e-6, np.flip, np.zeros_like])
+def test_asymmetries_do_not_cancel(change):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        A = np.full((6, 6), -1.0) + 9 * np.eye(6)
+        A[0, 5] = A[5, 0] = -0.5
+        rows, columns = np.array([[0, 5], rng.permutation(5)[:2]]).T
+        A[rows, columns] = change(A[rows, columns])
+        with pytest.raises(InputError, match="not symmetric"):
+            check_matrix(A)
+
+
+def test_entries_whose_row_sum_overflows_are_still_finite():
+    assert check_matrix(np.array([[1.5, 1], [1, 1.5]]) * 1e308).floating is None

@@ -121,7 +121,7 @@ class _Sweeps(Method):
 
     def _more_damping(self) -> float:
         step = min(1 - self.safe.damping, (1 - self.settings.damping) / 2)
-        return 1 - _two_digits(step, math.floor)
+        return round(1 - _two_digits(step, math.floor), 12)
 
 
 class Jacobi(_Sweeps):
