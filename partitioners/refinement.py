@@ -64,7 +64,7 @@ def _keep_boundary(
     return kept, cut / 2
 
 
-@kernel(inline=True)
+@kernel(inline=True, allocates=False, internal=True)
 def _best_move(
     indptr: np.ndarray,
     indices: np.ndarray,

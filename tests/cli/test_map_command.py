@@ -3,8 +3,15 @@ import json
 import numpy as np
 import pytest
 
-import distbp
 from distbp.cli.main import main
+
+GARDEN = """
+network garden {}
+variable rain { type discrete [2] { no, yes }; }
+variable grass { type discrete [2] { dry, wet }; }
+probability (rain) { table 0.8, 0.2; }
+probability (grass | rain) { (no) 0.9, 0.1; (yes) 0.05, 0.95; }
+"""
 
 
 @pytest.fixture
@@ -14,9 +21,7 @@ def files(tmp_path, monkeypatch):
     np.save("table.npy", 1 - np.eye(2))
     np.save("nan.npy", [[0, np.nan]])
     np.save("forbidden.npy", np.full((2, 2), np.inf))
-    factors = [(["rain"], [0.8, 0.2]), (["rain", "grass"], [[0.9, 0.1], [0.05, 0.95]])]
-    model = distbp.Model({"rain": ["no", "yes"], "grass": ["dry", "wet"]}, factors, bayesian=True)
-    distbp.write_model("garden.bif", model)
+    (tmp_path / "garden.bif").write_text(GARDEN)
     return tmp_path
 
 

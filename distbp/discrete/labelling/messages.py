@@ -19,37 +19,37 @@ from partitioners.jit import kernel
 _LARGEST_MESSAGE = 1e30
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def label_count(f: Field, i: int) -> int:
     return f.label_ptr[i + 1] - f.label_ptr[i]
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def inbox(f: Field, half: int, size: int) -> int:
     """Return where the message into the node at `half` starts; it has `size` entries."""
     return f.message_ptr[(half >> 1) + (half & 1)] - (half & 1) * size
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def row_start(f: Field, half: int, label: int, size: int) -> int:
     """Return where psi(label at `half`, each of the `size` labels at the other end) starts in the tables."""
     return f.table_start[half & f.table_mask] + label * (size if f.kind == TABLE else -1)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def copy(like: Like, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int) -> None:
     for chunk in range(0, size, len(like)):
         k = min(chunk, size - len(like))
         store(out, at + k, load(like, source, start + k))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def add(like: Like, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int) -> None:
     for k in range(0, size, len(like)):
         store(out, at + k, load(like, out, at + k) + load(like, source, start + k))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def argmin(like: Like, values: np.ndarray, start: int, size: int) -> int:
     low = load(like, values, start)
     for chunk in range(len(like), size, len(like)):
@@ -62,7 +62,7 @@ def argmin(like: Like, values: np.ndarray, start: int, size: int) -> int:
     return first
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def fill_cavity(like: Like, s: Scratch, c: float, messages: np.ndarray, back: int, size: int) -> float:
     # cavity = c belief - M_ji; returns its minimum. inf - inf is a forbidden label, which stays inf.
     scale, forbidden = splat(like, c), splat(like, np.inf)
@@ -75,7 +75,7 @@ def fill_cavity(like: Like, s: Scratch, c: float, messages: np.ndarray, back: in
     return lowest(low)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def propagate(
     like: Like, f: Field, s: Scratch, half: int, size: int, far: int, low: float, out: np.ndarray, at: int
 ) -> float:
@@ -90,7 +90,7 @@ def propagate(
         # A distance is 16 q + 4 r + t with r, t < 4, and each part has its own pass.
         if f.reach > PAD:
             _strides(like, s.cavity, size, weight * PAD)
-        _band(like, f, s.cavity, size, min(3, taps // 4), 4, weight, 0.0, s.spread, PAD)
+        _band(like, f, s.cavity, size, min(3, taps // 4), 4, weight, 0.0, s.spread, PAD, np.inf)
         source, taps = s.spread, 3
     elif f.kind != BAND:
         _parabolas(s, size, weight)
@@ -99,7 +99,7 @@ def propagate(
     return low
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _band(
     like: Like,
     f: Field,
@@ -111,7 +111,7 @@ def _band(
     low: float,
     out: np.ndarray,
     at: int,
-    ceiling: float = np.inf,
+    ceiling: float,
 ) -> None:
     # out(y) = min(ceiling, min over |d| <= taps of source(y + d step) + psi(d step) - low)
     for chunk in range(0, size, len(like)):
@@ -124,7 +124,7 @@ def _band(
         store(out, at + k, least(best - splat(like, low), splat(like, ceiling)))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _strides(like: Like, values: np.ndarray, size: int, rise: float) -> None:
     # v(y) = min over q of v(y + PAD q) + rise |q|, by one pass up and one down
     for sign in (-1, 1):
@@ -135,7 +135,7 @@ def _strides(like: Like, values: np.ndarray, size: int, rise: float) -> None:
             store(values, k, least(reached, load(like, values, k)))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _parabolas(s: Scratch, size: int, weight: float) -> None:
     # spread(y) = min_x cavity(x) + weight (x - y)^2, from the lower envelope of these parabolas:
     # the one at apex[k] is lowest from takeover[k] on.
@@ -160,7 +160,7 @@ def _parabolas(s: Scratch, size: int, weight: float) -> None:
         s.spread[PAD + y] = s.cavity[PAD + x] + weight * (x - y) * (x - y)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _through_table(
     like: Like, f: Field, s: Scratch, half: int, size: int, far: int, out: np.ndarray, at: int
 ) -> float:

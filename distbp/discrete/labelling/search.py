@@ -36,17 +36,17 @@ class Trees(NamedTuple):
         return cls(*per_node, aligned_zeros(room, s.belief.dtype))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _next(state: int) -> int:
     return np.uint64(state) * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _below(state: int, count: int) -> int:
     return np.int64((state >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _soften(
     like: Like, f: Field, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int
 ) -> None:
@@ -55,7 +55,7 @@ def _soften(
         store(out, at + k, least(load(like, source, start + k), splat(like, f.penalty)))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _add_row(like: Like, f: Field, half: int, label: int, size: int, out: np.ndarray, at: int) -> None:
     # out(y) += psi(label at `half`, y)
     weight, row = splat(like, f.weights[half >> 1]), row_start(f, half, label, size)
@@ -64,7 +64,7 @@ def _add_row(like: Like, f: Field, half: int, label: int, size: int, out: np.nda
         store(out, at + k, load(like, out, at + k) + psi)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _pair_cost(f: Field, half: int, label: int, j: int, other: int) -> float:
     cost = f.weights[half >> 1] * f.tables[row_start(f, half, label, label_count(f, j)) + other]
     return cost if cost == cost else 0.0
@@ -131,7 +131,7 @@ def resolve_trees(
             state = _solve(like, f, s, t, labels, count, noise, state)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _grow(like: Like, f: Field, t: Trees, root: int, state: int) -> tuple[int, int]:
     # A node may join while exactly one edge ties it to the tree.
     count, waiting, used = 0, 1, 0
@@ -158,7 +158,7 @@ def _grow(like: Like, f: Field, t: Trees, root: int, state: int) -> tuple[int, i
     return count, state
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _solve(
     like: Like, f: Field, s: Scratch, t: Trees, labels: np.ndarray, count: int, noise: float, state: int
 ) -> int:

@@ -12,7 +12,7 @@ FORWARD, BACKWARD, BOTH = 1, 2, 3
 OVERWRITE = -1.0
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _believe(like: Like, f: Field, s: Scratch, messages: np.ndarray, i: int) -> None:
     size = label_count(f, i)
     copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
@@ -20,7 +20,7 @@ def _believe(like: Like, f: Field, s: Scratch, messages: np.ndarray, i: int) -> 
         add(like, messages, inbox(f, np.int64(f.halves[h]), size), size, s.belief, 0)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _blend(fresh: np.ndarray, size: int, old: np.ndarray, new: np.ndarray, at: int, damping: float) -> float:
     # new = damping old + (1 - damping) fresh; returns the largest change
     change = 0.0
@@ -32,7 +32,7 @@ def _blend(fresh: np.ndarray, size: int, old: np.ndarray, new: np.ndarray, at: i
     return change
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _visit(
     like: Like, f: Field, s: Scratch, old: np.ndarray, new: np.ndarray, i: int, towards: int, damping: float
 ) -> float:
@@ -64,7 +64,7 @@ def ordered_pass(
     return change
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _promote(priority: np.ndarray, winners: np.ndarray, i: int) -> None:
     # winners[k] is the better of winners[2k] and winners[2k + 1]; node i is the leaf len(priority) + i.
     k = (len(priority) + i) >> 1
@@ -114,7 +114,7 @@ def beliefs(like: Like, f: Field, s: Scratch, messages: np.ndarray, out: np.ndar
             out[f.label_ptr[i] + x] = s.belief[x] - low if s.belief[x] < np.inf else np.inf
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _rounded_down(term: float) -> float:
     # Huge terms of opposite sign can leave rounding errors as large as the true bound.
     return term * (1 - 2e-15 if term > 0 else 1 + 2e-15)

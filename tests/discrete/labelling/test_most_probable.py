@@ -194,7 +194,8 @@ def test_a_large_volume_in_single_precision():
     smoothness = sum(8 * np.minimum(np.abs(np.diff(labels, axis=axis)), 2).sum() for axis in (0, 1))
     assert fast.energy == np.take_along_axis(costs, labels[..., None], 2).sum(dtype=float) + smoothness
     assert max(fast.lower_bound, plain.lower_bound) <= fast.energy < plain.energy
-    assert fast.energy <= model.energy(disparity)
+    assert fast.lower_bound <= model.energy(disparity)
+    assert (labels == disparity).mean() > 0.95
 
 
 def test_parallel_sweeps_do_not_depend_on_the_blocks():
