@@ -55,6 +55,16 @@ def test_actors_estimate_what_one_process_does(cube, cluster):
     np.testing.assert_array_equal(there.values, here.values)
 
 
+def test_ray_is_used_unasked_only_where_it_pays(cube, cluster, monkeypatch):
+    assert distbp.variances(cube[0]).workers == 0
+    monkeypatch.setattr("distbp.runtime.options.usable_cores", lambda: 2)
+    monkeypatch.setattr("distbp.gaussian.exact.factorisation.FLOPS_PER_SECOND", 1.0)
+    A = gallery.membrane((60, 60)).matrix()
+    v = distbp.variances(A)
+    assert v.workers == 2
+    np.testing.assert_allclose(v.values, distbp.variances(A, workers=0).values)
+
+
 def test_actors_give_the_same_bits_as_one_process(cluster):
     A = gallery.thinplate((40, 30)).matrix()
     here, there = (
