@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -117,6 +118,16 @@ class _Folder:
             raise InputError(f"{self.folder}: the ids must be whole numbers from 0 to {self.n - 1}")
         return ids.astype(np.int64)
 
+    def check_ids(self) -> None:
+        """Refuse ids that are no permutation, which would put values in the wrong places."""
+        seen = np.zeros(self.n, np.bool_)
+        for start, stop in pairwise(self.starts):
+            seen[self.ids(start, stop)] = True
+        if not seen.all():
+            raise InputError(
+                f"{self.folder}: no row has the id {np.argmin(seen)}, and another id is repeated"
+            )
+
     def _parts(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
         """Yield each shard that the rows lie in, with their place in it."""
         for k in range(min(bisect_right(self.starts, start), len(self.starts) - 1) - 1, len(self.starts) - 1):
@@ -183,7 +194,8 @@ class ShardedVector(_Folder):
 
     def gather(self) -> NDArray[np.float64]:
         """Return the whole vector, in the numbering of the original system."""
-        whole = np.full(self.n, np.nan)
+        self.check_ids()
+        whole = np.empty(self.n)
         for ids, values in self.shards():
             whole[ids] = values
         return whole

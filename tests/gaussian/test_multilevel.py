@@ -53,6 +53,15 @@ def test_any_blocks_give_the_direct_solution(family, side, blocks):
     assert np.linalg.norm(x - expected) <= 1e-6 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("family", ["thinplate", "aniso2d"])
+def test_smoothed_interpolation_on_renumbered_blocks(family):
+    A, b = gallery.linear_problem(family, 130)
+    order = np.random.default_rng(6).permutation(len(b))
+    shuffled = solve(A[order][:, order], b[order], blocks=3)
+    assert residual(A, shuffled.x[np.argsort(order)], b) <= 1e-8
+    assert shuffled.iterations <= 1.5 * solve(A, b, blocks=3).iterations
+
+
 def test_a_block_whose_nodes_are_all_left_out_of_the_coarse_level():
     for family in ("membrane", "thinplate"):
         A, b = gallery.linear_problem(family, 60)

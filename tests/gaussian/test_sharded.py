@@ -76,6 +76,13 @@ def test_shards_are_solved_on_any_number_of_blocks(tmp_path, options):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["system", "x"]
 
 
+def test_repeated_ids_are_refused(tmp_path):
+    distbp.write_shards(tmp_path / "system", *gallery.poisson2d(2), blocks=[1, 0, 1, 0])
+    np.save(tmp_path / "system" / "ids-00000.npy", [1, 1])
+    with pytest.raises(distbp.InputError, match="no row has the id 3"):
+        distbp.solve(tmp_path / "system", blocks=2)
+
+
 def test_a_folder_with_anything_else_in_it_is_never_replaced(tmp_path):
     A, b = gallery.poisson2d(10)
     distbp.write_shards(tmp_path / "system", A, blocks=3)

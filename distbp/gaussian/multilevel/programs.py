@@ -72,7 +72,8 @@ def solve(block: Block, task: Task) -> Step[tuple[Vector, Verdict, list[Summary]
     """Return the block's share of x, the last verdict, and the summary of the hierarchy as it now is."""
     hierarchy: Hierarchy = block.store["hierarchy"]
     x, verdict = yield from iterate(block, task, lambda at, x: block.save(at, {"x": (hierarchy.nodes, x)}))
-    return x, verdict, hierarchy.summaries
+    # A share is only ever copied into the whole, and a read-only one is not copied on its way there.
+    return x if block.count == 1 else read_only(x, np.float64), verdict, hierarchy.summaries
 
 
 def precondition(block: Block, r: Vector) -> Step[Vector]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
+from distbp.gaussian.multilevel.ranges import rows_of
 from partitioners.jit import kernel
 
 _ONE = np.uint64(1)
@@ -68,11 +69,13 @@ def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
     diagonal = np.empty(matrix.size)
     _breadth_first(*own, order, place, *rows, diagonal)
     sent = {neighbour: place[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
+    ascending = np.argsort(place[matrix.boundary])
     moved = replace(
         matrix,
         own=Rows.of(*rows),
         diagonal=read_only(diagonal, np.float64),
-        boundary=read_only(place[matrix.boundary], np.uint32),
+        boundary=read_only(place[matrix.boundary[ascending]], np.uint32),
+        coupling=rows_of(matrix.coupling.to_scipy(len(matrix.halo.ghosts))[ascending]),
         halo=replace(matrix.halo, sent=sent),
         scale=read_only(matrix.scale[order], np.float64) if len(matrix.scale) else matrix.scale,
     )

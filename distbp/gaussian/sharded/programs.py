@@ -116,7 +116,7 @@ def solve(block: Block, request: Request) -> Step[Outcome]:
         write_npy(shard_path(request.folder, "x", block.index), x)
         if not isinstance(ids := original_ids(plan.source, plan.numbering.own), slice):
             write_npy(shard_path(request.folder, "ids", block.index), ids)
-    return outcome._replace(x=x if request.gather else None)
+    return outcome._replace(x=read_only(x, np.float64) if request.gather else None)
 
 
 def _sample(block: Block, plan: Plan) -> Step[tuple[float, bool]]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.formats.numpy_files import write_npy
-from distbp.formats.shards import ShardedVector, shard_path
+from distbp.formats.shards import RowShards, ShardedVector, shard_path
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, stall_rules
 from distbp.gaussian.multilevel.ranges import Numbering, even_starts
@@ -75,6 +75,8 @@ class _Call:
         self.placement = placement._replace(blocks=min(placement.blocks, source.n))
         vectors = self.gather + (options.checkpoint is not None) + (b is not None) + (x0 is not None)
         self.budget = Budget(options.memory(), source.n, placement.workers, vectors)
+        if isinstance(source, RowShards) and source.renumbered and (vectors or not self.sharded):
+            source.check_ids()
 
     @property
     def sharded(self) -> bool:
