@@ -95,7 +95,7 @@ def _cover(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.concatenate([lefts[~reached[:source]], rights[columns[reached[rows]]]])
 
 
-@kernel
+@kernel(internal=True)
 def _search(indptr: Any, indices: Any, seen: Any, stamp: int, root: int, queue: Any, starts: Any) -> int:
     # Level l is queue[starts[l]:starts[l + 1]]. Nodes whose `seen` has reached `stamp` are walls.
     queue[0], seen[root], starts[0] = root, stamp, 0

@@ -74,7 +74,7 @@ def _load(indptr: Any, indices: Any, stages: Any, nodes: Any, pools: Any) -> Non
         node.elements, node.weight, node.mark = 0, stages[i] != LAST, 1
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _enqueue(nodes: Any, heads: Any, i: int) -> None:
     node = record(nodes, i)
     node.next, node.previous = heads[node.degree], -1
@@ -83,7 +83,7 @@ def _enqueue(nodes: Any, heads: Any, i: int) -> None:
     heads[node.degree] = i
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _dequeue(nodes: Any, heads: Any, i: int) -> None:
     node = record(nodes, i)
     if node.next >= 0:
@@ -94,12 +94,12 @@ def _dequeue(nodes: Any, heads: Any, i: int) -> None:
         heads[node.degree] = node.next
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _absorb(node: Any, into: int) -> None:
     node.mark, node.length, node.next = 0, 0, into
 
 
-@kernel
+@kernel(internal=True)
 def _compact(nodes: Any, size: int, pool: Any, spare: Any) -> int:
     filled = 0
     for i in range(size):
@@ -111,7 +111,7 @@ def _compact(nodes: Any, size: int, pool: Any, spare: Any) -> int:
     return filled
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _gather(nodes: Any, pool: Any, heads: Any, stages: Any, p: int, clique: Any) -> tuple[int, int]:
     # L_p = (A_p + the union of L_e over the elements e of p) - p. Those elements are absorbed.
     pivot, count, weight = record(nodes, p), 0, 0
@@ -134,7 +134,7 @@ def _gather(nodes: Any, pool: Any, heads: Any, stages: Any, p: int, clique: Any)
     return count, weight
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _measure_elements(nodes: Any, pool: Any, clique: Any, count: int, mark: int) -> int:
     # mark_e - mark = |L_e - L_p| for every element e that meets L_p.
     steps = 0
@@ -150,7 +150,7 @@ def _measure_elements(nodes: Any, pool: Any, clique: Any, count: int, mark: int)
     return steps
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _prune(nodes: Any, pool: Any, node: Any, p: int, mark: int) -> tuple[int, int]:
     # Drop from the list what p now covers, and add p. Return |A_i - L_p| + sum_e |L_e - L_p| and a hash.
     entries, filled, degree, total = at(pool, node.start), 0, 0, 0
@@ -180,7 +180,7 @@ def _prune(nodes: Any, pool: Any, node: Any, p: int, mark: int) -> tuple[int, in
     return degree, total
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _merge_twins(nodes: Any, pool: Any, stages: Any, first: int, mark: int) -> int:
     # Variables with the same list are eliminated together. `first` starts a chain of equal hashes.
     i = first
@@ -209,7 +209,7 @@ def _merge_twins(nodes: Any, pool: Any, stages: Any, first: int, mark: int) -> i
     return mark
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _prune_clique(
     nodes: Any, pool: Any, stages: Any, buckets: Any, size: int, p: int, clique: Any, length: int, mark: int
 ) -> int:
@@ -233,7 +233,7 @@ def _prune_clique(
     return swallowed
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _release(nodes: Any, heads: Any, stages: Any, p: int, clique: Any, length: int, left: int) -> int:
     # The surviving variables become p's list, and queue again with their new degrees. Return the least.
     pivot, least = record(nodes, p), left

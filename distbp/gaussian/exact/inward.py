@@ -19,7 +19,7 @@ _STRIP = 8
 _BLAS_FROM = 600
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _subtract_columns(target: Any, length: int, columns: Any, lead: int, count: int) -> None:
     # target -= sum over t < count of columns[:, t] columns[0, t]
     t = 0
@@ -47,7 +47,7 @@ def _subtract_columns(target: Any, length: int, columns: Any, lead: int, count: 
             target[i] -= a[i] * a0
 
 
-@kernel
+@kernel(internal=True)
 def _factor_panel(panel: Any, m: int, k: int, pivots: Any) -> None:
     # Strips of columns are factored by hand. Strip number t then updates as many of the next strips as the
     # lowest set bit of t says, which is the schedule of recursive Cholesky and puts most work in BLAS.
@@ -75,7 +75,7 @@ def _factor_panel(panel: Any, m: int, k: int, pivots: Any) -> None:
             gemm(PLAIN, TRANSPOSED, m - stop - skip, width, depth, -1.0, below, m, done, m, 1.0, target, m)
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _add_columns(
     target: Any, lead: int, shift: int, message: Any, size: int, places: Any, j: int, stop: int
 ) -> int:

@@ -27,7 +27,7 @@ _BLAS_FROM = 400
 _NEGLIGIBLE = 1e-100
 
 
-@kernel(inline=True)
+@kernel(inline=True, internal=True)
 def _subtract_product(target: Any, matrix: Any, lead: int, size: int, vector: Any) -> None:
     # target -= S vector, where S is symmetric and its lower triangle is stored
     for j in range(size):
@@ -39,7 +39,7 @@ def _subtract_product(target: Any, matrix: Any, lead: int, size: int, vector: An
         target[j] -= total
 
 
-@kernel
+@kernel(internal=True)
 def _invert_strip(panel: Any, front: Any, m: int, k: int) -> None:
     # Given Y = -Z22 L21 in the rows from k on of `front`, finish its k columns from the last to the first:
     # Z[i, j] = (delta_ij / L[j, j] - sum over t > j of Z[i, t] L[t, j]) / L[j, j]
@@ -63,7 +63,7 @@ def _invert_strip(panel: Any, front: Any, m: int, k: int) -> None:
         column[j] = (inverse - total) * inverse
 
 
-@kernel
+@kernel(internal=True)
 def _invert_front(panel: Any, message: Any, k: int, b: int, front: Any, gain: Any, info: Any) -> None:
     m, below = k + b, at(front, k)
     if k <= _STRIP:

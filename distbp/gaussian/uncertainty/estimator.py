@@ -18,12 +18,12 @@ from distbp.gaussian.exact.factor import Factor
 from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.method import Goal
 from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, Multilevel
-from distbp.gaussian.spectrum import is_null_direction
+from distbp.gaussian.spectrum import check_curvature
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.uncertainty.noise import Noise, edge_noise, is_dominant, polynomial_noise
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
 from distbp.gaussian.uncertainty.patches import patch_factor
-from distbp.gaussian.uncertainty.precision import SingularError, for_iteration
+from distbp.gaussian.uncertainty.precision import LEAST_ROUNDINGS, SingularError, for_iteration
 from distbp.runtime.coordinator import Checked, Progress, Stop
 from distbp.runtime.resources import format_bytes, one_blas_thread
 from distbp.runtime.watch import Watch
@@ -71,7 +71,7 @@ class _Field:
         self.watch.history.clear()
         if attempt.stop != Stop.CONVERGED:
             self.check()
-            if is_null_direction(self.matrix, attempt.x):
+            if check_curvature(self.matrix, attempt.x) < LEAST_ROUNDINGS:
                 raise SingularError
             raise NotConvergedError(
                 f"the multilevel solver {attempt.stop.value} while drawing from the field, so the matrix is "
@@ -86,7 +86,7 @@ class _Field:
         for step in range(steps):
             v = self.solve(diagonal * v, 1e-3 if step else 10 * _TIGHT)
             v /= math.sqrt(v @ (diagonal * v))
-        if is_null_direction(self.matrix, v):
+        if check_curvature(self.matrix, v) < LEAST_ROUNDINGS:
             raise SingularError
         return float(v @ (A @ v))
 

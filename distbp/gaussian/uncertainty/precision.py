@@ -11,6 +11,9 @@ from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix
 from distbp.gaussian.validation import check_matrix
 
+LEAST_ROUNDINGS = 10
+"""A least eigenvalue within this many roundings of the entries leaves no variance a correct digit."""
+
 
 class SingularError(InputError):
     """The matrix has no inverse, so the field is improper."""

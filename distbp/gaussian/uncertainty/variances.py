@@ -13,6 +13,7 @@ from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.uncertainty.noise import is_dominant
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
 from distbp.gaussian.uncertainty.precision import (
+    LEAST_ROUNDINGS,
     SingularError,
     check_precision,
     for_iteration,
@@ -143,7 +144,7 @@ def _exact(factorisation: Factorisation, options: VarianceOptions, watch: Watch)
     # The trace bounds the inverse's norm, which clears nearly every matrix without a solve.
     if EPSILON * (values @ factorisation.matrix.diagonal) > _DOUBTFUL:
         roundings = factorisation.roundings_from_singular(watch)
-        if roundings < 10:
+        if roundings < LEAST_ROUNDINGS:
             raise SingularError
         if 1 / roundings > _DOUBTFUL:
             reason += (
