@@ -132,9 +132,11 @@ class BlockMatrix:
 
         They are the squares of r, r / D, t and t / D, where t = |A||x| + |b| bounds the rounding in r.
         """
-        sums, vectors = np.empty(4), (read_only(v, np.float64) for v in (x, ghosts, b))
-        out = np.empty(0) if out is None else out
-        _residual(*self.own, *self.coupling, self.boundary, self.diagonal, self.scale, *vectors, out, sums)
+        x, ghosts, b = (read_only(v, np.float64) for v in (x, ghosts, b))
+        sums, out = np.empty(4), np.empty(0) if out is None else out
+        _residual(
+            *self.own, *self.coupling, self.boundary, self.diagonal, self.scale, x, ghosts, b, out, sums
+        )
         return sums
 
     def squares(self, v: Vector) -> Vector:
@@ -240,10 +242,10 @@ def _counting_sort(owners: Any, members: Indices, local: Indices, starts: Any) -
 
 @kernel
 def _count_entries(indptr: Indices, members: Indices) -> int:
-    entries = 0
+    entries = np.uint64(0)
     for i in members:
-        entries += np.int64(indptr[i + 1]) - np.int64(indptr[i])
-    return entries
+        entries += np.uint64(indptr[i + 1] - indptr[i])
+    return int(entries)
 
 
 @kernel

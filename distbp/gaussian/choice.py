@@ -39,6 +39,8 @@ _FLOPS_PER_ITERATION = 3e6
 # In iterations: the forecast that first calls for an analysis, and the most that is ever waited out.
 _FIRST_PATIENCE = 100
 _LAST_PATIENCE = 20_000
+# The iterations that a factor saves on each right-hand side.
+_SAVED_PER_COLUMN = 15
 _SMALL = 4_000
 _MODERATE = 60_000
 
@@ -52,14 +54,15 @@ def method_class(name: str) -> type[Method]:
 class Choice:
     """The method in use, and the one that stands by. `patience` is finite while one does."""
 
-    def __init__(self, conditioned: Conditioned, options: SolveOptions) -> None:
+    def __init__(self, conditioned: Conditioned, options: SolveOptions, columns: int = 1) -> None:
         size = conditioned.original.size
         if options.grid is not None and math.prod(options.grid) != size:
             raise InputError(
                 f"the grid has {math.prod(options.grid):,} points, but the matrix has {size:,} rows"
             )
         self.conditioned, self.options = conditioned, options
-        self.method = self._make(_first_method(conditioned, options))
+        self.method = self._make(_first_method(conditioned, options, columns))
+        self._worthwhile = max(2 * _FIRST_PATIENCE, _SAVED_PER_COLUMN * columns)
         self.switched_from: str | None = None
         self.patience = math.inf
         self.lent: Method | None = None  # serves as a preconditioner, so it outlives a switch
@@ -73,8 +76,8 @@ class Choice:
             self.patience = _FIRST_PATIENCE
             if self.method.name == "exact":
                 self._exact = cast("Exact", self.method)
-                cost = self._elimination_cost(watch, 2 * _FIRST_PATIENCE)
-                if cost < 2 * _FIRST_PATIENCE:
+                cost = self._elimination_cost(watch, self._worthwhile)
+                if cost < self._worthwhile:
                     self.patience = math.inf
                 else:
                     self.method, self.patience = self._make("multilevel"), cost
@@ -140,17 +143,20 @@ class Choice:
         return math.inf if forecast.complete else limit
 
 
-def _first_method(conditioned: Conditioned, options: SolveOptions) -> str:
+def _first_method(conditioned: Conditioned, options: SolveOptions, columns: int) -> str:
     if options.method != "auto":
         return options.method
     if options.schedule == "async" or options.given & {"sweep", "damping"} or not options.multilevel_takes_c:
         return "min-sum"
-    return "exact" if options.c is None and _favours_elimination(conditioned.grounded) else "multilevel"
+    promising = _SAVED_PER_COLUMN * columns > 2 * _FIRST_PATIENCE or _favours_elimination(
+        conditioned.grounded
+    )
+    return "exact" if options.c is None and promising else "multilevel"
 
 
 def _favours_elimination(matrix: Matrix) -> bool:
-    """Say whether the matrix is small, or of moderate size and unlike the diffusion that coarsens well."""
-    if matrix.size <= _SMALL or matrix.nnz == matrix.size:
+    """Say whether the matrix is small, nearly a forest, or of moderate size and unlike a diffusion."""
+    if matrix.size <= _SMALL or matrix.nnz <= 3.1 * matrix.size:
         return True
     if matrix.size > _MODERATE:
         return False

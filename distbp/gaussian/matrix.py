@@ -62,6 +62,8 @@ class Matrix:
     """The mean over rows of ``min(1, |sum_j A_ij| / A_ii)``: near zero when constants have little energy."""
     floating: NDArray[np.int32] | None = None
     """Per node, the number of its connected component if all rows there sum to zero, else -1; or None."""
+    rounding: float = EPSILON
+    """The epsilon of the caller's type."""
     given: Rows | None = field(default=None, repr=False)
     """The caller's matrix, where it was symmetric only to rounding."""
     scale: Vector | None = None

@@ -42,7 +42,7 @@ class SolveOptions(RunOptions):
                 raise InputError(f"c must be a number, a matrix of edge weights or 'auto', not {self.c!r}")
             object.__setattr__(self, "c", None)
             object.__setattr__(self, "given", self.given - {"c"})
-        if isinstance(self.c, Real) and (isinstance(self.c, bool) or not 0 < abs(self.c) < math.inf):
+        if isinstance(self.c, Real) and (isinstance(self.c, bool) or not 0 < abs(float(self.c)) < math.inf):
             raise InputError(f"c must be a finite number other than zero, not {self.c!r}")
         if self.method != "auto":
             self.reject(*_INAPPLICABLE[self.method], because=f"to method {self.method!r}")

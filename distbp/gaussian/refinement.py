@@ -14,7 +14,7 @@ from distbp.gaussian.choice import Choice
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.method import Goal
 from distbp.gaussian.result import FLOAT64_LIMIT
-from distbp.gaussian.spectrum import is_null_direction
+from distbp.gaussian.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError, System
 from distbp.runtime.coordinator import Checked, Progress, Stop
 from distbp.runtime.watch import Watch
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # Rounding alone may leave this much of a residual in a singular system that is consistent.
 _ROUNDING_ONLY = 1e-9
+# A smooth field that hangs from a few pins turns a small residual into an error hundreds of times larger.
+_PINNED_MARGIN = 0.01
 
 
 @dataclass
@@ -98,6 +100,8 @@ class _Refinement:
         """Run the method once, and return the reason to end or None to go on."""
         self.choice.set_up(self.watch)
         method, checks = self.choice.method, len(self.watch.history)
+        if method.name == "multilevel" and method.matrix.scale is None and self.system.pinned:
+            self.margin = _PINNED_MARGIN
         b, x0, rule = self.system.for_method(method.matrix, self.x, self.margin)
         attempt = method.solve(Goal(b, x0, rule, self.watch, self.iterations, self.choice.patience))
         self.iterations, self.settings = attempt.iterations, attempt.settings
@@ -157,7 +161,7 @@ class _Refinement:
         if method.name == "exact":
             singular = not cast("Exact", method).factorisation.roundings_from_singular(self.watch)
         else:
-            singular = is_null_direction(self.choice.conditioned.shifted, x)
+            singular = check_curvature(self.choice.conditioned.shifted, x) < 0.5
         if singular:
             raise InconsistentError(
                 "to the precision of float64 the matrix has a null vector, and b is not orthogonal to it "

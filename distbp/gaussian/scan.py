@@ -13,15 +13,18 @@ _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _ONE, _HALF = np.uint64(1), np.uint64(32)
 
 
-def scan(rows: Rows) -> tuple[Matrix, bool] | None:
-    """Return the matrix and whether it is diagonally dominant, or None if it is not a `Matrix`."""
+def scan(rows: Rows, rounding: float) -> tuple[Matrix, bool] | None:
+    """Return the matrix and whether it is diagonally dominant, or None if it is not a `Matrix`.
+
+    `rounding` is the epsilon of the type in which the entries were computed.
+    """
     size = len(rows.indptr) - 1
     diagonal, anchored = np.empty(size), np.zeros(size, np.bool_)
-    clean, dominated, ratios = _scan(*rows, rows.data.view(np.uint64), diagonal, anchored)
+    clean, dominated, ratios = _scan(*rows, rows.data.view(np.uint64), rounding, diagonal, anchored)
     if not clean:
         return None
-    floating = None if anchored.all() else _floating_components(rows, anchored)
-    return Matrix(rows, read_only(diagonal, np.float64), ratios / size, floating), dominated
+    floating = None if anchored.all() else _floating_components(rows, anchored, rounding)
+    return Matrix(rows, read_only(diagonal, np.float64), ratios / size, floating, rounding), dominated
 
 
 def oversized_entry(matrix: Matrix) -> int | None:
@@ -32,7 +35,13 @@ def oversized_entry(matrix: Matrix) -> int | None:
 
 @kernel(fastmath=False, allocates=False)
 def _scan(
-    indptr: Indices, indices: Indices, data: Vector, bits: Any, diagonal: Vector, anchored: Any
+    indptr: Indices,
+    indices: Indices,
+    data: Vector,
+    bits: Any,
+    rounding: float,
+    diagonal: Vector,
+    anchored: Any,
 ) -> tuple[bool, bool, float]:
     # Looking up each entry's mirror image would miss the cache on an unordered matrix. Instead the hashes of
     # (ends, value) are added above the diagonal and subtracted below: by chance they cancel once in 2^64.
@@ -68,7 +77,7 @@ def _scan(
         dominated &= absolute <= 2.000001 * own
         ratios += min(1.0, abs(total) / own)
         # A Laplacian's diagonal is a rounded sum of its row, and `total` is rounded again.
-        held = not abs(total) < (3 + 0.125 * (stop - start)) * EPSILON * absolute
+        held = not abs(total) < (3 + 0.125 * (stop - start)) * rounding * absolute
         anchored[i] = held | anchored[indices[start]]
     return balance == 0, dominated, ratios
 
@@ -85,13 +94,21 @@ def _first_oversized(indptr: Indices, indices: Indices, data: Vector, root: Vect
     for i in range(len(root)):
         for k in range(indptr[i], indptr[i + 1]):
             if abs(data[k]) > root[i] * root[indices[k]] * (1 + 1e-6):
-                return np.int64(k)
+                return int(np.int64(k))
     return -1
 
 
-def _floating_components(rows: Rows, anchored: NDArray[np.bool_]) -> NDArray[np.int32] | None:
+def _floating_components(
+    rows: Rows, anchored: NDArray[np.bool_], rounding: float
+) -> NDArray[np.int32] | None:
     labels = np.empty(len(anchored), np.int32)
-    return labels if _label_floating(rows.indptr, rows.indices, anchored, labels) else None
+    count = _label_floating(rows.indptr, rows.indices, anchored, labels)
+    if count and rounding > EPSILON:
+        # Row sums that all lean one way are a small shift, which float64 resolves, and not mere rounding.
+        sums = rows.to_scipy() @ np.ones(len(labels))
+        shifted = np.bincount(labels + 1, sums) > 0.9 * np.bincount(labels + 1, np.abs(sums))
+        count = _label_floating(rows.indptr, rows.indices, anchored | shifted[labels + 1], labels)
+    return labels if count else None
 
 
 @kernel(allocates=False)

@@ -118,7 +118,7 @@ def solve(A: Any, b: Any = None, *, x0: Any = None, **options: Any) -> SolveResu
     b, x0 = _check_system(matrix, b, x0, settings)
     with (
         Watch(settings, _fingerprint(matrix, b)) as watch,
-        closing(Choice(Conditioned(matrix), settings)) as choice,
+        closing(Choice(Conditioned(matrix), settings, b.size // len(b))) as choice,
     ):
         return _solve(choice, b, x0, watch)
 

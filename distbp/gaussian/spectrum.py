@@ -52,17 +52,17 @@ def safe_damping(R: sp.csr_array) -> float:
     return max(0.0, 1 - 1 / (1 - least))
 
 
-def is_null_direction(matrix: Matrix, x: Vector) -> bool:
-    """Say whether x'Ax is zero to within its rounding, and raise `IndefiniteError` if it is negative."""
+def check_curvature(matrix: Matrix, x: Vector) -> float:
+    """Return x'Ax in units of its own rounding, and raise `IndefiniteError` if it is clearly negative."""
     root = np.sqrt(matrix.diagonal)
     largest = np.abs(x * root).max()
     if not 0 < largest < np.inf:
-        return False
+        return np.inf
     A, x = matrix.to_scipy(), x / largest
     energy, rounding = x @ (A @ x), EPSILON * (np.abs(x) @ (absolute(A) @ np.abs(x)))
     if energy < -100 * rounding:
         raise IndefiniteError("the iteration found a vector x with x'Ax < 0")
-    return bool(energy < rounding / 2)
+    return float(energy / rounding)
 
 
 def looks_walk_summable(matrix: Matrix) -> bool:

@@ -38,14 +38,15 @@ class System:
         self.b = read_only(b, np.float64)
         with np.errstate(over="ignore"):
             self.rule = StopRule.of(sums, rtol, float(np.ldexp(atol, -self._exponent)))
-        self._consistent = self.b if conditioned.original.floating is None else self._consistent_part()
+        if conditioned.original.floating is not None:
+            self._check_consistent()
 
-    def _consistent_part(self) -> Vector:
+    def _check_consistent(self) -> None:
         null = self.conditioned.null_part(self.b)
         sums = self.conditioned.judged.squares(null)
-        if self.rule.met(sums) or self.rule.error(sums) < 1000 * EPSILON:
-            return self.b - null
         original = self.conditioned.original
+        if self.rule.met(sums) or self.rule.error(sums) < max(1000 * EPSILON, 10 * original.rounding):
+            return
         assert original.floating is not None
         node = int(np.argmax(np.abs(null)))
         members = original.floating == original.floating[node]
@@ -58,6 +59,13 @@ class System:
             "each connected component, or add a small multiple of the identity to the matrix"
         )
 
+    @property
+    def pinned(self) -> bool:
+        """Whether b lives in a few rows that are far heavier than the rest, as with precise observations."""
+        diagonal = self.conditioned.judged.diagonal
+        sample = np.sort(diagonal[:: 1 + len(diagonal) // 256])
+        return bool(self.rule.b_norm > 1e5 * sample[len(sample) // 2] * self.rule.scaled_b_norm)
+
     def measure(self, x: Vector) -> Vector:
         """Return the sums of the true residual of `x`, on the caller's matrix."""
         return self.conditioned.judged.residual(x, np.empty(0), self.b)
@@ -66,12 +74,15 @@ class System:
         self, form: Matrix, x: Vector | None, margin: float
     ) -> tuple[Vector, Vector | None, StopRule]:
         """Return b, the start and the rule on a method's `form` of the matrix; `margin` tightens the rule."""
-        conditioned, b, unit = self.conditioned, self._consistent, 1.0
-        if x is not None and conditioned.original.given is not None:
-            # Defect correction: the method sees only the symmetric part.
-            b = b - conditioned.judged.own.to_scipy() @ x + conditioned.shifted.to_scipy() @ x
-        if x is not None and conditioned.original.floating is not None:
-            x = x - np.append(x[conditioned.ground], 0.0)[conditioned.original.floating]
+        conditioned, b, unit = self.conditioned, self.b, 1.0
+        floating = conditioned.original.floating
+        if floating is not None or conditioned.original.given is not None:
+            # The method's matrix is not quite the caller's, so its b is made to leave the true residual.
+            b = b if x is None else self._residual(x)
+            if floating is not None:
+                b = b - conditioned.null_part(b)
+                x = None if x is None else x - np.append(x[conditioned.ground], 0.0)[floating]
+            b = b if x is None else b + conditioned.shifted.to_scipy() @ x
         if form.scale is not None:
             unit = self._unit(form.scale)
             b, x = b * form.scale * unit, None if x is None else x / form.scale * unit
@@ -86,7 +97,26 @@ class System:
         """Undo `for_method` on a solution. Of a Laplacian's many, this gives the shortest."""
         if scale is not None:
             x = x * scale / self._unit(scale)
-        return x if self.conditioned.original.floating is None else x - self.conditioned.null_part(x)
+        if self.conditioned.original.floating is None:
+            return x
+        x = x - self.conditioned.null_part(x)
+        return x + self._level(x)
+
+    def _level(self, x: Vector) -> Vector | float:
+        """Return the constants that `x` lacks, where rows sum to zero only to single precision."""
+        conditioned = self.conditioned
+        null = conditioned.null_part(self._residual(x))
+        if self.rule.met(conditioned.judged.squares(2 * null)):
+            return 0.0
+        sums = conditioned.judged.own.to_scipy() @ np.ones(len(x))
+        leak, rounding = (
+            conditioned.null_part(sums),
+            1000 * EPSILON * conditioned.null_part(conditioned.judged.diagonal),
+        )
+        return np.divide(null, leak, out=np.zeros(len(x)), where=np.abs(leak) > rounding)
+
+    def _residual(self, x: Vector) -> Vector:
+        return self.b - self.conditioned.judged.own.to_scipy() @ x
 
     def _unit(self, scale: Vector) -> float:
         return 2.0 ** -math.frexp(np.abs(scale * self.b).max())[1]

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from distbp.errors import InputError
-from distbp.gaussian.matrix import Matrix, Rows, Vector
+from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
 from distbp.gaussian.scan import oversized_entry, scan
 
 MAX_ENTRIES = 2**31 - 1
@@ -48,13 +48,14 @@ def check_matrix(A: Any, copy: bool = False, minors: bool = True) -> Matrix:
     csr = _as_csr(A)
     if copy and csr is A:
         csr = csr.copy()
-    matrix = _inspect(Rows.of(csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz]), minors)
+    rounding = max(EPSILON, float(np.finfo(csr.dtype).eps)) if csr.dtype.kind == "f" else EPSILON
+    matrix = _inspect(Rows.of(csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz]), rounding, minors)
     if matrix is not None:
         return matrix
     given = _canonical(csr)
-    symmetric = _symmetric_part(given, csr.dtype)
+    symmetric = _symmetric_part(given, rounding)
     _check_diagonal(symmetric)
-    matrix = _inspect(Rows.of(symmetric.indptr, symmetric.indices, symmetric.data), minors)
+    matrix = _inspect(Rows.of(symmetric.indptr, symmetric.indices, symmetric.data), rounding, minors)
     assert matrix is not None
     if symmetric is given:
         return matrix
@@ -122,7 +123,7 @@ def _check_real(array: Any, name: str) -> None:
 
 
 def _as_csr(A: Any) -> Any:
-    array = A if sp.issparse(A) else _as_array(A, "the matrix")
+    array: Any = A if sp.issparse(A) else _as_array(A, "the matrix")
     if array.ndim == 0:
         advice = "; distbp.read_matrix reads files" if isinstance(A, str) or hasattr(A, "__fspath__") else ""
         raise InputError(f"the matrix must be SciPy sparse or a 2-D array, not {type(A).__name__}{advice}")
@@ -141,9 +142,9 @@ def _as_csr(A: Any) -> Any:
     return array.tocsr()
 
 
-def _inspect(rows: Rows, minors: bool) -> Matrix | None:
+def _inspect(rows: Rows, rounding: float, minors: bool) -> Matrix | None:
     """Return the checked matrix, or None if it needs repair or has a fault that is yet to be named."""
-    found = scan(rows)
+    found = scan(rows, rounding)
     if found is None:
         return None
     matrix, dominated = found
@@ -168,14 +169,12 @@ def _canonical(csr: Any) -> sp.csr_array:
     return copy
 
 
-def _symmetric_part(given: sp.csr_array, dtype: np.dtype[Any]) -> sp.csr_array:
+def _symmetric_part(given: sp.csr_array, rounding: float) -> sp.csr_array:
     transposed = given.T.tocsr()
     difference = given - transposed
     if not difference.nnz:
         return given
-    tolerance = _ASYMMETRY_FLOAT64
-    if dtype.kind == "f":
-        tolerance = max(tolerance, _ASYMMETRY_ROUNDINGS * float(np.finfo(dtype).eps))
+    tolerance = max(_ASYMMETRY_FLOAT64, _ASYMMETRY_ROUNDINGS * rounding)
     root, entries = np.sqrt(np.abs(given.diagonal())), difference.tocoo()
     with np.errstate(divide="ignore", over="ignore"):
         relative = np.abs(entries.data) / root[entries.row] / root[entries.col]

@@ -49,6 +49,14 @@ def test_a_field_pinned_by_precise_observations(method, precision):
     assert relative(result.x - truth, truth) < 1e-5
 
 
+def test_a_pinned_thin_plate_is_solved_beyond_the_rule():
+    rng, weights, L = np.random.default_rng(0), np.zeros(4900), grid_laplacian(70)
+    weights[rng.choice(4900, 4, replace=False)] = 1e8
+    A, b = L @ L + sp.diags_array(weights), weights * rng.normal(280, 5, 4900)
+    truth = spsolve(A.tocsc(), b)
+    assert relative(distbp.solve(A, b, method="multilevel").x - truth, truth) < 2e-8
+
+
 @every_method
 @pytest.mark.parametrize("decades", [3, 50])
 def test_badly_scaled_rows_and_columns(method, decades):
@@ -237,3 +245,22 @@ def test_the_awkward_public_matrices(data, name, cause):
 
     with pytest.raises(InputError, match=cause):
         run()
+
+
+@fast_methods
+@pytest.mark.parametrize("seed", range(4))
+def test_a_laplacian_in_single_precision(method, seed):
+    rng = np.random.default_rng(seed)
+    weights = sp.random_array((60, 60), density=0.1, rng=rng, dtype=np.float32)
+    A, b = laplacian(weights + weights.T), rng.normal(size=60).astype(np.float32)
+    b -= b.mean()
+    x = distbp.solve(A, b, method=method).x
+    assert relative(b - A.astype(float) @ x, b) <= 1e-8
+    np.testing.assert_allclose(x - x.mean(), np.linalg.pinv(A.toarray().astype(float), 1e-5) @ b, atol=1e-4)
+    with pytest.raises(InputError, match="inconsistent"):
+        distbp.solve(A, b + 1, method=method)
+
+
+def test_a_shift_near_the_rounding_of_single_precision_is_still_a_shift():
+    A = (grid_laplacian(6) + 2.0**-20 * sp.eye_array(36)).astype(np.float32)
+    np.testing.assert_allclose(distbp.solve(A, np.ones(36)).x, 2**20)

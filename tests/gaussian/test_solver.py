@@ -237,3 +237,9 @@ def test_a_solver_on_actors(cluster):
 def test_a_small_solve_never_imports_ray():
     code = "import sys, distbp; distbp.solve([[2, 1], [1, 2]], [1, 1]); sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_auto_factors_for_a_chain_or_for_many_right_hand_sides():
+    chain = sp.diags_array([-1.0, 2.1, -1], offsets=[-1, 0, 1], shape=(70_000, 70_000))
+    assert distbp.solve(chain, np.ones(70_000)).method == "exact"
+    assert distbp.solve(gallery.poisson2d((80, 80)).matrix(), np.ones((6400, 20))).method == "exact"

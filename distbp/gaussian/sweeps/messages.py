@@ -299,7 +299,7 @@ def _sweep_by_priority(
 
 
 @kernel(inline=True)
-def _reposition(heap: Any, places: Any, priority: Vector, node: int, size: int) -> None:
+def _reposition(heap: Any, places: Any, priority: Vector, node: Any, size: int) -> None:
     # Moves `node` up or down a binary max-heap of `size` nodes.
     place, key = places[node], priority[node]
     while place > 0 and priority[heap[(place - 1) >> 1]] < key:

@@ -67,7 +67,8 @@ class _Sweeps(Method):
             x, report = assemble(self._nodes, [report.best for report in reports]), reports[0]
             stop = report.stop
             if report.last is not None:
-                spectrum.is_null_direction(self.matrix, assemble(self._nodes, [r.last for r in reports]))
+                last = assemble(self._nodes, [each.last for each in reports if each.last is not None])
+                spectrum.check_curvature(self.matrix, last)
                 stop = Stop.STALLED if stop == Stop.STALLED and report.growth < 3 else Stop.DIVERGED
             if stop != Stop.DIVERGED or not self._retreat():
                 remedy = self._remedy() if stop == Stop.DIVERGED else None
