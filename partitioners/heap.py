@@ -8,7 +8,7 @@ import numpy as np
 from partitioners.jit import kernel
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, internal=True)
 def sift(heap: np.ndarray, place: np.ndarray, key: np.ndarray, size: int, item: int) -> None:
     """Restore the heap after the key of `item` changed, in either direction."""
     at, value = place[item], key[item]

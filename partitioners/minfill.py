@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy import uint64 as u64
+from numba import int64
+from numba import uint64 as u64
 
 from partitioners.heap import sift
 from partitioners.jit import kernel
@@ -92,7 +93,7 @@ def eliminate(
     return Elimination(order, width, entries, done), steps
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, internal=True)
 def _first_fill(
     indptr: np.ndarray, indices: np.ndarray, weight: np.ndarray, fill: np.ndarray, mark: np.ndarray
 ) -> int:
@@ -118,7 +119,7 @@ def _first_fill(
     return steps
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _link(x: int, y: int, used: int, pool: np.ndarray, nodes: _Nodes) -> int:
     # Appends y to the list of x, which moves to the end of the pool when full. Returns that end, or -1.
     if nodes.stop[x] == nodes.limit[x]:
@@ -135,7 +136,7 @@ def _link(x: int, y: int, used: int, pool: np.ndarray, nodes: _Nodes) -> int:
     return used
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, internal=True)
 def _fill_in(
     v: int,
     count: int,
@@ -168,7 +169,7 @@ def _fill_in(
             steps += nodes.stop[b] - nodes.start[b] + 8
             for k in range(u64(nodes.start[b]), u64(nodes.stop[b])):
                 c = u64(pool[k])
-                common = np.int64(mark[c] == stamp)
+                common = int64(mark[c] == stamp)
                 shared += common * weight[c]
                 fill[c] -= common * pair
                 if common & (nodes.stale_at[c] != v):
@@ -206,7 +207,7 @@ def _eliminate(
         nodes.heap,
         nodes.key,
     )
-    steps, used = _first_fill(indptr, indices, weight, nodes.fill, nodes.mark), np.int64(0)
+    steps, used = _first_fill(indptr, indices, weight, nodes.fill, nodes.mark), int64(0)
     for v in range(n):
         degree[v], nodes.around[v], nodes.bits[v] = indptr[v + 1] - indptr[v], 0, bits[v]
         for k in range(degree[v]):
@@ -223,7 +224,7 @@ def _eliminate(
             score = rule.noise[a] * (nodes.fill[a] + rule.by_size * nodes.bits[a])
             key[a] = score + rule.bias[a] * (nodes.bits[a] > rule.free_bits)
             sift(heap, nodes.place, key, n - done, a)
-        v, last, count = heap[0], heap[n - done - 1], np.int64(0)
+        v, last, count = heap[0], heap[n - done - 1], int64(0)
         width, entries = max(width, degree[v]), entries + 2.0 ** nodes.bits[v]
         if width > widest or entries > most_entries:
             return done, width, entries, steps

@@ -70,6 +70,7 @@ def hellinger(path: Path, result: distbp.Marginals) -> float:
 def merlin(networks: Path) -> None:
     paths = {path.stem: path for path in networks.glob("uai20*/*.uai")}
     rows = []
+    solve(paths["Pedigree_12"], method="ijgp", ibound=5)
     for name, (ibound, theirs) in MERLIN_TIMES.items():
         seconds, result = best_of(
             3, partial(solve, paths[name], method="ijgp", ibound=ibound, maxiter=10, rtol=0)
@@ -87,6 +88,7 @@ def merlin(networks: Path) -> None:
 
 
 def uai2014(networks: Path) -> None:
+    solve(networks / "uai2014" / "Pedigree_12.uai", method="ijgp", ibound=5)
     rows = []
     for path in sorted(networks.glob("uai2014/*.uai")):
         seconds, result = timed(partial(solve, path, time_limit=20))
@@ -173,15 +175,16 @@ def grid(_: Path | None) -> None:
     print_table([*header, "bytes/variable"], rows)
     model, one_core, rows = grid_model(500), rows[-1][2], []
     with distbp.Cluster(workers=2) as cluster:
-        iterate_grid(grid_model(10), cluster=cluster)
+        # Large enough to load every kernel that the partitioner needs.
+        iterate_grid(grid_model(230), cluster=cluster)
         for schedule in ("sync", "async"):
             result = distbp.marginals(
-                model, method="ijgp", ibound=6, maxiter=20, rtol=0, cluster=cluster, schedule=schedule
+                model, method="ijgp", ibound=6, maxiter=30, rtol=0, cluster=cluster, schedule=schedule
             )
             first, last = result.history[0], result.history[-1]
             iteration = (last.seconds - first.seconds) / (last.iteration - first.iteration)
             rows.append([schedule, result.seconds, iteration, one_core / iteration])
-    print_table(["two warm workers", "20 iterations in all, s", "iteration s", "speed-up (target 1.6)"], rows)
+    print_table(["two warm workers", "30 iterations in all, s", "iteration s", "speed-up (target 1.6)"], rows)
 
 
 def main() -> None:

@@ -80,7 +80,7 @@ class ModelDiagnosis(Result):
         choice = {
             "exact": "be exact",
             "ijgp": f"approximate, as exact inference does not fit, up to IJGP({self.ibound})",
-            "bp": "fall back on iterative BP, as even the smallest clusters do not fit",
+            "bp": "fall back on iterative BP, as even the smallest clusters do not fit in memory",
         }[self.method]
         memory = f"{format_bytes(self.memory)} of the {format_bytes(self.memory_limit)} allowed"
         return {
@@ -130,7 +130,7 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
         width, complete = order.width, order.complete
         costs = _costs(planner, budget, width + 1 if complete else 64)
     fitting = [row for row in costs if row.fits]
-    top = fitting[-1] if fitting else None
+    top = fitting[-1] if fitting else next((row for row in costs if row.memory <= budget.memory), None)
     return ModelDiagnosis(
         variables=model.n_variables,
         factors=model.n_factors,

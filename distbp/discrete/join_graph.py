@@ -144,15 +144,21 @@ class JoinGraph:
         if not len(graph.tails):
             return 0
         ends = np.column_stack([graph.tails, graph.heads]).ravel()
-        adjacency = primal_graph(graph.count, np.arange(0, len(ends) + 1, 2), ends)
+        adjacency = primal_graph(graph.cluster_count, np.arange(0, len(ends) + 1, 2), ends)
         # One state a node, so that no table size can overflow however wide the graph is.
-        return OrderSearch(*adjacency, np.ones(graph.count), graph.count).attempt("min-fill").width
+        return (
+            OrderSearch(*adjacency, np.ones(graph.cluster_count), graph.cluster_count)
+            .attempt("min-fill")
+            .width
+        )
 
     @property
     def is_tree(self) -> bool:
         """Whether the graph has no cycle, so that propagation on it is exact."""
         graph = self._graph
-        return len(graph.tails) == graph.count - _components(graph.count, graph.tails, graph.heads)
+        return len(graph.tails) == graph.cluster_count - _components(
+            graph.cluster_count, graph.tails, graph.heads
+        )
 
     def faults(self, minimal: bool = False) -> list[str]:
         """Return what keeps this from being a join-graph, or with `minimal` a minimal arc-labelled one."""
@@ -188,7 +194,7 @@ class JoinGraph:
         return graph
 
     def __repr__(self) -> str:
-        counts = f"{self._graph.count} clusters, {len(self._graph.tails)} edges"
+        counts = f"{self._graph.cluster_count} clusters, {len(self._graph.tails)} edges"
         return f"JoinGraph({counts}, internal width {self.internal_width})"
 
     def _lists(self, ptr: np.ndarray, members: np.ndarray) -> list[tuple[int, ...]]:

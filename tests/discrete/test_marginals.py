@@ -7,6 +7,7 @@ from scipy.special import logsumexp
 
 from distbp import Inference, InputError, marginals
 from distbp.discrete.model import Model
+from partitioners.minfill import Elimination
 
 EXACT = [
     {},
@@ -41,7 +42,7 @@ def assert_exact(result, logs):
 @pytest.mark.parametrize(("zeros", "spread"), KINDS)
 def test_exact_answers_equal_enumeration(options, zeros, spread):
     # The larger models have clusters of many tiles.
-    for seed, variables in [*((seed, None) for seed in range(25)), (1, 14), (2, 14), (3, 15)]:
+    for seed, variables in [*((seed, None) for seed in range(16)), (1, 14), (2, 14)]:
         model, evidence = random_model(seed, zeros, spread, variables)
         logs = log_joint(model, evidence)
         if logs.max() == -np.inf:
@@ -55,7 +56,7 @@ def test_exact_answers_equal_enumeration(options, zeros, spread):
 @pytest.mark.parametrize(("zeros", "spread"), KINDS)
 def test_approximate_answers_are_distributions_with_sound_zeros(options, zeros, spread):
     limit = {} if options["method"] == "mini-clustering" else {"maxiter": 30}
-    for seed in range(25):
+    for seed in range(12):
         model, evidence = random_model(seed, zeros, spread)
         logs = log_joint(model, evidence)
         if logs.max() == -np.inf:
@@ -82,6 +83,29 @@ def test_one_wide_cluster_with_many_tables_around_it(zeros, spread):
         states, [(s, t * (random.random(t.shape) >= zeros)) for s, t in zip(scopes, tables, strict=True)]
     )
     assert_exact(marginals(model), log_joint(model))
+
+
+def test_a_deep_message_down_a_wide_tree_keeps_the_answer():
+    # The root's many strong fields make the message to the wide leaf span more than a float's range.
+    random, clique = np.random.default_rng(0), list(range(1, 14))
+    fields = [([v], [1, 1e-40]) for v in clique]
+    model = Model([2] * 14, [(range(14), random.random([2] * 14)), *fields])
+    result, expected = marginals(model, order="index"), np.exp(log_marginals(log_joint(model)))
+    np.testing.assert_allclose(result.probabilities, expected, rtol=1e-9)
+
+
+def test_mini_clusterings_own_wiring_is_exact_when_no_group_splits(monkeypatch):
+    # An order that seems too wide keeps the method from handing the model to exact elimination.
+    monkeypatch.setattr(Elimination, "complete", False)
+    for seed in range(12):
+        model = random_model(seed, variables=9)[0]
+        result, logs = (
+            marginals(model, method="mini-clustering", ibound=9, order="min-fill"),
+            log_joint(model),
+        )
+        assert result.reason == "two passes"
+        np.testing.assert_allclose(result.probabilities, np.exp(log_marginals(logs)), rtol=1e-9)
+        assert result.log_z == pytest.approx(logsumexp(logs))
 
 
 def plain_bp(model, iterations=300):

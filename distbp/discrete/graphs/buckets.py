@@ -1,6 +1,7 @@
 """The partition-based construction: mini-bucket elimination on scopes alone."""
 
 import numpy as np
+from numba import int64
 
 from distbp.discrete.factors import Factors, lengths, spans
 from distbp.discrete.graphs.clusters import ClusterGraph
@@ -75,7 +76,7 @@ def _eliminate_scopes(
         following[f], first[pool[lead]] = first[pool[lead]], f
     made = factors
     for v in range(n):
-        count, f, done = np.int64(0), first[v], np.int64(0)
+        count, f, done = int64(0), first[v], int64(0)
         while f >= 0:
             members[count], f = f, following[f]
             count += 1

@@ -33,7 +33,7 @@ class ClusterGraph(NamedTuple):
     variable_home: np.ndarray
 
     @property
-    def count(self) -> int:
+    def cluster_count(self) -> int:
         return len(self.scope_ptr) - 1
 
 

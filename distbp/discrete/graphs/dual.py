@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+from numba import int64
 from scipy import sparse
 from scipy.sparse.csgraph import minimum_spanning_tree
 
@@ -35,8 +36,9 @@ def dual_graph(factors: Factors, ibound: int | None, labels: str) -> ClusterGrap
     ptr, scopes = select(ptr, scopes, order)
     holder_ptr, holders = transpose(ptr, scopes, n)
     tails, heads = _overlapping(holder_ptr, holders, len(order) if labels == "full" else _WINDOW)
-    edges = _labelled(n, ptr, scopes, tails, heads, labels)
-    return ClusterGraph(ptr, scopes, *edges, np.argsort(order)[home[:count]], holders[holder_ptr[:-1]])
+    tails, heads, label_ptr, variables = _labelled(n, ptr, scopes, tails, heads, labels)
+    homes = np.argsort(order)[home[:count]], holders[holder_ptr[:-1]]
+    return ClusterGraph(ptr, scopes, tails, heads, label_ptr, variables, *homes)
 
 
 def _grouped(n: int, ptr: np.ndarray, scopes: np.ndarray, ibound: int) -> tuple[np.ndarray, ...]:
@@ -71,7 +73,7 @@ def _merge(
     members, waiting = np.empty(len(leader), np.int64), np.empty(len(leader), np.int64)
     mark[:], seen[:] = -1, -1
     for v in range(n):
-        count, done = np.int64(0), np.int64(0)
+        count, done = int64(0), int64(0)
         for h in range(holder_ptr[v], holder_ptr[v + 1]):
             c = holders[h]
             while leader[c] != c:

@@ -1,6 +1,7 @@
 """Mini-clustering on scopes alone: which groups of tables each message of the bucket tree is made of."""
 
 import numpy as np
+from numba import int64
 
 from distbp.discrete.factors import Factors, select, transpose
 from distbp.discrete.graphs.packing import take_group, widest_first
@@ -42,14 +43,14 @@ def mini_clusters(
     return wiring, -float(splits @ np.log(factors.cardinalities))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _append(target: np.ndarray, count: int, source: np.ndarray, start: int, stop: int) -> int:
     for k in range(start, stop):
         target[count + k - start] = source[k]
     return count + stop - start
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _connect(ports: np.ndarray, used: int, group: int, table: int, kind: int) -> int:
     ports[0, used], ports[1, used], ports[2, used] = group, table, kind
     return used + 1
@@ -79,7 +80,7 @@ def _wire(
     for m in range(2 * n + queries):
         inward, query, to = m < n, len(bucket) + m - 2 * n, 2 * n - 1 - m
         v = m if inward else parent[to] if to >= 0 else pool[ptr[query]]
-        count = total = done = np.int64(0)
+        count = total = done = int64(0)
         if v < n:
             total = _append(offered, total, bucket, bucket_ptr[v], bucket_ptr[v + 1])
             c = child[v]

@@ -11,7 +11,7 @@ from partitioners.jit import kernel
 _PATIENCE = 256
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, internal=True)
 def widest_first(
     members: np.ndarray, count: int, starts: np.ndarray, stops: np.ndarray, waiting: np.ndarray
 ) -> None:
@@ -29,7 +29,7 @@ def widest_first(
         width = narrower
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, internal=True)
 def take_group(
     waiting: np.ndarray,
     first: int,

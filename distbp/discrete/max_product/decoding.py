@@ -1,6 +1,7 @@
 """Reads an assignment back from an inward pass, with conflict-directed backjumping out of dead ends."""
 
 import numpy as np
+from numba import int64
 
 from distbp.discrete.tables.circuit import DOWN, INPUT, Circuit
 from distbp.discrete.tables.storage import as_log
@@ -62,14 +63,14 @@ def decode(
             return 0 if forgot else n
         else:
             forgot |= blame[v, 0] == MOST_BLAMED
-            culprit = np.int64(blame[v, 1])
+            culprit = int64(blame[v, 1])
             for k in range(2, blame[v, 0] + 1):
-                _add_blame(blame, culprit, np.int64(blame[v, k]))
+                _add_blame(blame, culprit, int64(blame[v, k]))
             v = culprit
     return v
 
 
-@kernel(allocates=False)
+@kernel(allocates=False, internal=True)
 def _add_blame(blame: np.ndarray, v: int, other: int) -> None:
     at = 1
     while at <= blame[v, 0] and blame[v, at] < other:

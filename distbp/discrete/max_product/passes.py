@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numba import boolean, int64
 
 from distbp.discrete.factors import Factors, lengths, owners
 from distbp.discrete.graphs.buckets import mini_buckets
@@ -37,7 +38,7 @@ class Decoded(NamedTuple):
 def plan_maximum(factors: Factors, ibound: int) -> Plan:
     """Plan the passes over the mini-bucket tree with at most `ibound` variables in a cluster."""
     graph, count = mini_buckets(factors, ibound, chained=False), factors.factor_count
-    clusters, bucket = np.arange(graph.count), graph.scopes[graph.scope_ptr[:-1]]
+    clusters, bucket = np.arange(graph.cluster_count), graph.scopes[graph.scope_ptr[:-1]]
     split = np.flatnonzero(np.bincount(bucket)[bucket] > 1)
     roots, edges = np.flatnonzero(lengths(graph.scope_ptr) == 1), count + np.arange(len(graph.tails))
     shifts = count + len(edges) + np.arange(len(split))
@@ -137,7 +138,7 @@ def log_value(factors: Factors, states: np.ndarray) -> float:
         return float(np.log(factors.values[factors.table_ptr[:-1] + index]).sum())
 
 
-@kernel(allocates=False, fastmath=False)
+@kernel(allocates=False, fastmath=False, internal=True)
 def _match(ports: np.ndarray, shifts: np.ndarray, values: np.ndarray, logs: np.ndarray, step: float) -> float:
     # With mu_k the max-marginal of mini-bucket k, its own shift included, and mu their geometric mean:
     # shift_k *= (mu / mu_k)**step. The shifts keep one product over the states that are still possible.
@@ -150,14 +151,14 @@ def _match(ports: np.ndarray, shifts: np.ndarray, values: np.ndarray, logs: np.n
         possible = s if logs[size + s] > -np.inf else possible
     if possible < 0:
         return -np.inf
-    update, log_product = Update(np.int64(UP), np.bool_(True), 0.0, np.inf), 0.0
+    update, log_product = Update(int64(UP), boolean(True), 0.0, np.inf), 0.0
     for p in shifts:
         for s in range(size):
             logs[s] = logs[size + s] / len(shifts)
             if logs[s] > -np.inf:
                 old = as_log(values[ports[p].source + s])
                 logs[s] = old + step * (logs[s] - as_log(values[ports[p].target + s]) - old)
-        store_logs(logs, np.int64(0), size, values, ports[p].source, update)
+        store_logs(logs, int64(0), size, values, ports[p].source, update)
         log_product += as_log(values[ports[p].source + possible])
     return -log_product
 
@@ -175,8 +176,8 @@ def _inward(
     bound = 0.0
     for v in range(len(bucket_ptr) - 1):
         first, last = bucket_ptr[v], bucket_ptr[v + 1]
-        for sending in range(np.int64(last - first == 1), 2):
-            update = Update(np.int64(UP | TOTAL if sending else _SHIFT), np.bool_(True), 0.0, np.inf)
+        for sending in range(int64(last - first == 1), 2):
+            update = Update(int64(UP | TOTAL if sending else _SHIFT), boolean(True), 0.0, np.inf)
             bound += propagate(circuit, clusters[first:last], values, values, work, update)[0]
             if bound > -np.inf and not sending:
                 bound += _match(circuit.ports, shift[first:last], values, work.sums, step)

@@ -82,7 +82,9 @@ class _Search:
         order = planner.order_for_ladder(budget.left, self._watch.deadline)
         budget.spent += planner.spent
         factors, most = planner.reduced.factors, min(ibound or 64, order.width + 1 if order.complete else 64)
-        for rung in ladder(lambda i: plan_maximum(factors, i), budget, most, 2 * ITERATIONS):
+        for rung in ladder(
+            lambda i: plan_maximum(factors, i), budget, factors.cardinalities, most, 2 * ITERATIONS
+        ):
             before = budget.spent
             allowed = (
                 int((1 - _POLISH_SHARE) * budget.iterations_for(rung.plan)) if rung.last else 2 * ITERATIONS

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.options import RunOptions
@@ -14,6 +16,8 @@ SECONDS, MEMORY_SHARE = 30.0, 0.5
 ITERATIONS = 10
 # The first rung that is run costs about this much, and each later one about `_GROWTH` times the one before.
 _FIRST_WORK, _GROWTH = 2e7, 8
+# Up to this many entries, a larger cluster costs no more than a smaller one.
+_FREE_ENTRIES = 32
 # The operations of making a plan, for each of its ports.
 _PLAN_WORK = 60
 
@@ -57,28 +61,33 @@ class Rung(NamedTuple):
     last: bool
 
 
-def ladder(make: Callable[[int], Plan], budget: Budget, most: int, iterations: int) -> Iterator[Rung]:
+def ladder(
+    make: Callable[[int], Plan], budget: Budget, states: np.ndarray, most: int, iterations: int
+) -> Iterator[Rung]:
     """Yield plans of rising cluster size, up to the largest that fits; the caller charges what it runs.
 
-    `make` returns the plan for a cluster size, of which `most` is the largest allowed.
+    `make` returns the plan for a cluster size, of which `most` is the largest allowed; `states` are the
+    variables' cardinalities. The first plan needs only to fit in memory, so that there is an answer.
     """
     held: Rung | None = None
-    ibound, threshold = min(2, most), _FIRST_WORK
+    ibound = min(max(2, int(math.log(_FREE_ENTRIES + 1) / np.log(states).mean())), most)
+    threshold = _FIRST_WORK
     while True:
         plan = make(ibound)
-        budget.spent += _PLAN_WORK * len(plan.wiring.kind)
+        making = _PLAN_WORK * len(plan.wiring.kind)
+        budget.spent += making
         if held and plan.cost.work(iterations) > threshold and budget.allows(plan, iterations):
             work = held.plan.cost.work(iterations)
             if work * _GROWTH <= budget.left:
                 yield held
                 threshold = max(threshold, _GROWTH * work)
-                held = None if budget.allows(plan, iterations) else held
-        if not budget.allows(plan, iterations if held else 0):
+                if not budget.allows(plan, iterations):
+                    return
+        if budget.bytes_for(plan) > budget.memory or (held and not budget.allows(plan, iterations)):
             break
         held = Rung(ibound, plan, False)
-        if ibound >= most:
+        if ibound >= most or making + plan.cost.work(iterations) > budget.left:
             break
-        costly = _PLAN_WORK * len(plan.wiring.kind) > 0.002 * budget.total
-        ibound = min(most, ibound + (2 if costly else 1))
+        ibound = min(most, ibound + (2 if making > 0.002 * budget.total else 1))
     if held:
         yield held._replace(last=True)

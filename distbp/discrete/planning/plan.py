@@ -112,8 +112,10 @@ def plan_graph(factors: Factors, graph: ClusterGraph, queries: Queries) -> Plan:
     edges, given = len(graph.tails), factors.factor_count + len(queries.ptr) - 1
     ends = np.concatenate([graph.tails, graph.heads])
     kinds = np.repeat([FORWARD, BACKWARD], edges)
-    order, degree = np.empty(graph.count, np.int64), np.empty(graph.count, np.int64)
-    peeled = _peel(*transpose(np.arange(2 * edges + 1), ends, graph.count), ends, kinds, order, degree)
+    order, degree = np.empty(graph.cluster_count, np.int64), np.empty(graph.cluster_count, np.int64)
+    peeled = _peel(
+        *transpose(np.arange(2 * edges + 1), ends, graph.cluster_count), ends, kinds, order, degree
+    )
     inward, rest = order[:peeled], np.flatnonzero(degree >= 0)
     homes = [graph.factor_home, graph.variable_home, graph.factor_home[queries.factors]]
     labels = given + np.arange(edges)

@@ -11,6 +11,8 @@ from distbp.runtime.block import Block
 
 # Operations between two looks at the clock, which is also when a signal is seen.
 _SLICE = 2e7
+# The share of the time so far that freeing memory and making the result may take.
+_CLOSING = 0.02
 
 
 class Clock:
@@ -26,13 +28,17 @@ class Clock:
         """Note visits that must be made before there is an answer."""
         self._owed += sum(self._work[stage.clusters].sum() for stage in stages)
 
-    def spare(self, operations: float = 0.0) -> float:
-        """Return the seconds that would be left after the visits still owed and this much more work."""
-        return self._deadline.remaining - (self._owed + operations) * self._seconds / self._operations
+    def spare(self, operations: float = 0.0, margin: float = 2.0) -> float:
+        """Return the seconds that would be left after the visits still owed and this much more work.
+
+        The `margin` on what is owed covers the gathering of the answer.
+        """
+        needed = (margin * self._owed + operations) * self._seconds / self._operations
+        return self._deadline.remaining - needed - (margin - 1) * _CLOSING * self._deadline.elapsed
 
     @property
     def late(self) -> bool:
-        return self._punctual and self._owed > _SLICE and self.spare() < -0.03 * self._deadline.limit
+        return self._punctual and self._owed > _SLICE and self.spare(margin=1.0) < 0
 
     def split(self, clusters: np.ndarray) -> list[tuple[np.ndarray, float]]:
         """Return runs of the clusters, each with its operations."""

@@ -39,19 +39,20 @@ class Strategy:
         self.planner, self._options, self._watch, self._exits = planner, options, watch, exits
         self._budget = Budget(options, watch.deadline)
         self._session: Session | None = None
+        self._named: Choice | None = None
 
     def best(self) -> tuple[Choice, Answer]:
         """Run what the method calls for, and return the best answer."""
         best: tuple[Choice, Answer] | None = None
         try:
-            for choice in self._anytime() if self._options.method == "auto" else [self.named()]:
+            for choice in self._anytime() if self._options.method == "auto" else self._as_named():
                 answer = self._run(choice)
                 if answer is None:
                     continue
                 cut_off = answer.ending.stop in (Stop.TIME_LIMIT, Stop.INTERRUPTED)
                 if not (best and cut_off and answer.ending.iterations < _TRUSTED_ITERATIONS):
                     best = choice, answer
-                if answer.exact or self._watch.stopping:
+                if answer.exact or self._watch.stopping or choice is self._named:
                     break
         except Interrupted:
             if best is None:
@@ -122,20 +123,26 @@ class Strategy:
             self._budget.spent += choice.plan.cost.work(answer.ending.iterations)
         return answer
 
+    def _as_named(self) -> Iterator[Choice]:
+        self._named = self.named()
+        yield self._named
+        # That could not end in time, and smaller clusters are the only way to an answer.
+        if self._options.method in ("ijgp", "mini-clustering"):
+            yield from self._rungs(reorder=False)
+
     def _anytime(self) -> Iterator[Choice]:
         exact = self._exact_within_budget()
-        rungs = self._rungs(reorder=exact is None)
         if exact:
             # A long exact run is preceded by a quick answer, in case time or patience runs out.
             once = exact.plan.cost.once
             if once > min(2 * OPERATIONS_PER_SECOND, 0.2 * self._budget.left):
-                first = next(rungs, None)
+                first = next(self._rungs(reorder=False), None)
                 if first and first.plan.cost.work(ITERATIONS) < 0.1 * once:
                     yield first._replace(maxiter=min(first.maxiter or ITERATIONS, ITERATIONS))
             yield exact
         saved = self._watch.saved
         resumed = saved.arrays["ibound"][0] if saved else 0
-        yield from (rung for rung in rungs if rung.plan.ibound >= resumed)
+        yield from (rung for rung in self._rungs(reorder=True) if rung.plan.ibound >= resumed)
 
     def _exact_within_budget(self) -> Choice | None:
         planner, budget, ibound = self.planner, self._budget, self._options.ibound
@@ -160,15 +167,19 @@ class Strategy:
             budget.spent -= self.planner.spent
             order = self.planner.order_for_ladder(budget.left, self._watch.deadline)
             budget.spent += self.planner.spent
-        most = min(options.ibound or 64, max(1, order.width) if order.complete else 64)
+        most = min(
+            options.ibound or (64 if options.method == "auto" else DEFAULT_IBOUND),
+            max(1, order.width) if order.complete else 64,
+        )
         wanted = min(options.maxiter or ITERATIONS, ITERATIONS)
-        for ibound, plan, last in ladder(self.planner.ijgp, budget, most, wanted):
+        states = self.planner.reduced.factors.cardinalities
+        for count, (ibound, plan, last) in enumerate(ladder(self.planner.ijgp, budget, states, most, wanted)):
             limits = [] if options.maxiter is None else [options.maxiter]
             if not last:
                 limits.append(3 * ITERATIONS)
             elif not budget.timed and budget.iterations_for(plan) < max(limits, default=1000):
-                limits.append(budget.iterations_for(plan))
-            yield Choice("ijgp", ibound, plan, min(limits, default=None))
+                limits.append(max(budget.iterations_for(plan), 1))
+            yield Choice("ijgp", ibound, plan, min(limits, default=None), punctual=count > 0)
 
     def _smallest(self) -> Choice:
         plan = self.planner.bp()

@@ -7,6 +7,8 @@ the outer ones choose it. A port ties a cluster to a table over some of its vari
 from typing import NamedTuple
 
 import numpy as np
+from numba import int64
+from numba import uint64 as u64
 
 from distbp.discrete.factors import lengths, owners, transpose
 from partitioners.jit import kernel
@@ -170,11 +172,11 @@ def _number_patterns(clusters: np.ndarray, ports: np.ndarray, keys: np.ndarray) 
     return length
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _repeat(maps: np.ndarray, start: int, size: int, copies: int, step: int) -> None:
     for copy in range(1, copies):
-        source, target = np.uint64(start), np.uint64(start + copy * size)
-        for j in range(np.uint64(size)):
+        source, target = u64(start), u64(start + copy * size)
+        for j in range(u64(size)):
             maps[target + j] = maps[source + j] + copy * step
 
 
@@ -182,7 +184,7 @@ def _repeat(maps: np.ndarray, start: int, size: int, copies: int, step: int) -> 
 def _fill_maps(clusters: np.ndarray, ports: np.ndarray, keys: np.ndarray, maps: np.ndarray) -> None:
     for c in range(len(clusters)):
         for p in range(clusters[c].first, clusters[c].first + clusters[c].ports):
-            key, entries = keys[p], np.int64(ports[p].pattern)
+            key, entries = keys[p], int64(ports[p].pattern)
             firsts = entries + clusters[c].tile
             steps, span, others = firsts + ports[p].span, 1, 1
             if key:

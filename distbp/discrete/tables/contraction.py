@@ -7,15 +7,19 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u64
+from numba import int64
+from numba import uint64 as u64
 
-from distbp.discrete.tables.circuit import TOTAL, UP, Circuit
+from distbp.discrete.tables.circuit import DOWN, TOTAL, UP, Circuit
 from distbp.discrete.tables.storage import DEEPEST, LN2, Update, as_log, log_add, store, store_logs
 from partitioners.jit import kernel
 
 # Products start from 2**_HEADROOM, which nearly doubles their range and leaves room for any sum.
 _HEADROOM = 900
 _START = 2.0**_HEADROOM
+# A large message down a tree is floored if the one that came up is shallow. That moves no probability by
+# more than 2**(_SHALLOW - _DOWN_FLOOR) < 1e-100, and keeps the clusters below it out of logarithms.
+_LARGE, _SHALLOW, _DOWN_FLOOR = 4096, 590.0, 930.0
 # Columns of `Scratch.marks`. Rows are a cluster's ports, its targets, or its outer variables.
 _STAGE, _OFFSET, _TARGET, _SUMS, _DIGIT = range(5)
 
@@ -41,7 +45,7 @@ def scratch_for(circuit: Circuit) -> Scratch:
     return Scratch(sums, tiles, np.zeros((max(rows, outer), 5), np.int64), np.empty(rows), np.empty(rows))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _offset(cluster: Any, port: Any, dims: np.ndarray, marks: np.ndarray) -> int:
     index = 0
     for k in range(u64(port.level)):
@@ -50,10 +54,10 @@ def _offset(cluster: Any, port: Any, dims: np.ndarray, marks: np.ndarray) -> int
     return index * port.span
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _advance(cluster: Any, dims: np.ndarray, marks: np.ndarray) -> int:
     # Moves to the next tile. Returns the least level whose ports move too, which is 0 after the last tile.
-    level = np.int64(cluster.outer)
+    level = int64(cluster.outer)
     while level:
         marks[level - 1, _DIGIT] += 1
         if marks[level - 1, _DIGIT] < dims[cluster.dims + level - 1]:
@@ -63,7 +67,7 @@ def _advance(cluster: Any, dims: np.ndarray, marks: np.ndarray) -> int:
     return level
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _multiply(
     tiles: np.ndarray, to: Any, of: Any, n: Any, port: Any, maps: np.ndarray, values: np.ndarray, at: Any
 ) -> None:
@@ -76,12 +80,12 @@ def _multiply(
             tiles[to, j] = tiles[of, j] * values[at + maps[entries + j]]
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _combine(a: float, b: float, maximize: bool) -> float:
     return max(a, b) if maximize else a + b
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _fold(
     tiles: np.ndarray,
     of: Any,
@@ -120,7 +124,7 @@ def _fold(
                 sums[at + o] = _combine(sums[at + o], scale * total, maximize)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _contract(
     circuit: Circuit, cluster: Any, values: np.ndarray, work: Scratch, count: int, skip: int, maximize: bool
 ) -> None:
@@ -144,12 +148,12 @@ def _contract(
                     _multiply(tiles, u64(to), u64(stage), n, port, maps, values, u64(port.source + offset))
                     stage = to
             marks[u64(k + 1), _STAGE], scales[u64(k + 1)] = stage, scale
-        moved, level, gathered = _advance(cluster, dims, marks), np.int64(cluster.outer), False
+        moved, level, gathered = _advance(cluster, dims, marks), int64(cluster.outer), False
         for t in range(count - 1, -1, -1):
             k = marks[u64(t), _TARGET]
             port = ports[u64(cluster.first + k)]
             if port.level < level:
-                level = np.int64(port.level)
+                level = int64(port.level)
                 into, of = u64(3 * level + 3), u64(stage)
                 if scale > 0:
                     for j in range(n):
@@ -168,46 +172,50 @@ def _contract(
                 tiles[u64(stage), j] = 0.0
         if moved == 0:
             return
-        start = np.int64(cluster.ports)
+        start = int64(cluster.ports)
         while start and ports[u64(cluster.first + start - 1)].level >= moved:
             start -= 1
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _entry(port: Any, maps: np.ndarray, n: int, j: int) -> int:
-    return j if port.span == n else 0 if port.span == 1 else np.int64(maps[port.pattern + j])
+    return j if port.span == n else 0 if port.span == 1 else int64(maps[port.pattern + j])
 
 
-@kernel(fastmath=False, allocates=False)
+@kernel(fastmath=False, allocates=False, internal=True)
 def _contract_logs(
     circuit: Circuit, cluster: Any, values: np.ndarray, work: Scratch, count: int, skip: int, maximize: bool
 ) -> None:
     tiles, marks, maps, n = work.tiles, work.marks, circuit.maps, cluster.tile
     while True:
+        shift = 0.0
         for j in range(n):
             tiles[1, j] = 0.0
         for k in range(cluster.ports):
             port = circuit.ports[cluster.first + k]
             marks[k, _OFFSET] = _offset(cluster, port, circuit.dims, marks)
-            if port.source >= 0 and k != skip:
+            if port.source >= 0 and k != skip and shift > -np.inf:
                 for o in range(port.span):
                     tiles[2, o] = as_log(values[port.source + marks[k, _OFFSET] + o])
-                for j in range(n):
-                    tiles[1, j] += tiles[2, _entry(port, maps, n, j)]
+                if port.span == 1:
+                    shift += tiles[2, 0]
+                else:
+                    for j in range(n):
+                        tiles[1, j] += tiles[2, u64(_entry(port, maps, n, j))]
         for t in range(count):
             port = circuit.ports[cluster.first + marks[t, _TARGET]]
             start = marks[t, _SUMS] + marks[marks[t, _TARGET], _OFFSET]
             for j in range(n):
                 at = start + _entry(port, maps, n, j)
-                old = work.sums[at]
+                old, term = work.sums[at], tiles[1, j] + shift
                 # A term 40 nats below the sum so far cannot change it.
-                if tiles[1, j] > old - 40:
-                    work.sums[at] = max(old, tiles[1, j]) if maximize else log_add(old, tiles[1, j])
+                if term > old - 40:
+                    work.sums[at] = max(old, term) if maximize else log_add(old, term)
         if _advance(cluster, circuit.dims, marks) == 0:
             return
 
 
-@kernel(inline=True, fastmath=False, allocates=False)
+@kernel(inline=True, fastmath=False, allocates=False, internal=True)
 def _divide(sums: np.ndarray, at: Any, size: Any, values: np.ndarray, source: Any) -> None:
     # Where the divisor is zero, so is the sum: the receiver already knows that entry to be impossible.
     for j in range(size):
@@ -257,17 +265,20 @@ def propagate(
         for t in range(count):
             port, at = ports[u64(cluster.first + marks[u64(t), _TARGET])], marks[u64(t), _SUMS]
             shared, total, change = count > 1 and port.source >= 0, -1.0, 0.0
+            rule = update
+            if shared and port.kind == DOWN and port.size >= _LARGE and values[port.source - 1] <= _SHALLOW:
+                rule = Update(update.kinds, update.maximize, update.damping, _DOWN_FLOOR)
             if linear:
                 if shared:
                     _divide(sums, u64(at), u64(port.size), values, u64(port.source))
-                total, change = store(sums, u64(at), u64(port.size), new, u64(port.target), update)
+                total, change = store(sums, u64(at), u64(port.size), new, u64(port.target), rule)
             if total < 0:
                 for j in range(port.size):
                     if linear:
                         sums[at + j] = math.log(sums[at + j]) - _HEADROOM * LN2
                     elif shared and sums[at + j] > -np.inf:
                         sums[at + j] -= as_log(values[port.source + j])
-                total, change = store_logs(sums, at, port.size, new, port.target, update)
+                total, change = store_logs(sums, at, port.size, new, port.target, rule)
             elif total > 0 and port.kind & (UP | TOTAL):
                 total = math.log(total / _START) if total > 1 else math.log(total) - _HEADROOM * LN2
             elif total == 0:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numba import uint64 as u64
 
 from distbp.discrete.factors import spans
 from distbp.discrete.model import pointers
@@ -72,8 +73,8 @@ def copy_spans(
 ) -> None:
     """Copy source[starts[k]:][:counts[k]] to target[places[k]:] for each k."""
     for k in range(len(counts)):
-        at, to = np.uint64(starts[k]), np.uint64(places[k])
-        for j in range(np.uint64(counts[k])):
+        at, to = u64(starts[k]), u64(places[k])
+        for j in range(u64(counts[k])):
             target[to + j] = source[at + j]
 
 
@@ -84,8 +85,8 @@ def _reset(ports: np.ndarray, values: np.ndarray, kinds: int) -> float:
         port = ports[p]
         if port.kind & kinds:
             values[port.source - 1] = values[port.target - 1] = math.log2(port.size)
-            for j in range(np.uint64(port.size)):
-                values[np.uint64(port.source) + j] = values[np.uint64(port.target) + j] = 1 / port.size
+            for j in range(u64(port.size)):
+                values[u64(port.source) + j] = values[u64(port.target) + j] = 1 / port.size
         elif port.source >= 0:
             deepest = max(deepest, values[port.source - 1])
     return deepest
@@ -97,14 +98,14 @@ def _log_overlap(ports: np.ndarray, values: np.ndarray) -> float:
     for p in range(len(ports)):
         port = ports[p]
         if port.kind == FORWARD:
-            source, target, overlap = np.uint64(port.source), np.uint64(port.target), 0.0
+            source, target, overlap = u64(port.source), u64(port.target), 0.0
             if values[port.source - 1] + values[port.target - 1] <= DEEPEST:
-                for j in range(np.uint64(port.size)):
+                for j in range(u64(port.size)):
                     overlap += values[source + j] * values[target + j]
                 total += math.log(overlap)
             else:
                 overlap = -np.inf
-                for j in range(np.uint64(port.size)):
+                for j in range(u64(port.size)):
                     overlap = log_add(overlap, as_log(values[source + j]) + as_log(values[target + j]))
                 total += overlap
     return total

@@ -8,7 +8,8 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u64
+from numba import boolean, int64
+from numba import uint64 as u64
 
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, INPUT
 from partitioners.jit import kernel
@@ -26,26 +27,26 @@ class Update(NamedTuple):
     floor: float = math.inf
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def as_log(entry: float) -> float:
     """Return the logarithm of a stored entry."""
     return entry if entry < 0 else math.log(entry)
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def log_add(a: float, b: float) -> float:
     """Return log(exp(a) + exp(b))."""
     high, low = max(a, b), min(a, b)
     return high if low == -np.inf else high + math.log1p(math.exp(low - high))
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _bits(number: float) -> int:
     # Non-negative floats are ordered as their bits are, and only an integer minimum or maximum vectorises.
-    return np.float64(number).view(np.int64)
+    return int64(np.float64(number).view(np.int64))
 
 
-@kernel(fastmath=False, allocates=False)
+@kernel(fastmath=False, allocates=False, internal=True)
 def store_logs(
     logs: np.ndarray, at: int, size: int, new: np.ndarray, to: int, update: Update
 ) -> tuple[float, float]:
@@ -73,17 +74,17 @@ def store_logs(
     return peak + total, change
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _extent(sums: np.ndarray, at: Any, size: Any) -> tuple[float, float]:
     # Returns the sum, and a bound on log2 of its ratio to the least positive entry.
     total, lowest = 0.0, u64(2**63)
     for j in range(size):
         total += sums[at + j]
         lowest = min(lowest, u64(_bits(sums[at + j]) - 1))
-    return total, float((_bits(total) >> 52) - np.int64(lowest >> u64(52)) + 1)
+    return total, float((_bits(total) >> 52) - int64(lowest >> u64(52)) + 1)
 
 
-@kernel(allocates=False, fastmath=False)
+@kernel(allocates=False, fastmath=False, internal=True)
 def store(
     sums: np.ndarray, at: Any, size: Any, new: np.ndarray, to: Any, update: Update
 ) -> tuple[float, float]:
@@ -122,7 +123,7 @@ def load(
     logs: np.ndarray,
 ) -> None:
     """Store tables[starts[k]:] where port places[k] reads, and its log normaliser in logs[k], for each k."""
-    update = Update(np.int64(INPUT), np.bool_(False), 0.0, np.inf)
+    update = Update(int64(INPUT), boolean(False), 0.0, np.inf)
     for k in range(len(places)):
         port, peak, least, total = ports[places[k]], 0.0, 1.0, -1.0
         for j in range(u64(port.size)):
@@ -135,4 +136,4 @@ def load(
         else:
             for j in range(port.size):
                 sums[j] = math.log(sums[j])
-            logs[k] = store_logs(sums, np.int64(0), port.size, values, port.source, update)[0]
+            logs[k] = store_logs(sums, int64(0), port.size, values, port.source, update)[0]
