@@ -58,7 +58,7 @@ def command(
     elif "blocks" not in options:
         raise InputError("give the number of blocks, as in --blocks 8")
     recipe = generated(matrix, problem, size, flags["seed"])
-    shape = parsed_shape(grid) or (recipe and recipe.grid)
+    shape = parsed_shape(grid) or (recipe.grid if recipe else None)
     weights = None if node_weights is None else distbp.read_vector(node_weights)
     graph = distbp.read_matrix(matrix) if recipe is None else recipe.matrix()
     start = time.perf_counter()

@@ -112,7 +112,7 @@ class Pieces:
         ends[turned] = ends[turned, ::-1]
         known = np.concatenate([nodes, ghosts])
         self._local[known] = np.arange(len(known), dtype=np.int32)
-        counts = model.label_ptr[known + 1] - model.label_ptr[known]
+        counts = (model.label_ptr[known + 1] - model.label_ptr[known]).astype(np.int32)
         ends = self._local[ends]
         coupling = _part_of(model.coupling, edges, turned, counts, ends)
         c = None if self._c is None else self._c[edges]
@@ -164,31 +164,19 @@ def _part_of(
 
 def lay_out(piece: Piece, paired: bool, penalty: float) -> Field:
     """Return a piece's field. Unless `paired`, an edge inside the block stores only its newest message."""
-    nodes, coupling, counts = len(piece.nodes), piece.coupling, piece.label_counts
-    at = piece.ends.reshape(-1)
-    degrees = np.bincount(at, minlength=nodes)[:nodes]
-    halves = np.argsort(at, kind="stable")[: degrees.sum()].astype(np.int32)
-    if piece.c is None:
-        # A node lies on as many monotonic chains as it has earlier or later neighbours, whichever are more.
-        later = np.bincount(piece.ends[:, 0], minlength=nodes)[:nodes]
-        c = (1 / np.maximum(1, np.maximum(later, degrees - later))).repeat(degrees)
-    else:
-        c = piece.c[halves >> 1]
-    first, second = counts[piece.ends[:, 0]], counts[piece.ends[:, 1]]
-    room = np.maximum(first, second)
-    both = slice(None if paired else len(piece.across))
-    room[both] = first[both] + second[both]
+    coupling, counts, at = piece.coupling, piece.label_counts, piece.ends.reshape(-1)
+    indptr, halves = _adjacency(piece)
     # Costs may be the caller's read-only array, and a writable one would compile the kernels again.
     costs = piece.costs.view()
     costs.flags.writeable = False
     return Field(
         label_ptr=pointers(counts),
         costs=costs,
-        indptr=pointers(degrees).astype(np.uint32),
+        indptr=indptr,
         neighbours=at[halves ^ 1].view(np.uint32),
         halves=halves.view(np.uint32),
-        c=c.astype(np.float32),
-        message_ptr=pointers(room),
+        c=_chain_weights(piece, indptr) if piece.c is None else piece.c.astype(np.float32)[halves >> 1],
+        message_ptr=_message_ptr(piece, paired),
         weights=coupling.weights,
         tables=np.concatenate([coupling.tables, np.zeros(PAD)]),
         table_start=coupling.starts.reshape(-1),
@@ -198,6 +186,27 @@ def lay_out(piece: Piece, paired: bool, penalty: float) -> Field:
         ragged=bool(counts.min() != counts.max()),
         penalty=float(penalty),
     )
+
+
+def _adjacency(piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each own node's half-edges begin, and the half-edges."""
+    at, nodes = piece.ends.reshape(-1), len(piece.nodes)
+    indptr = pointers(np.bincount(at, minlength=nodes)[:nodes]).astype(np.uint32)
+    return indptr, np.argsort(at, kind="stable")[: indptr[-1]].astype(np.int32)
+
+
+def _chain_weights(piece: Piece, indptr: np.ndarray) -> np.ndarray:
+    # A node lies on as many monotonic chains as it has earlier or later neighbours, whichever are more.
+    degrees = lengths(indptr)
+    later = np.bincount(piece.ends[:, 0], minlength=len(degrees))[: len(degrees)]
+    return (1 / np.maximum(later, degrees - later).clip(1)).astype(np.float32).repeat(degrees)
+
+
+def _message_ptr(piece: Piece, paired: bool) -> np.ndarray:
+    first, second = (piece.label_counts[end] for end in piece.ends.T)
+    room, both = np.maximum(first, second), slice(None if paired else len(piece.across))
+    room[both] = first[both] + second[both]
+    return pointers(room)
 
 
 def message_places(

@@ -5,7 +5,6 @@ take hundreds of sweeps to settle. On a grid whose points stand for 2 x 2 cells 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -36,10 +35,12 @@ def first_messages(
 ) -> np.ndarray:
     """Return messages for a block of a grid of this `shape` whose edges share one table; with none, zeros."""
     dtype = type(like[0])
-    if shape is None or len(piece.nodes) <= _COARSEST or hurried():
-        return aligned_zeros(field.message_ptr[-1], dtype)
+    messages = aligned_zeros(field.message_ptr[-1], dtype)
+    if shape is None or len(piece.nodes) <= _COARSEST or len(piece.edges) < len(piece.nodes) or hurried():
+        return messages
     coarse_shape = tuple((side + 1) // 2 for side in shape)
-    coarse, source = _coarsened(like, piece, field, shape, coarse_shape, dtype)
+    # The coarse costs borrow the room of the messages, which are not needed until those have been used.
+    coarse, source = _coarsened(like, piece, field, shape, coarse_shape, messages)
     coarse_field = boosted(lay_out(coarse, False, field.penalty), _COARSE_BOOST)
     found = first_messages(like, coarse, coarse_field, coarse_shape, hurried, min(2 * sweeps, _MOST_SWEEPS))
     scratch = Scratch.make(coarse_field, dtype)
@@ -47,23 +48,25 @@ def first_messages(
         if towards == FORWARD and hurried():
             break
         ordered_pass(like, coarse_field, scratch, found, found, towards, OVERWRITE)
-    coarse_weights = coarse.coupling.weights
-    # The next allocation is the peak of the whole run.
-    del coarse, coarse_field
-    messages = aligned_zeros(field.message_ptr[-1], dtype)
-    _interpolate(like, field, piece.label_counts[0], source, coarse_weights, found, messages)
+    coarse.costs[:] = 0
+    _interpolate(like, field, int(piece.label_counts[0]), source, coarse.coupling.weights, found, messages)
     return messages
 
 
 def _coarsened(
-    like: Like, piece: Piece, field: Field, shape: tuple[int, ...], coarse_shape: tuple[int, ...], dtype: Any
+    like: Like,
+    piece: Piece,
+    field: Field,
+    shape: tuple[int, ...],
+    coarse_shape: tuple[int, ...],
+    room: np.ndarray,
 ) -> tuple[Piece, np.ndarray]:
     """Return the cells' piece, and for each edge the coarse one that leaves its cell that way, or -1."""
-    points = np.unravel_index(piece.nodes, shape)
-    cell_ids = np.ravel_multi_index([place // 2 for place in points], coarse_shape)
-    cells, cell = np.unique(cell_ids, return_inverse=True)
-    cell = cell.astype(np.int32)
-    cut, labels = len(piece.across), piece.label_counts[0]
+    points = [place.astype(np.int32) for place in np.unravel_index(piece.nodes, shape)]
+    cell = np.ravel_multi_index([place // 2 for place in points], coarse_shape)
+    cells = np.unique(cell)
+    cell = np.searchsorted(cells, cell).astype(np.int32)
+    cut, labels = len(piece.across), int(piece.label_counts[0])
     first, second = piece.ends[cut:].T
     way = cell[first] * len(shape)
     for axis in range(1, len(shape)):
@@ -77,7 +80,7 @@ def _coarsened(
         float
     )
     target[ways] = np.arange(len(ways))
-    costs = aligned_zeros(len(cells) * labels, dtype)
+    costs = room[: len(cells) * labels]
     _sum_costs(like, field, labels, cell, costs)
     coupling = piece.coupling._replace(weights=weights)
     coarse = Piece(cells, ways, piece.across[:0], ends, np.full(len(cells), labels), costs, coupling, None)
