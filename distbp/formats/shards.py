@@ -46,7 +46,7 @@ class _Folder:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).resolve()
         self._manifest = manifest = self._read_manifest(Path(folder))
-        starts = manifest.get("starts")
+        starts: Any = manifest.get("starts")
         whole = isinstance(starts, list) and len(starts) > 1 and all(type(start) is int for start in starts)
         if not (whole and starts[0] == 0 < starts[-1] and starts == sorted(starts)):
             raise InputError(f"{Path(folder) / MANIFEST}: starts must be whole numbers that rise from 0")

@@ -218,6 +218,20 @@ def test_actors_call_the_function_and_write_the_solution(cluster, tmp_path):
     assert np.array_equal(x.gather(), distbp.solve(problem, workers=0, blocks=3).x)
 
 
+def test_a_run_survives_an_actor_that_dies_while_reading(cluster, tmp_path):
+    problem, mark = gallery.shuffled2d(60), tmp_path / "died"
+
+    def rows(start, stop):
+        if stop == problem.n and not mark.exists():
+            mark.touch()
+            os._exit(1)
+        return problem.rows(start, stop)
+
+    result = distbp.solve(distbp.RowSource(problem.n, rows), cluster=cluster)
+    assert result.recoveries == 1
+    assert residual(problem.matrix(), result.x, problem.rhs()) <= 1e-8
+
+
 def test_the_command_line_writes_and_solves_shards(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     A, b = gallery.mesh(20)

@@ -26,10 +26,10 @@ _CORNER, _LINE = 1.5, 0.35
 
 
 class Aggregates(NamedTuple):
-    """Node i lies in aggregate `of[i]`, or in none if that equals `count`."""
+    """Node i lies in aggregate `of[i]`, or in none if that equals `size`."""
 
     of: Indices
-    count: int
+    size: int
 
 
 def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregates:
@@ -93,7 +93,7 @@ def _grow(
     for seed in range(len(of)):
         if of[seed] != _FREE:
             continue
-        i, depth, members, scale = np.uint64(seed), 0, 0, 0.0
+        i, depth, members, scale = np.uint64(seed), np.int64(0), 0, 0.0
         found = np.uint64(0)
         while True:
             of[i] = count
@@ -118,7 +118,7 @@ def _grow(
                     j, total = nodes[place], links[place]
                     compact = depths[place] <= _NEAR or total >= min(_CORNER * scale, _LINE * diagonal[j])
                     if compact and total >= _STRONG * min(scale, strongest[j]):
-                        best, link = place, total * 1.01
+                        best, link = np.uint64(place), total * 1.01
             if link == 0.0 or members >= (2 * _SIZE if link >= _CORNER * scale else _SIZE):
                 break
             i, depth, links[best] = np.uint64(nodes[best]), np.int64(depths[best]), 0.0
@@ -141,8 +141,8 @@ def _list_members(of: Indices, mass: Vector, starts: Indices, members: Indices, 
     for i in range(len(of)):
         starts[np.uint64(of[i]) + _ONE + _ONE] += 1
         coarse_mass[of[i]] += mass[i]
-    for a in range(2, len(starts)):
-        starts[a] += starts[a - 1]
+    for k in range(2, len(starts)):
+        starts[k] += starts[k - 1]
     for i in range(len(of)):
         a = np.uint64(of[i]) + _ONE
         members[starts[a]] = i

@@ -109,7 +109,7 @@ class Hierarchy:
             aggregates = Aggregates(np.arange(matrix.size, dtype=np.uint32), matrix.size)
         else:
             aggregates = aggregate(matrix.own, matrix.diagonal, cut)
-        numbering = yield from Numbering.agree(block, aggregates.count)
+        numbering = yield from Numbering.agree(block, aggregates.size)
         stuck = numbering.total > max(_DENSE, _LEAST_SHRINKING * size.nodes)
         if not numbering.total or (stuck and block.count == 1):
             self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))

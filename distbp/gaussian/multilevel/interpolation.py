@@ -4,6 +4,7 @@ P starts constant on aggregates and is averaged over the negative links, across 
 numbered locally: the block's own aggregates first, and then those of other blocks as they turn up.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,9 @@ class Interpolation:
     below: CoarseSolver
 
     def __init__(self, numbering: Numbering, aggregates: Aggregates) -> None:
-        self._numbering, self._count = numbering, aggregates.count
+        self._numbering, self._count = numbering, aggregates.size
         self._ids = np.arange(numbering.own.start, numbering.own.stop)
-        self._included = aggregates.of < aggregates.count
+        self._included = aggregates.of < aggregates.size
         columns = aggregates.of[self._included]
         self._rows = Rows.of(np.append(0, np.cumsum(self._included)), columns, np.ones(len(columns)))
         self._foreign: dict[int, NDArray[Any]] = {}
@@ -43,12 +44,18 @@ class Interpolation:
     ) -> Step[tuple[BlockMatrix, Vector]]:
         """Average P once with each of the `weights`, and return this block's share of P'AP and P' mass."""
         extended = extended_rows(matrix)
-        for weight in weights:
-            self._rows = yield from self._times(block, matrix, _average(extended, self._included, weight))
-        product = yield from self._times(block, matrix, extended)
-        self._prolong = self._rows.to_scipy(len(self._ids))
-        self._restrict = self._prolong.T
-        rows = multiply(rows_of(self._restrict.tocsr()), product, len(self._ids))
+        average = _average(extended, self._included, weights[0])
+        for before, weight in pairwise((weights[0], *weights)):
+            if weight != before:
+                _reweigh(*average, weight / before)
+            rows = yield from self._with_ghosts(block, matrix)
+            self._rows = multiply(Rows.of(*average), rows, len(self._ids))
+        rows = yield from self._with_ghosts(block, matrix)
+        # Only P' is kept. Its rows are long, so both products with it run without waiting on their own sums.
+        self._transpose = rows_of(self._rows.to_scipy(len(self._ids)).T.tocsr())
+        del average, self._rows, self._included
+        product = multiply(self._transpose, extended, matrix.size + len(matrix.halo.ghosts))
+        rows = multiply(product, rows, len(self._ids))
         del product, extended
         if block.count == 1:
             coarse = BlockMatrix.whole(Matrix(rows, rows.to_scipy().diagonal()))
@@ -64,18 +71,20 @@ class Interpolation:
             block.send(borrower, coarse[places])
         for owner, places in self._foreign.items():
             coarse[places] = yield from block.receive(owner)
-        values[:] = self._prolong @ coarse
+        values.fill(0.0)
+        _prolong(*self._transpose, coarse, values)
 
     def _restricted(self, block: Block, values: Vector) -> Step[Vector]:
-        coarse = self._restrict @ values
+        coarse = np.empty(len(self._ids))
+        _restrict(*self._transpose, read_only(values, np.float64), coarse)
         for owner, places in self._foreign.items():
             block.send(owner, coarse[places])
         for borrower, places in self._lent.items():
             coarse[places] += yield from block.receive(borrower)
         return coarse
 
-    def _times(self, block: Block, matrix: BlockMatrix, extended: Rows) -> Step[Rows]:
-        """Return `extended` times P, whose rows for the ghosts come from their owners."""
+    def _with_ghosts(self, block: Block, matrix: BlockMatrix) -> Step[Rows]:
+        """Return the rows of P for the own nodes and then for the ghosts, which their owners send."""
         rows = self._rows
         if matrix.halo.sent:
             own = rows.to_scipy(len(self._ids))
@@ -87,7 +96,7 @@ class Interpolation:
                 np.concatenate([rows.indices, self._local(ids)]),
                 np.concatenate([rows.data, data]),
             )
-        return multiply(extended, rows, len(self._ids))
+        return rows
 
     def _packed(self, rows: sp.csr_array) -> tuple[NDArray[Any], ...]:
         return np.diff(rows.indptr), self._ids[rows.indices], rows.data
@@ -121,14 +130,18 @@ class Interpolation:
 def multiply(left: Rows, right: Rows, columns: int) -> Rows:
     """Return the product with unsorted columns. Sums of zero stay stored, so P'AP has a symmetric pattern."""
     size = len(left.indptr) - 1
-    indptr, sums, seen = np.zeros(size + 1, np.uint32), np.zeros(columns), np.full(columns, size, np.uint32)
+    indptr, ends = np.zeros(size + 1, np.uint32), np.zeros(columns, np.uint32)
     indices, data, done = np.empty(0, np.uint32), np.empty(0), 0
     while done < size:
         # The rows so far tell how much room the rest will need.
         filled = int(indptr[done])
-        room = columns + 1 + (max(filled + size, int(1.1 * filled * size / done)) if done else size // 8)
+        room = (
+            columns
+            + 1
+            + (max(filled + size, int(1.1 * filled * size / done)) if done else len(left.data) // 8)
+        )
         indices, data = _grown(indices[:filled], room), _grown(data[:filled], room)
-        done = _multiply(*left, *right, done, indptr, indices, data, sums, seen)
+        done = _multiply(*left, *right, done, indptr, indices, data, ends)
     return Rows.of(indptr, indices[: indptr[-1]], data[: indptr[-1]])
 
 
@@ -138,11 +151,36 @@ def _grown(values: NDArray[Any], room: int) -> NDArray[Any]:
     return grown
 
 
-def _average(rows: Rows, included: NDArray[np.bool_], weight: float) -> Rows:
+def _average(rows: Rows, included: NDArray[np.bool_], weight: float) -> tuple[Indices, Indices, Vector]:
     indptr, indices = np.zeros(len(included) + 1, np.uint32), np.empty(len(rows.data), np.uint32)
     data = np.empty(len(rows.data))
     _fill_average(*rows, included, weight, indptr, indices, data)
-    return Rows.of(indptr, indices[: indptr[-1]], data[: indptr[-1]])
+    return indptr, indices[: indptr[-1]], data[: indptr[-1]]
+
+
+@kernel
+def _restrict(indptr: Indices, indices: Indices, data: Vector, fine: Vector, coarse: Vector) -> None:
+    for a in range(len(coarse)):
+        total = 0.0
+        for k in range(indptr[a], indptr[a + 1]):
+            total += data[k] * fine[indices[k]]
+        coarse[a] = total
+
+
+@kernel
+def _prolong(indptr: Indices, indices: Indices, data: Vector, coarse: Vector, fine: Vector) -> None:
+    for a in range(len(coarse)):
+        value = coarse[a]
+        for k in range(indptr[a], indptr[a + 1]):
+            fine[indices[k]] += data[k] * value
+
+
+@kernel
+def _reweigh(indptr: Indices, indices: Indices, data: Vector, ratio: float) -> None:
+    # S = I + ratio (S - I), on the rows that are not empty.
+    for i in range(len(indptr) - 1):
+        for k in range(indptr[i], indptr[i + 1]):
+            data[k] = data[k] * ratio + (indices[k] == i) * (1.0 - ratio)
 
 
 @kernel
@@ -189,24 +227,24 @@ def _multiply(
     out_indptr: Indices,
     out_indices: Indices,
     out_data: Vector,
-    sums: Vector,
-    seen: Indices,
+    ends: Indices,
 ) -> int:
     # C_ib = sum_j A_ij B_jb, from row `start` for as long as a full row would fit. Returns the row reached.
+    # Column b was last written just before `ends[b]`, which tells whether this row holds it yet.
     filled = np.uint64(out_indptr[start])
     for row in range(start, len(indptr) - 1):
-        if np.int64(filled) + len(sums) >= len(out_data):
+        if np.int64(filled) + len(ends) >= len(out_data):
             return row
         i, first = np.uint64(row), filled
         for k in range(indptr[i], indptr[i + _ONE]):
             j, value = np.uint64(indices[k]), data[k]
             for m in range(right_indptr[j], right_indptr[j + _ONE]):
                 b = right_indices[m]
-                sums[b] += value * right_data[m]
-                out_indices[filled] = b
-                filled += np.uint64(seen[b] != i)
-                seen[b] = i
-        for k in range(first, filled):
-            out_data[k], sums[out_indices[k]] = sums[out_indices[k]], 0.0
+                if ends[b] > first:
+                    out_data[ends[b] - _ONE] += value * right_data[m]
+                else:
+                    out_indices[filled], out_data[filled] = b, value * right_data[m]
+                    filled += _ONE
+                    ends[b] = filled
         out_indptr[i + _ONE] = filled
     return len(indptr) - 1

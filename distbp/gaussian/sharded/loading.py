@@ -33,8 +33,8 @@ def load(
         if (entries := entries + rows.nnz) > MAX_ENTRIES:
             raise InputError(f"a block has more than {MAX_ENTRIES:,} entries; use more blocks")
         if digest:
-            bits = (read_only(values, np.float64).view(np.uint64) for values in (rows.data, part))
-            term += int(_digest(*pieces[-1][:2], *bits, start))
+            data, values = (read_only(v, np.float64).view(np.uint64) for v in (rows.data, part))
+            term += int(_digest(pieces[-1].indptr, pieces[-1].indices, data, values, start))
     matrix = _checked_inside(numbering.block(pieces), numbering.own.start)
     return (yield from _checked_across(block, matrix, numbering)), b, term
 
@@ -91,7 +91,7 @@ def _checked_across(block: Block, matrix: BlockMatrix, numbering: Numbering) -> 
         )
     if len(rows) == len(nodes) and np.array_equal(own, mirrored):
         return matrix
-    both = (np.concatenate(pair) for pair in ((nodes, rows), (ids, columns), (data / 2, mirrored / 2)))
+    both: Any = (np.concatenate(pair) for pair in ((nodes, rows), (ids, columns), (data / 2, mirrored / 2)))
     return numbering.linked(matrix.own, matrix.diagonal, *both)
 
 

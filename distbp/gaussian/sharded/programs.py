@@ -135,7 +135,7 @@ def _solve(block: Block, share: _Share, request: Request) -> Step[Outcome]:
     hierarchy = share.hierarchy
     b = share.b if request.b is None else (yield from share.owned(block, request.b))
     x0 = None if request.x0 is None else (yield from share.owned(block, request.x0))
-    totals = yield from allreduce(
+    totals: Any = yield from allreduce(
         block, np.append(hierarchy.top.matrix.squares(hierarchy.inside(b)), b.any())
     )
     if not totals[2]:

@@ -153,7 +153,7 @@ class _Call:
             parts = [None if v is None else v[original_ids(source, ranges[k])] for v in (b, x0)]
             start = saved.arrays["x"][ranges[k]] if saved else parts[1]
             return programs.Request(
-                parts[0], start, options.rtol, options.atol, rules, draft and draft.path, self.gather
+                parts[0], start, options.rtol, options.atol, rules, draft.path if draft else None, self.gather
             )
 
         with ExitStack() as exits:
