@@ -18,7 +18,8 @@ def is_scattered(graph: Graph) -> bool:
     """Tell from a sample of edges whether most join nodes that are far apart in the numbering."""
     entries = np.random.default_rng(0).integers(0, len(graph.indices), min(256, len(graph.indices)))
     rows = np.searchsorted(graph.indptr, entries.astype(np.uint32), side="right") - 1
-    return 2 * np.count_nonzero(np.abs(rows - graph.indices[entries]) > len(graph.indptr) / 20) > len(entries)
+    far = np.abs(rows - graph.indices[entries]) > len(graph.indptr) / 20
+    return bool(2 * far.sum() > len(entries))
 
 
 def grow(graph: Graph) -> tuple[Aggregates, Graph]:

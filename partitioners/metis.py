@@ -78,7 +78,7 @@ def _without_empty_blocks(assignment: np.ndarray, blocks: int) -> np.ndarray:
     groups = np.split(np.argsort(assignment, kind="stable"), np.cumsum(np.bincount(assignment))[:-1])
     largest = [(-len(nodes), block, nodes) for block, nodes in enumerate(groups) if len(nodes)]
     heapq.heapify(largest)
-    for empty in np.flatnonzero(~used):
+    for empty in np.flatnonzero(~used).tolist():
         _, block, nodes = heapq.heappop(largest)
         kept, moved = np.array_split(nodes, 2)
         assignment[moved] = empty

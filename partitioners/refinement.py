@@ -1,6 +1,7 @@
 """Fiduccia-Mattheyses refinement of a k-way cut, in time that grows with the boundary alone."""
 
 import heapq
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ _LEAST_IMPROVEMENT = 0.002
 # A neighbour's move changes little for a hub, and finding the hub's gain again would cost its degree.
 _HUB_DEGREE = 128
 _LISTED, _MOVED = 1, 2
+signed: Any = np.int64
 
 
 def refine(
@@ -107,7 +109,7 @@ def _improve(
     queue = [(0.0, 0, 0) for _ in range(0)]
     moves = [(0, 0) for _ in range(0)]
     for k in range(count):
-        i = np.int64(listed[k])
+        i = signed(listed[k])
         gain, target = _best_move(
             indptr, indices, weights, assignment, block_loads, limit - loads[i], pull, i
         )
@@ -124,7 +126,7 @@ def _improve(
         )
         if target < 0 or gain < -key:
             continue
-        moves.append((i, np.int64(assignment[i])))
+        moves.append((i, signed(assignment[i])))
         block_loads[assignment[i]] -= loads[i]
         block_loads[target] += loads[i]
         assignment[i], state[i] = target, _MOVED
@@ -132,7 +134,7 @@ def _improve(
         if total > best:
             best, kept = total, len(moves)
         for e in range(indptr[i], indptr[i + 1]):
-            j = np.int64(indices[e])
+            j = signed(indices[e])
             if state[j] == 0:
                 listed[count], state[j] = j, _LISTED
                 count += 1

@@ -7,7 +7,6 @@ optima found, and toulbar2's 25 s figures beaten within 5 s.
 
 import argparse
 import math
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -90,11 +89,9 @@ def with_defaults(costs: np.ndarray) -> None:
 
 
 def iteration_seconds(costs: np.ndarray, **options: Any) -> tuple[float, float, float]:
-    start = time.perf_counter()
-    result = label(costs, maxiter=40, **options)
-    first, last = result.history[0], result.history[-1]
-    pace = (last.seconds - first.seconds) / (last.iteration - first.iteration)
-    return pace, time.perf_counter() - start, result.energy
+    """Take the difference of two calls: under `async` the history's times lag behind the sweeps."""
+    (short, first), (long, last) = (timed(partial(label, costs, maxiter=k, **options)) for k in (4, 44))
+    return (long - short) / (last.iterations - first.iterations), long, last.energy
 
 
 def two_workers(costs: np.ndarray) -> None:
@@ -107,7 +104,7 @@ def two_workers(costs: np.ndarray) -> None:
     rows = [
         (name, pace, alone / pace, whole, f"{energy:.0f}") for name, (pace, whole, energy) in runs.items()
     ]
-    print_table(("40 iterations", "s an iteration", "speed-up (1.6)", "whole call s", "energy"), rows)
+    print_table(("44 iterations", "s an iteration", "speed-up (1.6)", "whole call s", "energy"), rows)
 
 
 def public_problems(folder: Path) -> None:

@@ -73,7 +73,7 @@ def _leaves_first(model: PairwiseModel) -> np.ndarray:
 
 
 def _earlier_ends(model: PairwiseModel, order: np.ndarray | None) -> np.ndarray:
-    first, second = model.edges.T
+    first, second = model.edges[:, 0], model.edges[:, 1]
     if order is None:
         return first
     rank = np.argsort(order)
@@ -189,7 +189,7 @@ def _assembled(model: PairwiseModel, outcomes: list[Outcome], scales: Scales, wa
     extras = {} if last.beliefs is None else _min_marginals(model, outcomes, scales)
     reason = "optimal" if last.optimal else "infeasible" if last.bound == np.inf else last.stop.value
     figures = last.energy, last.bound, last.optimal, reason, "min-sum", last.iterations
-    return Labelling(labels.reshape(model.shape), *figures, **extras, **watch.account())
+    return Labelling(labels.reshape(model.shape), *figures, **(extras | watch.account()))
 
 
 def _min_marginals(model: PairwiseModel, outcomes: list[Outcome], scales: Scales) -> dict[str, Any]:

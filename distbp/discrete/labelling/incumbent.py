@@ -99,7 +99,7 @@ class Incumbent:
         """Give each part of a patch that spans blocks the gain of the whole."""
         index = self._block.index
         outgoing = {neighbour: patch[link.own] for neighbour, link in self._links.items()}
-        joints = [np.empty((2, 0), np.int64)]
+        joints: list[np.ndarray] = [np.empty((2, 0), np.int64)]
         for neighbour, theirs in (yield from exchange(self._block, outgoing)).items():
             both = np.stack([outgoing[neighbour], theirs]).astype(np.int64)
             joints.append(both[:, (both >= 0).all(axis=0)] + [[index << 32], [neighbour << 32]])

@@ -69,7 +69,7 @@ class Scratch(NamedTuple):
         plain = aligned_zeros(2 * room, dtype).reshape(2, -1)
         margined = aligned_zeros(2 * (room + 2 * PAD), dtype).reshape(2, -1)
         margined[:] = np.inf
-        return cls(*plain, *margined, np.empty(labels, np.int64), np.empty(labels), np.empty(degree))
+        return cls._make([*plain, *margined, np.empty(labels, np.int64), np.empty(labels), np.empty(degree)])
 
 
 def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
@@ -118,7 +118,7 @@ class Pieces:
         c = None if self._c is None else self._c[edges]
         return Piece(nodes, edges, across, ends, counts, self._costs(nodes), coupling, c)
 
-    def _edges(self, block: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _edges(self, block: int) -> tuple[np.ndarray, ...]:
         """Return the block's edges, the block across each cut one, and the ghosts."""
         if self._ends is None:
             return np.arange(len(self._model.edges), dtype=np.int32), *np.empty((2, 0), np.int32)

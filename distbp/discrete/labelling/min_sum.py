@@ -101,6 +101,9 @@ class MinSum:
             self._saved = saved._replace(messages=None)
 
     def sweep(self) -> bool:
+        if self._settings.rules.schedule == "async" and self._sweeps and self._hurried():
+            # Every step of the last check would wait for a sweep.
+            return False
         if self._sweeps == BOOSTED_SWEEPS:
             self._sweeping = self._field
         self._sweeps += 1

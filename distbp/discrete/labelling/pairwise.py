@@ -199,9 +199,10 @@ def _unary(volume: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     label_ptr, flat = np.arange(0, volume.size + 1, volume.shape[-1]), volume.reshape(-1)
     if flat.size <= LARGE:
         return label_ptr, flat.astype(np.float64)
-    # A copy of half the size or more would cost more memory than it saves time.
-    narrower = (np.uint8,) if flat.dtype == np.float64 else (np.uint8, np.float32)
-    narrower = narrower if flat.dtype.kind == "f" else (np.uint8, np.int16, np.float32)
+    # Floats are copied only if that makes them much smaller: the caller's array stays in memory too.
+    narrower: tuple[type, ...] = (np.uint8, np.int16, np.float32)
+    if flat.dtype.kind == "f":
+        narrower = (np.uint8,) if flat.dtype == np.float64 else (np.uint8, np.float32)
     dtype = next((dtype for dtype in narrower if holds(dtype, flat)), np.float64)
     return label_ptr, np.ascontiguousarray(flat, dtype)
 
