@@ -45,6 +45,8 @@ _HOMES = {
     "read_partition": "formats",
     "read_vector": "formats",
     "write_evidence": "formats",
+    "write_assignment": "formats",
+    "write_marginals": "formats",
     "write_matrix": "formats",
     "write_model": "formats",
     "write_vector": "formats",

@@ -27,7 +27,7 @@ import scipy.sparse
 
 import distbp
 import partitioners
-from distbp import covers, formats, gallery, plots
+from distbp import covers, gallery, plots
 from partitioners.jit import compile_seconds
 
 LINEAR_SIZES = (100, 60_000, 600_000)
@@ -85,7 +85,7 @@ class Inputs:
 
     @cached_property
     def evidence(self) -> dict[int, int]:
-        return dict.fromkeys(range(0, self.n - 10, 17), 1)
+        return dict.fromkeys(range(0, 9 * self.n // 10, 17), 1)
 
     @cached_property
     def inference(self) -> Any:
@@ -212,9 +212,7 @@ DISCRETE: dict[str, Case] = {
     **each(
         "write_marginals",
         ("m.MAR", "m.csv", "m.json"),
-        lambda x, name: partial(
-            formats.write_marginals, x.path(name), x.narrow, x.marginals.probabilities, {}
-        ),
+        lambda x, name: partial(distbp.write_marginals, x.path(name), x.marginals),
     ),
     "marginals, exact": lambda x: here(distbp.marginals, x.narrow, x.evidence),
     "marginals, bp": lambda x: here(distbp.marginals, x.loopy, x.evidence, method="bp", maxiter=10),

@@ -37,7 +37,6 @@ class Job:
         self.as_json: bool = self.options.pop("as_json", False)
         self._address = self.options.pop("address", None)
         self._shows_progress = "progress" in flags
-        self._started = click.get_current_context().obj or time.monotonic()
         self._partition_file = _partition_file(self.options.get("partitioner"))
         self._inputs = [path for path in (*inputs, self._partition_file) if path is not None]
         if self.output is not None and extensions is not None:
@@ -48,6 +47,13 @@ class Job:
                 raise InputError("--plot needs Matplotlib: pip install matplotlib")
         outputs = (self.output, self.plot, self.options.get("checkpoint"))
         check_outputs([path for path in outputs if path is not None], self._inputs)
+        self._deadline = None
+        if self.options.get("time_limit", 0) > 0:
+            from distbp.runtime.deadline import Deadline
+
+            limit, started = self.options["time_limit"], click.get_current_context().obj or time.monotonic()
+            closing = min(limit / 5, _CLOSING_SECONDS + _DRAWING_SECONDS * bool(self.plot))
+            self._deadline = Deadline(limit - closing, elapsed=time.monotonic() - started)
 
     def run(
         self,
@@ -124,13 +130,8 @@ class Job:
             from distbp.runtime.cluster import Cluster
 
             options["cluster"] = exits.enter_context(Cluster(options.pop("workers", None), self._address))
-        if options.get("time_limit", 0) > 0:
-            from distbp.runtime.deadline import working_time
-
-            closing = min(options["time_limit"] / 5, _CLOSING_SECONDS + _DRAWING_SECONDS * bool(self.plot))
-            options["time_limit"] = max(
-                0.0, options["time_limit"] - (working_time() - self._started) - closing
-            )
+        if self._deadline is not None:
+            options["time_limit"] = max(0.0, self._deadline.remaining)
         return options
 
 

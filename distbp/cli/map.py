@@ -45,14 +45,12 @@ def command(path: str, evidence: str | None, observe: tuple[str, ...], **flags: 
             raise InputError(f"--{name} applies only to a .npy cost volume")
         model = network = distbp.read_model(path)
         given = gathered_evidence(network, evidence, observe)
-    from distbp.formats import write_assignment
-
     job.run(
         distbp.most_probable,
         model,
         given,
         summary=lambda result: _summary(result, network),
-        save=lambda output, r: write_assignment(output, network, r.assignment, r.to_dict(vectors=False)),
+        save=lambda output, r: distbp.write_assignment(output, r, network),
         draw=lambda result, ax: distbp.plots.labelling(result.assignment, ax=ax),
         details=None if network is None or job.output else lambda result: _print_states(network, result),
     )

@@ -57,17 +57,10 @@ def command(
         solve,
         summary=_summary,
         details=details,
-        save=_save,
+        save=distbp.write_marginals,
         draw=lambda result, ax: distbp.plots.marginals(result, shown or None, ax=ax),
         extra=extra,
     )
-
-
-def _save(path: str, result: Any) -> None:
-    from distbp.formats.answers import write_marginals
-
-    fields = result.to_dict(vectors=False) | result.selected([])
-    write_marginals(path, result.model, result.probabilities, fields)
 
 
 def _summary(result: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Answers about a discrete model: UAI's MAR, PR and MAP files, JSON and CSV."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,46 +12,47 @@ from distbp.errors import InputError
 from distbp.formats.extensions import ASSIGNMENT, MARGINALS, PathLike, checked_extension
 from distbp.formats.files import write_text, writing
 from distbp.formats.json_files import write_json
-from distbp.formats.numbers import number_rows
+from distbp.formats.numbers import number_lines, number_rows
 from distbp.formats.numpy_files import write_npy
 from distbp.formats.spreadsheet import as_text, write_csv
 
 
-def write_marginals(
-    path: PathLike, model: Model, values: NDArray[np.float64], fields: Mapping[str, Any]
-) -> None:
-    """Write all marginals, laid end to end in `values`, as ``.MAR``, ``.json`` or ``.csv``, or ``.PR``.
+def write_marginals(path: PathLike, result: Any) -> None:
+    """Write a result of `distbp.marginals` as ``.MAR``, ``.json`` or ``.csv``, or its log10 Z as ``.PR``.
 
-    JSON also holds the result's `fields`. A PR file holds ``fields["log_z"]`` in base 10.
+    Examples
+    --------
+    >>> import pathlib, tempfile, distbp
+    >>> result = distbp.marginals(Model([2], [([0], [1, 1])]))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_marginals(f"{folder}/coin.MAR", result)
+    ...     pathlib.Path(folder, "coin.MAR").read_text().split()
+    ['MAR', '1', '2', '0.5', '0.5']
     """
-    kind = checked_extension(path, MARGINALS)
+    kind, model = checked_extension(path, MARGINALS), result.model
     if kind == ".pr":
-        if fields.get("log_z") is None or math.isnan(fields["log_z"]):
+        if math.isnan(result.log_z):
             raise InputError(f"{path}: this run gave no probability of the evidence to write")
-        write_text(path, f"PR\n{float(fields['log_z']) / math.log(10)!r}\n")
+        write_text(path, f"PR\n{float(result.log_z) / math.log(10)!r}\n")
     elif kind == ".mar":
-        rows = number_rows(values, pointers(model.cardinalities)[1:], " ").splitlines()
+        rows = number_rows(result.probabilities, pointers(model.cardinalities)[1:], " ").splitlines()
         body = b"".join([b" %d %s" % pair for pair in zip(model.cardinalities.tolist(), rows, strict=True)])
         with writing(path) as stream:
             stream.write(b"MAR\n%d%s\n" % (model.n_variables, body))
     elif kind == ".json":
-        write_json(path, {**fields, "marginals": dict(_named(model, values))})
+        write_json(path, result.to_dict())
     else:
-        cells = (
-            (as_text(name), as_text(state), p)
-            for name, row in _named(model, values)
-            for state, p in row.items()
-        )
-        write_csv(path, ("variable", "state", "probability"), cells)
+        write_csv(path, ("variable", "state", "probability"), _cells(model, result.probabilities))
 
 
-def write_assignment(
-    path: PathLike, model: Model | None, assignment: NDArray[Any], fields: Mapping[str, Any]
-) -> None:
-    """Write a state per variable as ``.MAP``, ``.npy``, ``.json`` or ``.csv``, by name if there are any."""
-    kind, states = checked_extension(path, ASSIGNMENT), assignment.ravel()
+def write_assignment(path: PathLike, result: Any, model: Model | None = None) -> None:
+    """Write a result of `distbp.most_probable` as ``.MAP``, ``.MPE``, ``.npy``, ``.json`` or ``.csv``.
+
+    JSON and CSV use the names of `model`, if it is given and has any.
+    """
+    kind, states = checked_extension(path, ASSIGNMENT), result.assignment.ravel()
     if kind == ".npy":
-        write_npy(path, assignment)
+        write_npy(path, result.assignment)
     elif kind in (".map", ".mpe"):
         with writing(path) as stream:
             stream.write(f"{kind[1:].upper()}\n".encode())
@@ -59,16 +60,18 @@ def write_assignment(
     elif model is not None and model.names:
         chosen = {model.name(v): model.state_names(v)[s] for v, s in enumerate(states.tolist())}
         if kind == ".json":
-            write_json(path, {**fields, "assignment": chosen})
+            write_json(path, {**result.to_dict(vectors=False), "assignment": chosen})
         else:
             write_csv(path, ("variable", "state"), (tuple(map(as_text, pair)) for pair in chosen.items()))
     elif kind == ".json":
-        write_json(path, {**fields, "assignment": assignment})
+        write_json(path, {**result.to_dict(vectors=False), "assignment": result.assignment})
     else:
         write_csv(path, ("variable", "state"), enumerate(states.tolist()))
 
 
-def _named(model: Model, values: NDArray[np.float64]) -> Iterator[tuple[str, dict[str, float]]]:
-    remaining = iter(values.tolist())
-    for v in range(model.n_variables):
-        yield model.name(v), dict(zip(model.state_names(v), remaining, strict=False))
+def _cells(model: Model, probabilities: NDArray[np.float64]) -> Iterator[tuple[str, str, str]]:
+    numbers = iter(number_lines(probabilities).decode().split())
+    for v, count in enumerate(model.cardinalities.tolist()):
+        name = as_text(model.name(v))
+        for state in map(as_text, model.states[v]) if model.states else map(str, range(count)):
+            yield name, state, next(numbers)

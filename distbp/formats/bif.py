@@ -107,7 +107,7 @@ def _states(path: PathLike, line: int, body: str) -> list[str]:
 
 def _family(network: Network, line: int, head: str) -> list[str]:
     found = _FAMILY.fullmatch(head)
-    names = []
+    names: list[str] = []
     for item in [*found[1].split(","), *(found[2] or "").split(",")] if found else []:
         names += [_shown(item)] if _shown(item) in network.states else map(_shown, item.split())
     if not found or not names or (found[2] and _shown(found[1]) != names[0]):
@@ -216,7 +216,8 @@ class _Table:
         elif "default" in self.whole:
             table[:] = self.whole["default"]
         elif len(self.rows) < len(table):
-            row, states = next(row for row in range(len(table)) if row not in self.rows), []
+            row = next(row for row in range(len(table)) if row not in self.rows)
+            states: list[str] = []
             for codes in reversed(self.codes):
                 row, s = divmod(row, len(codes))
                 states.insert(0, list(codes)[s])

@@ -62,7 +62,7 @@ def _digits(codes: Any, at: Any, value: Any) -> tuple[Any, Any]:
 @kernel(inline=True, allocates=False, fastmath=False)
 def _magnitude(codes: Any, start: Any, powers: Any) -> tuple[Any, float]:
     at, digits = _digits(codes, start, np.uint64(0))
-    length, exponent = np.int64(at - start), 0
+    length, exponent = np.int64(at - start), np.int64(0)
     if codes[at] <= 32 and 0 < length < 16:
         return at, float(np.int64(digits))
     if codes[at] == 46:
@@ -86,7 +86,7 @@ def _magnitude(codes: Any, start: Any, powers: Any) -> tuple[Any, float]:
 
 
 @kernel(allocates=False, fastmath=False)
-def _scan(codes: Any, powers: Any, values: Any, ends: Any, declined: Any) -> int:
+def _scan(codes: Any, powers: Any, values: Any, ends: Any, declined: Any) -> Any:
     # The text ends in a line break, which stops every inner loop.
     at = count = line = left = np.uint64(0)
     while at < np.uint64(len(codes)):

@@ -60,7 +60,7 @@ def write_vector(path: PathLike, values: ArrayLike, names: list[str] | None = No
     The extension is ``.mtx``, ``.npy``, ``.txt``, ``.json``, or ``.csv`` or ``.tsv``, headed by `names`.
     """
     kind, array = checked_extension(path, VECTOR), np.asarray(values)
-    if array.dtype.kind not in "biuf" or array.ndim not in (1, 2):
+    if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or not array.size:
         raise InputError(
             f"a vector has one or two axes of real numbers, not shape {array.shape} of {array.dtype}"
         )
@@ -68,6 +68,9 @@ def write_vector(path: PathLike, values: ArrayLike, names: list[str] | None = No
     table = array[:, None] if array.ndim == 1 else array
     if kind == ".npy":
         write_npy(path, array)
+    elif kind == ".json" and array.ndim == 1 and np.isfinite(array).all():
+        with writing(path) as stream:
+            stream.write(b"[%s]\n" % number_rows(array, np.array([len(array)]), ",").rstrip())
     elif kind == ".json":
         write_json(path, array)
     elif kind in (".mtx", ".mm"):

@@ -45,7 +45,7 @@ def _key(seed: int, stream: Stream) -> int:
 
 
 @kernel(inline=True)
-def _bits(key: int, counter: int) -> Any:
+def _bits(key: int, counter: Any) -> Any:
     # Output number `counter` of SplitMix64 started at `key`.
     z = np.uint64(key) + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from distbp.errors import InputError
 from distbp.gallery.counters import Stream, normal
+from distbp.runtime.resources import format_bytes, usable_memory
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,14 @@ class LinearProblem:
 
     def matrix(self, start: int = 0, stop: int | None = None) -> csr_array:
         """Return rows `start` to `stop` of A, by default all, with global and sorted column indices."""
-        return self.build(*self._range(start, stop))
+        start, stop = self._range(start, stop)
+        needed = (12 * self.entries_per_row + 16) * (stop - start)
+        if needed > usable_memory():
+            raise InputError(
+                f"{stop - start:,} rows of {self.name} need at least {format_bytes(needed)}, "
+                f"but this process may use {format_bytes(usable_memory())}"
+            )
+        return self.build(start, stop)
 
     def rhs(self, start: int = 0, stop: int | None = None) -> NDArray[np.float64]:
         """Return entries `start` to `stop` of b, by default all."""

@@ -55,12 +55,12 @@ def join_graph(graph: Any, *, ax: Axes | None = None) -> Figure:
     for u, v, names in graph.edges(data="label"):
         ax.plot(*np.transpose([layout[u], layout[v]]), color=GREY, linewidth=1, zorder=1)
         box = {"boxstyle": "square,pad=0.1", "facecolor": "white", "edgecolor": "none"}
-        ax.text(
-            *(layout[u] + layout[v]) / 2, _listed(names), fontsize=7, color="#555555", bbox=box, **centred
-        )
+        x, y = (layout[u] + layout[v]) / 2
+        ax.text(x, y, _listed(names), fontsize=7, color="#555555", bbox=box, **centred)
     for cluster, names in graph.nodes(data="variables"):
         box = {"boxstyle": "round,pad=0.4", "facecolor": "#e6f0fa", "edgecolor": BLUE}
-        ax.text(*layout[cluster], _listed(names), fontsize=8, bbox=box, zorder=4, **centred)
+        x, y = layout[cluster]
+        ax.text(x, y, _listed(names), fontsize=8, bbox=box, zorder=4, **centred)
         ax.update_datalim([layout[cluster]])
     ax.margins(0.07)
     ax.set_axis_off()
@@ -68,7 +68,7 @@ def join_graph(graph: Any, *, ax: Axes | None = None) -> Figure:
 
 
 def _bar(ax: Axes, row: int, shares: np.ndarray, states: Sequence[str], size: float) -> None:
-    lefts, visible = np.cumsum(shares) - shares, np.flatnonzero(shares > 1e-3)
+    lefts, visible = np.cumsum(shares) - shares, np.flatnonzero(shares > 1e-3).tolist()
     spans = np.column_stack([lefts, shares])[visible].tolist()
     shades = [_SHADES[s % len(_SHADES)] for s in visible]
     ax.broken_barh(spans, (row - 0.45, 0.9), facecolors=shades, edgecolor="white", linewidth=0.5)

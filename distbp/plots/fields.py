@@ -146,7 +146,13 @@ def _small_graph(ax: Axes, blocks: np.ndarray, rows: np.ndarray, columns: np.nda
         ax.add_collection(
             LineCollection(list(points[edges[chosen]]), colors=colour, linewidths=0.7, zorder=1)
         )
-    ax.scatter(*points.T, c=_colours(blocks.max() + 1)[blocks], s=min(80, 6000 / len(blocks)), zorder=2)
+    ax.scatter(
+        points[:, 0],
+        points[:, 1],
+        c=_colours(blocks.max() + 1)[blocks],
+        s=min(80, 6000 / len(blocks)),
+        zorder=2,
+    )
     ax.set_title(f"{ax.get_title('left')}; cut edges in black", loc="left", fontsize=11)
     ax.set_axis_off()
 

@@ -1,15 +1,14 @@
 import csv
 import gzip
 import json
-import math
 import random
 import re
 
 import numpy as np
 import pytest
 
+import distbp
 from distbp import InputError, Model, read_evidence, read_model, write_evidence, write_model
-from distbp.formats import write_assignment, write_marginals
 
 UAI = "BAYES\n3\n2 3 2\n3\n1 0\n1 1\n3 0 1 2\n2\n.2 .8\n3\n.1 .3 .6\n12\n1 0 .9 .1 .8 .2\n.7 .3 .6 .4 .5 .5\n"
 BIF = """network example {
@@ -206,9 +205,9 @@ def mutated(text, rng):
         "\x1b",
     ]
     for _ in range(rng.randint(1, 4)):
-        at = rng.randrange(len(pieces))
+        at = rng.randrange(len(pieces) or 1)
         pieces[at : at + rng.choice([0, 1, 1, 2, 5])] = rng.sample([*pieces, *extra * 3], rng.randint(0, 2))
-    return "".join(pieces[: rng.choice([None, None, None, rng.randrange(len(pieces))])])
+    return "".join(pieces[: rng.choice([None, None, None, rng.randrange(len(pieces) or 1)])])
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
@@ -285,19 +284,20 @@ def test_public_dialects_hold_distributions(data):
 
 
 def test_answers_keep_names_as_text(tmp_path):
-    model = Model({"=SUM(A1)": ["-1", "@x"], 'a,"b"\n': ["+a"]}, [])
-    values, fields = np.array([1 / 3, 2 / 3, 1.0]), {"log_z": 377 * math.log(10), "gap": math.inf}
+    model = Model({"=SUM(A1)": ["-1", "@x"], 'a,"b"\n': ["+a"]}, [([0], [1e300, 2e300]), ([1], [1e77 / 3])])
+    result = distbp.marginals(model)
+    p, q = result[0].tolist()
     for kind in ("MAR", "PR", "json", "csv"):
-        write_marginals(tmp_path / f"m.{kind}", model, values, fields)
-    assert (tmp_path / "m.MAR").read_text() == f"MAR\n2 2 {1 / 3} {2 / 3} 1 1.0\n"
-    assert float((tmp_path / "m.PR").read_text().removeprefix("PR\n")) == pytest.approx(377, rel=1e-15)
+        distbp.write_marginals(tmp_path / f"m.{kind}", result)
+    assert (tmp_path / "m.MAR").read_text() == f"MAR\n2 2 {p} {q} 1 1.0\n"
+    assert float((tmp_path / "m.PR").read_text().removeprefix("PR\n")) == pytest.approx(377, rel=1e-14)
     written = json.loads((tmp_path / "m.json").read_text())
-    assert written["marginals"] == {"=SUM(A1)": {"-1": 1 / 3, "@x": 2 / 3}, 'a,"b"\n': {"+a": 1.0}}
-    assert written["gap"] is None
+    assert written["marginals"] == {"=SUM(A1)": {"-1": p, "@x": q}, 'a,"b"\n': {"+a": 1.0}}
     with open(tmp_path / "m.csv", newline="", encoding="utf-8") as file:
-        cells = [row[:2] for row in csv.reader(file)]
-    assert cells[1:] == [["'=SUM(A1)", "-1"], ["'=SUM(A1)", "'@x"], ['a,"b"\n', "'+a"]]
-    write_assignment(tmp_path / "m.MAP", model, np.array([1, 0]), {})
-    write_assignment(tmp_path / "a.json", model, np.array([1, 0]), {})
-    assert (tmp_path / "m.MAP").read_text() == "MAP\n2 1 0\n"
+        _, *cells = csv.reader(file)
+    assert cells == [["'=SUM(A1)", "-1", str(p)], ["'=SUM(A1)", "'@x", str(q)], ['a,"b"\n', "'+a", "1.0"]]
+    for kind in ("MAP", "json", "csv"):
+        distbp.write_assignment(tmp_path / f"a.{kind}", distbp.most_probable(model), model)
+    assert (tmp_path / "a.MAP").read_text() == "MAP\n2 1 0\n"
     assert json.loads((tmp_path / "a.json").read_text())["assignment"]["=SUM(A1)"] == "@x"
+    assert (tmp_path / "a.csv").read_text().splitlines()[1] == "'=SUM(A1),'@x"

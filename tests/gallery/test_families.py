@@ -125,6 +125,12 @@ def test_a_few_rows_of_a_huge_problem_take_little_memory(name):
     assert peak < 20e6
 
 
+def test_a_matrix_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("distbp.gallery.problem.usable_memory", lambda: 10**9)
+    with pytest.raises(InputError, match=r"need at least 7\.6 GB"):
+        gallery.membrane(10_000).matrix()
+
+
 @pytest.mark.parametrize(
     ("name", "size", "message"),
     [
