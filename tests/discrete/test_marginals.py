@@ -108,6 +108,19 @@ def test_mini_clusterings_own_wiring_is_exact_when_no_group_splits(monkeypatch):
         assert result.log_z == pytest.approx(logsumexp(logs))
 
 
+@pytest.mark.parametrize(
+    "states", [[2, 70_000], [70_000, 2], [3, 600, 5], [40, 200, 3, 2], [5, 63, 130], [7, 11, 2, 13, 3, 9]]
+)
+def test_tiles_of_any_shape(states):
+    random, n = np.random.default_rng(1), len(states)
+    scopes = [list(range(n)), *([v] for v in range(n)), *([v, v - 1] for v in range(1, n)), [0, n - 1]]
+    model = Model(states, [(scope, random.random(np.take(states, scope))) for scope in scopes])
+    result, logs = marginals(model, order="index", joint=[n - 1, 0]), log_joint(model)
+    assert_exact(result, logs)
+    expected = np.einsum(np.exp(logs - logsumexp(logs)), range(n), [n - 1, 0])
+    np.testing.assert_allclose(result.joint(n - 1, 0), expected, rtol=1e-9)
+
+
 def plain_bp(model, iterations=300):
     """Textbook BP on the factor graph, and the Bethe free energy at its fixed point."""
     scopes = [model.scope(f).tolist() for f in range(model.n_factors)]

@@ -30,7 +30,9 @@ _STEP_WORK, _ENTRY_WORK = 3.0, 4.0
 # The search may take this share of the work that its best order would need.
 _SEARCH_SHARE = 0.3
 # For bounded clusters the order decides the accuracy, so even a short run gets a few quick trials.
-_FEW_TRIALS, _QUICK_WORK = 24, 8e6
+_FEW_TRIALS, _QUICK_WORK = 36, 1.5e7
+# Between orders whose iterations cost less than this, only the splits decide.
+_CHEAP_ITERATION = 1e7
 # Fill is followed to any width that could matter, except in a graph with more edges than this.
 _LARGE_GRAPH, _WIDEST, _WIDEST_IF_LARGE = 100_000, 64, 28
 
@@ -162,7 +164,7 @@ class Planner:
 
         def score(found: Elimination) -> float:
             splits, iteration = judge(found)
-            return (splits + 0.1) * iteration**0.25
+            return (splits + 0.1) * (iteration + _CHEAP_ITERATION) ** 0.25
 
         return self._adopt(self._improve(self._first_order(), work, deadline, score))
 

@@ -19,6 +19,8 @@ from distbp.runtime.relaxation import iterate
 # Loops drive ruled-out states towards zero ever faster. Their messages stop at 2**-_FLOOR, or twice as deep
 # as the model's own tables, which keeps them in the fast range of the kernels.
 _FLOOR = 300.0
+# A first snapshot is worth its cost once there has been a second of iterating for this many of its bytes.
+_SAVED_BYTES = 1e7
 # Unless the caller chose, damping begins when this many iterations bring no new least residual.
 _PATIENCE, _DAMPING = 10, 0.5
 
@@ -64,7 +66,7 @@ class Loops:
         self._change, self._impossible, self._last_best = math.inf, False, settings.rules.start
         self._used: dict[int, np.ndarray] = {}
         self._measured: np.ndarray | None = None
-        self._base = 0
+        self._base, self._began = 0, block.control.deadline.elapsed
         if settings.saved is not None:
             self._messages.unpack(self._ports(), settings.saved, "target")
         if settings.sweep == "parallel":
@@ -148,6 +150,9 @@ class Loops:
         return _Figures(*map(max, first, second))
 
     def judge(self, total: _Figures) -> Measurement:
+        control = self._block.control
+        # The driver spaces snapshots by what the last one took, which says nothing about the first.
+        control.save &= control.deadline.elapsed - self._began >= self._messages.values.nbytes / _SAVED_BYTES
         stop = Stop.METHOD if total.impossible else Stop.TIME_LIMIT if total.late else None
         details = {"ibound": self._settings.ibound}
         return Measurement(
