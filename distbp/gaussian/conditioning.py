@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Matrix, Rows, Vector, read_only
 
@@ -33,6 +34,11 @@ class Conditioned:
             diagonal = read_only(np.where(diagonal > 0, diagonal, 1.0), np.float64)
         self.judged = BlockMatrix.whole(Matrix(rows, diagonal))
         self._spread = largest / smallest
+        if self._spread == math.inf:
+            raise InputError(
+                f"the diagonal runs from {smallest:.3g} to {largest:.3g}, a ratio that float64 cannot hold; "
+                "rescale the unknowns"
+            )
 
     @cached_property
     def scale(self) -> Vector | None:

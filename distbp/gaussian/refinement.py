@@ -11,7 +11,7 @@ import numpy as np
 
 from distbp.errors import Interrupted, NotConvergedError
 from distbp.gaussian.choice import Choice
-from distbp.gaussian.matrix import Vector
+from distbp.gaussian.matrix import EPSILON, Vector
 from distbp.gaussian.method import Goal
 from distbp.gaussian.result import FLOAT64_LIMIT
 from distbp.gaussian.spectrum import check_curvature
@@ -22,8 +22,10 @@ from distbp.runtime.watch import Watch
 if TYPE_CHECKING:
     from distbp.gaussian.exact.method import Exact
 
-# Rounding alone may leave this much of a residual in a singular system that is consistent.
-_ROUNDING_ONLY = 1e-9
+# A backward-stable answer with a smaller residual is of use, even if the matrix is singular to rounding.
+_USEFUL_RESIDUAL = 1e-5
+# A start whose residual is this many times that of zero would only leave its rounding in the answer.
+_USELESS_START = 1e6
 # A smooth field that hangs from a few pins turns a small residual into an error hundreds of times larger.
 _PINNED_MARGIN = 0.01
 
@@ -90,7 +92,11 @@ class _Refinement:
         """Return the reason, if the start is good enough or no iteration is allowed."""
         if self.x is None and not (self.rule.atol or self._spent()):
             return None
-        _, sums = self.best = self._measured(self.x)
+        x, sums = self._measured(self.x)
+        if self.x is not None and (x is not self.x or self.rule.error(sums) > _USELESS_START):
+            self.x = None
+            x, sums = self._measured(None)
+        self.best = x, sums
         reason = Stop.CONVERGED if self.rule.met(sums) else self._spent()
         if reason:
             self._record(sums, reason)
@@ -156,7 +162,7 @@ class _Refinement:
     def _blame_the_matrix(self, x: Vector, sums: Vector) -> None:
         """Raise an `InputError` if the failure shows the matrix to be singular or indefinite."""
         residual, method = self.rule.residual(sums), self.choice.method
-        if residual < _ROUNDING_ONLY:
+        if residual < _USEFUL_RESIDUAL and (self.rule.at_floor(sums) or residual < 1000 * EPSILON):
             return
         if method.name == "exact":
             singular = not cast("Exact", method).factorisation.roundings_from_singular(self.watch)

@@ -74,7 +74,7 @@ def failure_message(result: SolveResult, error: float, options: SolveOptions, re
         )
     ending = {
         Stop.DIVERGED: "diverged",
-        Stop.STALLED: "is converging too slowly to finish",
+        Stop.STALLED: "gets no further" if result.method == "exact" else "is converging too slowly to finish",
         Stop.MAXITER: "reached maxiter",
         Stop.TIME_LIMIT: "reached the time limit",
     }[Stop(result.reason)]

@@ -1,7 +1,9 @@
 """`solve` and `Solver`: the public way to solve A x = b."""
 
+import threading
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -126,7 +128,7 @@ def solve(A: Any, b: Any = None, *, x0: Any = None, **options: Any) -> SolveResu
 class Solver:
     """Set up once for a matrix, and solve for many right-hand sides.
 
-    Use it in a ``with`` block, or call `close`, to free its actors.
+    Use it in a ``with`` block, or call `close`, to free its actors. Calls from several threads take turns.
 
     Parameters
     ----------
@@ -150,6 +152,7 @@ class Solver:
         matrix = check_matrix(A, copy=True)
         self.shape = (matrix.size, matrix.size)
         self._closed = False
+        self._turn = threading.RLock()  # Calls share the blocks' work vectors.
         with Watch(self.options) as watch:
             self._choice = Choice(Conditioned(matrix), self.options)
             try:
@@ -165,10 +168,11 @@ class Solver:
 
     def solve(self, b: Any, x0: Any = None) -> SolveResult:
         """Solve for one right-hand side, or one in each column, starting from `x0`. See `distbp.solve`."""
-        matrix = self._open().conditioned.original
-        b, x0 = _check_system(matrix, b, x0, self.options)
-        with Watch(self.options, _fingerprint(matrix, b)) as watch:
-            return _solve(self._choice, b, x0, watch)
+        with self._turn:
+            matrix = self._open().conditioned.original
+            b, x0 = _check_system(matrix, b, x0, self.options)
+            with Watch(self.options, _fingerprint(matrix, b)) as watch:
+                return _solve(self._choice, b, x0, watch)
 
     def update(self, A: Any) -> None:
         """Take new values on the same pattern, without partitioning or ordering again.
@@ -180,7 +184,7 @@ class Solver:
         """
         choice = self._open()
         matrix = on_pattern(check_matrix(A, copy=True), choice.conditioned.original)
-        with Watch(self.options) as watch:
+        with self._turn, Watch(self.options) as watch:
             choice.update(Conditioned(matrix), watch)
 
     def aspreconditioner(self) -> "LinearOperator":
@@ -206,10 +210,10 @@ class Solver:
         def apply(r: Any) -> Vector:
             if np.iscomplexobj(r):
                 return apply(r.real) + 1j * apply(r.imag)
-            self._open().set_up(watch := Watch(self.options))
-            return self._choice.conditioned.invert(
-                method.matrix, lambda v: method.precondition(v, watch), np.ravel(r)
-            )
+            with self._turn:
+                self._open().set_up(watch := Watch(self.options))
+                inverse = partial(method.precondition, watch=watch)
+                return self._choice.conditioned.invert(method.matrix, inverse, np.ravel(r))
 
         return LinearOperator(self.shape, matvec=apply, rmatvec=apply, dtype=np.float64)
 

@@ -123,6 +123,10 @@ def _check_real(array: Any, name: str) -> None:
 
 
 def _as_csr(A: Any) -> Any:
+    if callable(getattr(A, "matrix", None)):  # a problem of the gallery
+        A = A.matrix()
+    if hasattr(A, "adjacency"):
+        raise InputError("the matrix is a graph; distbp.laplacian or distbp.gaussian_field builds its matrix")
     array: Any = A if sp.issparse(A) else _as_array(A, "the matrix")
     if array.ndim == 0:
         advice = "; distbp.read_matrix reads files" if isinstance(A, str) or hasattr(A, "__fspath__") else ""

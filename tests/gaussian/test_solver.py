@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -243,3 +244,18 @@ def test_auto_factors_for_a_chain_or_for_many_right_hand_sides():
     chain = sp.diags_array([-1.0, 2.1, -1], offsets=[-1, 0, 1], shape=(70_000, 70_000))
     assert distbp.solve(chain, np.ones(70_000)).method == "exact"
     assert distbp.solve(gallery.poisson2d((80, 80)).matrix(), np.ones((6400, 20))).method == "exact"
+
+
+def test_threads_can_share_a_solver():
+    problem = gallery.poisson2d((80, 80))
+    A, b = problem
+    with distbp.Solver(problem) as solver, ThreadPoolExecutor(3) as pool:
+        for k, result in enumerate(pool.map(solver.solve, (b, 2 * b, 3 * b)), 1):
+            assert residual(A, result.x, k * b) <= 1e-8
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("size", [1e12, 1e300])
+def test_a_wild_start_does_no_harm(method, size):
+    A, b = gallery.poisson2d((6, 6))
+    assert residual(A, distbp.solve(A, b, x0=np.full(36, size), method=method).x, b) <= 1e-8

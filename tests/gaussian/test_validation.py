@@ -1,3 +1,4 @@
+import networkx as nx
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -67,6 +68,7 @@ def test_asymmetry_at_rounding_level_is_accepted(A):
         (np.ones((0, 0)), "empty"),
         ("A.mtx", "read_matrix"),
         (None, "not NoneType"),
+        (nx.path_graph(3), "distbp.laplacian"),
         ([[1, 2], [3]], "not an array"),
         ([["a"]], "real numbers"),
         (changed(1, 2, 2.001), r"not symmetric: A\[1, 2\] = 2.001 but A\[2, 1\] = 2"),
