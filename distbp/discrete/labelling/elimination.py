@@ -13,11 +13,14 @@ from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.errors import InputError
 from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.deadline import Deadline
 from distbp.runtime.watch import Watch
 
-# Elimination over this many table entries takes about as long as min-sum needs to give up.
-_CHEAP_ENTRIES = 1e7
-_MOST_NODES = 1500
+# Elimination over this many table entries takes about as long as min-sum needs to give up; once it has
+# given up, a proof is worth a few seconds.
+CHEAP_ENTRIES, AFFORDABLE_ENTRIES = 1e7, 3e8
+_ENTRIES_PER_SECOND, _BYTES_PER_ENTRY = 5e7, 8
+_MOST_NODES, _MOST_PAIR_COSTS = 1500, 2e5
 
 
 def run_join_graph(
@@ -40,45 +43,49 @@ def run_join_graph(
     return Labelling(labels, *figures, **watch.account())
 
 
-def eliminate_if_cheap(model: PairwiseModel, options: MapOptions, watch: Watch) -> Labelling | None:
-    """Return the optimum of a small pairwise model, or None if min-sum is the better way."""
-    tables = to_model(model) if _may_be_cheap(model, options.memory(0.5)) else None
-    if tables is None:
+def eliminate_within(
+    entries: float, model: PairwiseModel, options: MapOptions, watch: Watch
+) -> Labelling | None:
+    """Return the optimum of a pairwise model, or None if that takes more `entries` or breaks a limit."""
+    deadline = watch.deadline
+    entries = min(entries, options.memory(0.5) / _BYTES_PER_ENTRY, deadline.remaining * _ENTRIES_PER_SECOND)
+    tables = to_model(model) if _may_fit(model, entries) else None
+    if tables is None or not _fits(tables, entries, options.seed, deadline):
         return None
-    from distbp.discrete.planning.planner import Planner, reduce_model
-    from distbp.discrete.simplify import Impossible
-
-    evidence = resolve_evidence(tables, None)
-    try:
-        reduced = reduce_model(tables, evidence)
-    except Impossible:
-        pass
-    else:
-        if len(reduced.variables):
-            order = Planner(tables, reduced, seed=options.seed).order_for_exact(
-                _CHEAP_ENTRIES, watch.deadline
-            )
-            if not order.complete or order.entries > _CHEAP_ENTRIES:
-                return None
     # The tables' energies are on another scale, so the caller's history must not see them.
-    quiet = MapOptions(rtol=0.0, seed=options.seed)
-    found = run_join_graph(tables, evidence, quiet, Watch(quiet))
+    limit = None if options.time_limit is None else max(0.0, deadline.remaining)
+    quiet = MapOptions(rtol=0.0, seed=options.seed, time_limit=limit, memory_limit=options.memory_limit)
+    found = run_join_graph(tables, resolve_evidence(tables, None), quiet, Watch(quiet))
     if found.energy > found.lower_bound:
         return None
-    labels = found.assignment.reshape(model.shape)
+    labels, iteration = found.assignment.reshape(model.shape), len(watch.history) + 1
     energy = model.energy(labels) if found.optimal else math.inf
     details = {"energy": energy, "lower_bound": energy}
-    watch.handle(Checked(Progress(1, 0.0, watch.deadline.elapsed, details), Stop.CONVERGED))
-    figures = energy, energy, found.optimal, found.reason, "join-graph", 1, found.ibound
+    watch.handle(Checked(Progress(iteration, 0.0, deadline.elapsed, details), Stop.CONVERGED))
+    figures = energy, energy, found.optimal, found.reason, "join-graph", iteration, found.ibound
     return Labelling(labels, *figures, **watch.account())
 
 
-def _may_be_cheap(model: PairwiseModel, memory: float) -> bool:
-    if model.n_variables > _MOST_NODES or memory < 16 * _CHEAP_ENTRIES:
+def _may_fit(model: PairwiseModel, entries: float) -> bool:
+    if model.n_variables > min(_MOST_NODES, entries):
         return False
     counts = lengths(model.label_ptr).astype(np.float64)
     if model.is_grid:
         cluster = model.n_variables // max(model.shape) + 1
-        if cluster * math.log(counts[0]) > math.log(_CHEAP_ENTRIES / model.n_variables):
+        if cluster * math.log(counts[0]) > math.log(2 * entries / model.n_variables):
             return False
-    return counts[model.edges].prod(axis=1).sum() <= _CHEAP_ENTRIES / 50
+    return counts[model.edges].prod(axis=1).sum() <= _MOST_PAIR_COSTS
+
+
+def _fits(model: Model, entries: float, seed: int, deadline: Deadline) -> bool:
+    from distbp.discrete.planning.planner import Planner, reduce_model
+    from distbp.discrete.simplify import Impossible
+
+    try:
+        reduced = reduce_model(model, resolve_evidence(model, None))
+    except Impossible:
+        return True
+    if not len(reduced.variables):
+        return True
+    order = Planner(model, reduced, seed=seed).order_for_exact(entries, deadline)
+    return order.complete and order.entries <= entries

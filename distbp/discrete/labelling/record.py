@@ -73,7 +73,7 @@ class Record:
         self.last = now = Entry(iteration, energy, min(energy, max(self.last.bound, float(bound))), change)
         self._entries.append(now)
         # A first assignment can be absurdly bad, and must not make all later gains look small.
-        self._first_gap = min(now.gap if self._first_gap == math.inf else self._first_gap, 30 * now.gap)
+        self._first_gap = min(now.gap if self._first_gap == math.inf else self._first_gap, 200 * now.gap)
         if iteration < _GRACE:
             return
         then = self._entries[max(0, bisect_right(self._entries, (iteration // 2, math.inf)) - 1)]

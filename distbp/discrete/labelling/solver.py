@@ -9,13 +9,19 @@ from distbp.discrete.adapters import as_model
 from distbp.discrete.evidence import Evidence, resolve_evidence
 from distbp.discrete.factors import lengths
 from distbp.discrete.labelling.conversion import from_model, with_evidence
-from distbp.discrete.labelling.elimination import eliminate_if_cheap, run_join_graph
+from distbp.discrete.labelling.elimination import (
+    AFFORDABLE_ENTRIES,
+    CHEAP_ENTRIES,
+    eliminate_within,
+    run_join_graph,
+)
 from distbp.discrete.labelling.options import MapOptions
 from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.errors import InputError, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
+from distbp.runtime.coordinator import Stop
 from distbp.runtime.watch import Watch
 
 
@@ -112,10 +118,13 @@ def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]
 
 
 def _solve_pairwise(model: PairwiseModel, options: MapOptions, watch: Watch) -> Labelling:
-    if options.method == "auto" and not options.for_min_sum() and options.maxiter is None:
-        result = eliminate_if_cheap(model, options, watch)
-        if result is not None:
-            return result
+    free = options.method == "auto" and not options.for_min_sum() and options.maxiter is None
+    if free and (exact := eliminate_within(CHEAP_ENTRIES, model, options, watch)) is not None:
+        return exact
     from distbp.discrete.labelling.driver import run_min_sum
 
-    return run_min_sum(model, options, watch)
+    result = run_min_sum(model, options, watch)
+    if free and result.reason == Stop.STALLED:
+        exact = eliminate_within(AFFORDABLE_ENTRIES, model, options, watch)
+        return replace(result, seconds=watch.deadline.elapsed) if exact is None else exact
+    return result

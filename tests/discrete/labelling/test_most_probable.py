@@ -313,6 +313,14 @@ def test_stop_reasons(spin_glass):
         assert result.history[-1].details == {"energy": result.energy, "lower_bound": result.lower_bound}
 
 
+def test_a_stalled_run_is_finished_exactly_if_that_is_affordable():
+    random = np.random.default_rng(0)
+    model = distbp.grid_model(random.normal(size=(16, 16, 2)), Potts(10 * random.normal(size=2 * 16 * 15)))
+    result, anytime = solve(model), solve(model, method="min-sum")
+    assert (result.optimal, anytime.optimal, result.iterations) == (True, False, anytime.iterations + 1)
+    assert anytime.lower_bound < result.energy <= anytime.energy + 1e-9
+
+
 def test_ctrl_c_keeps_the_best_and_a_checkpoint_resumes_on_other_blocks(spin_glass, tmp_path):
     def interrupt(progress):
         if progress.iteration == 30:
