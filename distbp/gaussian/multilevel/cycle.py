@@ -18,6 +18,8 @@ _NO_ROWS = Rows.of(np.zeros(1), NO_AGGREGATES, np.empty(0))
 # factor that makes up for it keeps the fixed cycle positive definite.
 _STRETCH = 1.5
 _FIXED_STRETCH = 1.8
+# With less than this share of its energy left, a second direction only repeats the first.
+_PARALLEL = 1e-8
 
 
 class CoarseSolver(Protocol):
@@ -62,11 +64,8 @@ class Level:
                 neighbour: aggregate[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()
             }
             self._coarse_halo = replace(matrix.halo, sent=sent)
-        self.release()
-
-    def release(self) -> None:
-        """Free the vectors until the next `start`."""
-        self._x = self.p = self._q = self._y = self.z = self._s = np.empty(0)
+        # The vectors wait for the first solve, by when the rows of the matrix may have been freed.
+        self.p = self._q = self._y = self.z = self._s = np.empty(0)
         self._energy = 0.0
 
     def residual(self, block: Block, x: Vector, b: Vector) -> Step[Vector]:
@@ -123,22 +122,17 @@ class Level:
     def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[None]:
         """Act as a `CoarseSolver`."""
         self.start(values)
-        if len(self._x) != len(values):
-            self._x = np.empty(len(values))
-        self._x.fill(0.0)
-        for step in range(1, self._steps + 1):
-            if fixed:
-                yield from self.precondition(block, fixed)
-                alpha, beta = 1.0 if self._steps > 1 else 1 / self._stretch(fixed), 0.0
-            else:
-                alpha, beta, energy = yield from self.direction(block)
-                if not energy > 0:
-                    # Handed up, a direction of negative curvature shows the finest level what is wrong.
-                    alpha = 1.0
-                    break
-            if step < self._steps:
-                self.advance(self._x, alpha, beta)
-        passes.combine(factor, alpha, beta, self._x, self.p, self.z, values)
+        sums = yield from self.precondition(block, fixed)
+        if self._steps > 1:
+            # Any first step spans the same plane, so the best one can wait for a single reduction.
+            # `values` is spent, and takes the iterate that is not needed.
+            self.advance(values, 1.0, 0.0)
+            sums = np.append(sums, (yield from self.precondition(block, fixed)))
+        if fixed:
+            weights = (1.0, 1.0) if self._steps > 1 else (0.0, 1 / self._stretch(fixed))
+        else:
+            weights = _least_energy((yield from allreduce(block, sums)).tolist())
+        passes.combine(factor * weights[0], self.p, factor * weights[1], self.z, values)
 
     def _stretch(self, fixed: bool) -> float:
         return 1.0 if not self._stretched else _FIXED_STRETCH if fixed else _STRETCH
@@ -146,3 +140,20 @@ class Level:
     def _allocate(self) -> None:
         if len(self.z) != self.matrix.size:
             self.p, self._q, self._y, self.z, self._s = (np.empty(self.matrix.size) for _ in range(5))
+
+
+def _least_energy(sums: list[float]) -> tuple[float, float]:
+    """Return the weights of p and z that minimise the error's energy, from the sums of one or two cycles.
+
+    A direction of negative curvature is handed up as it is, and shows the finest level what is wrong.
+    """
+    (p_residual, _, p_energy), (z_residual, coupling, z_energy) = sums[:3], sums[-3:]
+    if len(sums) == 3:
+        return 0.0, z_residual / z_energy if z_energy > 0 else 1.0
+    if not p_energy > 0:
+        return 1.0, 0.0
+    # The second residual is r - A p, and z - beta p is conjugate to p.
+    alpha, beta = p_residual / p_energy, coupling / p_energy
+    energy = z_energy - beta * coupling
+    weight = (z_residual - (alpha - 1) * coupling) / energy if energy > _PARALLEL * abs(z_energy) else 0.0
+    return alpha - weight * beta, weight

@@ -176,10 +176,10 @@ def outward(
 
 
 @kernel
-def combine(factor: float, alpha: float, beta: float, x: Vector, p: Vector, z: Vector, out: Vector) -> None:
-    """Take the last step of a coarse level, which needs no residual."""
+def combine(p_weight: float, p: Vector, z_weight: float, z: Vector, out: Vector) -> None:
+    """Write a coarse level's correction."""
     for i in range(len(out)):
-        out[i] = factor * (x[i] + alpha * (z[i] + beta * p[i]))
+        out[i] = p_weight * p[i] + z_weight * z[i]
 
 
 @kernel

@@ -99,7 +99,6 @@ def iterate(block: Block, task: Task, save: Callable[[int, Vector], None]) -> St
         if verdict.save:
             save(verdict.iteration, hierarchy.outside(run.x))
         if verdict.stop:
-            hierarchy.top.release()
             return hierarchy.outside(run.x), verdict
         if hierarchy.shallow and iterations >= _TRIAL and verdict.forecast > _TOO_MANY:
             yield from hierarchy.deepen(block)
