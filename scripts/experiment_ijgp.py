@@ -25,8 +25,6 @@ NOISES = (0.22, 0.32, 0.51, 0.65)
 CODING_BOUNDS = (2, 5, 8)
 COLOURS = {"ijgp": BLUE, "mini-clustering": ORANGE, "bp": GREY}
 LINES = (":", "--", "-.", "-")
-# Errors below this are rounding, and are drawn at it.
-FLOOR = 1e-15
 
 Instance = tuple[distbp.Model, dict[int, int]]
 
@@ -78,10 +76,15 @@ def observed_cases(models: Sequence[distbp.Model], observed: int) -> Iterator[In
         yield model, gallery.sampled_evidence(model, observed, seed=seed)
 
 
+def shown(error: float) -> float:
+    """An answer that is exact to rounding gets no point on a logarithmic axis."""
+    return error if error > 1e-15 else np.nan
+
+
 def draw_against_bound(ax: Any, means: dict[Setting, np.ndarray], measure: int) -> None:
     last = ITERATIONS[-1]
     for method, name, iterations in (("ijgp", "IJGP(i)", last), ("mini-clustering", "MC(i)", None)):
-        values = [max(means[Setting(method, i, iterations)][measure], FLOOR) for i in BOUNDS]
+        values = [shown(means[Setting(method, i, iterations)][measure]) for i in BOUNDS]
         ax.semilogy(BOUNDS, values, "o-", color=COLOURS[method], markersize=4, label=name)
     ax.semilogy(BOUNDS, [means[Setting("bp", None, last)][measure]] * len(BOUNDS), color=GREY, label="BP")
     ax.set(xlabel="i", xticks=BOUNDS)
@@ -89,7 +92,7 @@ def draw_against_bound(ax: Any, means: dict[Setting, np.ndarray], measure: int) 
 
 def draw_against_iterations(ax: Any, means: dict[Setting, np.ndarray], measure: int) -> None:
     for setting, line in zip(SETTINGS[:: len(ITERATIONS)], ("-", *LINES), strict=False):
-        values = [max(means[setting._replace(iterations=k)][measure], FLOOR) for k in ITERATIONS]
+        values = [shown(means[setting._replace(iterations=k)][measure]) for k in ITERATIONS]
         ax.semilogy(ITERATIONS, values, line, color=COLOURS[setting.method], label=setting.label())
     ax.set(xlabel="iterations", xticks=ITERATIONS)
 
@@ -105,7 +108,12 @@ def accuracy(folder: Path, name: str, cases: dict[int, Sequence[distbp.Model]]) 
             for measure, ax in enumerate(axes):
                 draw(panel(ax, f"{MEASURES[measure]}, {observed} observed")[1], means, measure)
             axes[-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    figure.suptitle(name, x=0.01, ha="left", fontweight="bold")
+    figure.suptitle(
+        name + " (no point: exact)" * any(float(row[5]) <= 1e-15 for row in rows),
+        x=0.01,
+        ha="left",
+        fontweight="bold",
+    )
     write(folder / f"ijgp_{name}", figure, ("observed", "instances", *Setting._fields, *MEASURES), rows)
 
 
