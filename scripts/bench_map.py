@@ -76,7 +76,9 @@ def default_run(path: Path) -> tuple[Any, ...]:
     costs = np.load(path)
     warm_up(costs)
     with PeakMemory(interval=0.002) as memory:
-        seconds, result = timed(partial(label, costs))
+        label(costs, maxiter=20)
+    # Sampling that often takes a good part of a core.
+    seconds, result = timed(partial(label, costs))
     figures = f"{result.energy:.0f}", f"{result.lower_bound:.0f}", result.iterations, result.reason
     return seconds, *figures, (memory.own - memory.before) / costs.nbytes
 
