@@ -7,6 +7,7 @@ of its own, and is stopped once it is slower than the best peer so far.
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,11 +38,12 @@ PEERS = ("hypre-aggressive", "hypre", "petsc-icc", "pyamg-rs", "pyamg-sa")
 PARTS = ("families", "workers", "growth", "blocks")
 _PEER_SCRIPT = str(Path(__file__).with_name("linear_peer.py"))
 _FIRST_LIMIT = 30.0
-# Open MPI talks through shared memory and loopback only, and may be started by root in a container.
+# The ranks talk through shared memory. mpiexec listens on every interface, so it gets a network namespace
+# with loopback alone, in which it is root.
+_ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _MPI = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,sm",
-    "PRTE_MCA_prte_if_include": "lo",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
@@ -89,9 +91,11 @@ class Peers:
         return figures
 
     def _once(self, peer: str, limit: float, ranks: int) -> float | str:
-        if peer not in self._python or (ranks > 1 and not self._mpiexec.exists()):
+        if peer not in self._python or (
+            ranks > 1 and not (self._mpiexec.exists() and shutil.which("unshare"))
+        ):
             return "absent"
-        launcher = [str(self._mpiexec), "-n", str(ranks), "--oversubscribe"] if ranks > 1 else []
+        launcher = [*_ISOLATED, str(self._mpiexec), "-n", str(ranks), "--oversubscribe"] if ranks > 1 else []
         command = [*launcher, self._python[peer], _PEER_SCRIPT, peer, str(self._folder), str(limit)]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | _MPI)
         if done.returncode in (-signal.SIGALRM, 128 + signal.SIGALRM):

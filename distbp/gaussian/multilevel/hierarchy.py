@@ -73,7 +73,8 @@ class Hierarchy:
         sparse = not expanding and entries <= _SMOOTH_TWICE_UP_TO * nodes
         self._smoothed = sparse and survey.calls_for_smoothing(votes)
         if 2 * expanding > block.count and entries < 40 * nodes:
-            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c, 1)
+            # With no long paths to carry messages along, the over-relaxation of a finite c only does harm.
+            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c or np.inf, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
         if survey.scattered(matrix.own):

@@ -58,7 +58,8 @@ def scattered(rows: Rows) -> bool:
     windows = [
         rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in _windows(size)[:, [0, -1]]
     ]
-    return sum(len(np.unique(columns >> 3)) for columns in windows) > 0.35 * sum(map(len, windows))
+    lines = sum(np.count_nonzero(np.diff(np.sort(columns >> 3))) for columns in windows)
+    return lines > 0.35 * sum(map(len, windows))
 
 
 def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
