@@ -1,6 +1,6 @@
 """A block's share of a matrix: its own rows in local numbering, its couplings to ghosts, and its halo."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -73,32 +73,6 @@ class BlockMatrix:
         everything = slice(0, matrix.size)
         return cls(everything, matrix.rows, matrix.diagonal, _NO_INDICES, _NO_COUPLING, _NO_HALO, scale)
 
-    @classmethod
-    def from_rows(
-        cls, rows: Rows, nodes: slice | NDArray[Any], owner_of: Callable[[Indices], NDArray[Any]]
-    ) -> "BlockMatrix":
-        """Build a block from its own rows alone, in memory proportional to them.
-
-        `rows` has sorted global column ids and a symmetric pattern. `nodes` gives the rows' global ids,
-        ascending, and `owner_of` maps global ids of other nodes to their blocks.
-        """
-        size = len(rows.indptr) - 1
-        if isinstance(nodes, slice):
-            local = rows.indices - np.uint32(nodes.start)
-        else:
-            nodes = read_only(nodes, np.uint32)
-            local = np.searchsorted(nodes, rows.indices).astype(np.uint32)
-            local[nodes.take(local, mode="clip") != rows.indices] = size
-        foreign = np.flatnonzero(local >= size)
-        outside, ranks = np.unique(rows.indices[foreign], return_inverse=True)
-        local[foreign] = size + ranks
-        compact = Rows.of(rows.indptr, local, rows.data)
-        owners = np.concatenate([np.full(size, -1), owner_of(outside)]).astype(np.int32)
-        numbers = np.arange(len(owners), dtype=np.uint32)
-        block = _extract(compact, numbers[:size], read_only(owners, np.int32), numbers, -1)
-        ghosts = read_only(outside[block.halo.ghosts - np.uint32(size)], np.uint32)
-        return replace(block, nodes=nodes, halo=replace(block.halo, ghosts=ghosts))
-
     @property
     def size(self) -> int:
         """The number of own nodes."""
@@ -115,17 +89,6 @@ class BlockMatrix:
         vars(self).update(state)
         for name in ("diagonal", "boundary", "scale"):
             vars(self)[name] = read_only(state[name], state[name].dtype.type)
-
-    def product(self, x: Vector, ghosts: Vector, out: Vector) -> Vector:
-        """Write the block's share of A x to `out`, given the ghosts' values."""
-        _product(*self.own, x, out)
-        if len(self.boundary):
-            _add_coupling(*self.coupling, self.boundary, ghosts, out)
-        return out
-
-    def multiply(self, block: Any, x: Vector, out: Vector) -> Generator[Any, Any, Vector]:
-        """Trade halos, and write the block's share of A x to `out`."""
-        return self.product(x, (yield from self.halo.exchange(block, x)), out)
 
     def residual(self, x: Vector, ghosts: Vector, b: Vector, out: Vector | None = None) -> Vector:
         """Return the block's four sums for `StopRule`, and write b - A x to `out` if it is given.
@@ -154,15 +117,6 @@ def split(matrix: Matrix, assignment: NDArray[Any] | None, count: int) -> list[B
         _cut(matrix, members[starts[index] : starts[index + 1]], owners, local, index)
         for index in range(count)
     ]
-
-
-def cut(matrix: Matrix, assignment: NDArray[Any], count: int, index: int) -> BlockMatrix:
-    """Return block `index` alone, for an actor that can see the whole matrix."""
-    if count == 1:
-        return BlockMatrix.whole(matrix)
-    owners = read_only(assignment, np.int32)
-    members, local, starts = _group(owners, count)
-    return _cut(matrix, members[starts[index] : starts[index + 1]].copy(), owners, local, index)
 
 
 def assemble(nodes: list[Any], pieces: list[Vector]) -> Vector:
@@ -283,24 +237,6 @@ def _copy_rows(
             count += 1
             ends[count] = len(own_data) - back
     return count
-
-
-@kernel(fastmath=False)
-def _product(indptr: Indices, indices: Indices, data: Vector, x: Vector, out: Vector) -> None:
-    for i in range(len(out)):
-        total = 0.0
-        for k in range(indptr[i], indptr[i + 1]):
-            total += data[k] * x[indices[k]]
-        out[i] = total
-
-
-@kernel(fastmath=False)
-def _add_coupling(
-    indptr: Indices, indices: Indices, data: Vector, boundary: Indices, ghosts: Vector, out: Vector
-) -> None:
-    for row in range(len(boundary)):
-        for k in range(indptr[row], indptr[row + 1]):
-            out[boundary[row]] += data[k] * ghosts[indices[k]]
 
 
 @kernel(fastmath=False)

@@ -19,7 +19,7 @@ from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.validation import IndefiniteError
 
 # Matrix entries that the Lanczos steps, and the solves, may pass over: seconds on a million unknowns.
-_LANCZOS_WORK = 300_000_000
+_LANCZOS_WORK = 100_000_000
 _SOLVE_WORK = 15_000_000
 _SOLVE_SECONDS = 20.0
 _MARGIN = 1e-12
@@ -39,7 +39,7 @@ def diagnose_walks(matrix: Matrix) -> Walks:
     """Bound the spectral radius of |R| from both sides, until the bounds fall on one side of 1."""
     R = correlations(matrix)
     absolute, ones = with_values(R, np.abs(R.data)), np.ones(matrix.size)
-    steps = min(max(_LANCZOS_WORK // (matrix.nnz + 5 * matrix.size), 30), 300)
+    steps = min(max(_LANCZOS_WORK // (matrix.nnz + 5 * matrix.size), 40), 300)
     lower = ritz_values(absolute, ones, steps).greatest
     upper = max(lower, float((absolute @ ones).max()))
     if lower > 1 + _MARGIN:
@@ -62,7 +62,7 @@ def _by_inverse_iteration(matrix: Matrix, absolute: sp.csr_array, known: Walks) 
     comparison = with_values(A, np.where(absolute.data == 0, np.abs(A.data), -np.abs(A.data)))
     lower, upper, scaling = known.lower, known.upper, None
     margin = (2 + np.diff(A.indptr)) * EPSILON
-    v = np.ones(matrix.size)
+    v, quotient = np.ones(matrix.size), 0.0
     with (
         Solver(comparison, workers=0, time_limit=_SOLVE_SECONDS, rtol=1e-7) as solver,
         warnings.catch_warnings(),
@@ -77,11 +77,14 @@ def _by_inverse_iteration(matrix: Matrix, absolute: sp.csr_array, known: Walks) 
             v /= math.sqrt(v @ v)
             # For any positive v, the radius lies between the Rayleigh quotient and the largest ratio.
             image = absolute @ v
-            lower = max(lower, float(v @ image))
+            before, quotient = quotient, float(v @ image)
+            lower = max(lower, quotient)
             if v.min() == 0:
                 break
             upper = min(upper, float((image / v).max()))
             if scaling is None and (image < v * (1 - margin)).all():
                 scaling = v / root
+            if scaling is not None and quotient - before < 1e-3 * (1 - lower):
+                break
     summable = True if scaling is not None else False if lower > 1 + _MARGIN else None
     return Walks(summable, lower, max(lower, upper), None if scaling is None else scaling / scaling.max())

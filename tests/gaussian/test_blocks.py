@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from distbp.gaussian.blocks import BlockMatrix, assemble, cut, split
-from distbp.gaussian.matrix import Rows
+from distbp.gaussian.blocks import assemble, split
 from distbp.gaussian.validation import check_matrix
 
 
@@ -24,17 +23,17 @@ def ghosts_of(blocks, index, x):
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 90])
-def test_blocks_give_the_whole_product_and_residual(count):
+def test_blocks_give_the_whole_residual(count):
     rng = np.random.default_rng(count)
     A, x, b = random_matrix(60, count), rng.normal(size=60), rng.normal(size=60)
     blocks = split(check_matrix(A), rng.integers(count, size=60), count)
-    products, sums = [], np.zeros(4)
+    pieces, sums = [], np.zeros(4)
     for index, block in enumerate(blocks):
         ghosts = ghosts_of(blocks, index, x)
         np.testing.assert_array_equal(ghosts, x[block.halo.ghosts])
-        products.append(block.product(x[block.nodes], ghosts, np.empty(block.size)))
-        sums += block.residual(x[block.nodes], ghosts, b[block.nodes])
-    np.testing.assert_allclose(assemble([block.nodes for block in blocks], products), A @ x, atol=1e-13)
+        pieces.append(np.empty(block.size))
+        sums += block.residual(x[block.nodes], ghosts, b[block.nodes], pieces[-1])
+    np.testing.assert_allclose(assemble([block.nodes for block in blocks], pieces), b - A @ x, atol=1e-13)
     r, terms, D = b - A @ x, abs(A) @ abs(x) + abs(b), A.diagonal()
     np.testing.assert_allclose(sums, [np.sum(v**2) for v in (r, r / D, terms, terms / D)])
     np.testing.assert_allclose(sum(block.squares(r[block.nodes]) for block in blocks), sums[:2])
@@ -46,23 +45,3 @@ def test_one_block_shares_the_callers_memory():
     assert np.shares_memory(block.own.data, A.data)
     assert A.data.flags.writeable
     assert not pickle.loads(pickle.dumps(block)).own.data.flags.writeable
-
-
-@pytest.mark.parametrize("contiguous", [False, True])
-def test_a_block_built_from_its_own_rows_equals_the_cut_one(contiguous):
-    A, owners = random_matrix(50, 1), np.random.default_rng(0).integers(4, size=50)
-    if contiguous:
-        owners.sort()
-    for index in range(4):
-        expected = cut(check_matrix(A), owners, 4, index)
-        assert isinstance(expected.nodes, slice) == contiguous
-        rows = A[expected.ids]
-        built = BlockMatrix.from_rows(
-            Rows.of(rows.indptr, rows.indices, rows.data), expected.nodes, owners.take
-        )
-        for block in (built, expected):
-            np.testing.assert_array_equal(block.diagonal, A.diagonal()[expected.nodes])
-        np.testing.assert_equal(
-            (built.own, built.coupling, built.boundary, vars(built.halo)),
-            (expected.own, expected.coupling, expected.boundary, vars(expected.halo)),
-        )

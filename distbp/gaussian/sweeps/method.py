@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_PER_ENTRY = 2.5e-9
 _SECONDS_PER_BLOCK = 5e-5
 _SECONDS_PER_MESSAGE = 1e-5
-_REASONABLE_SECONDS = 60.0
+_REASONABLE_SECONDS = 30.0
 _TYPICAL_SWEEPS = 500
 # Where a sweep takes less than this, a check is so cheap that the history may as well have them all.
 _ALWAYS_CHECKED = 4e-4
@@ -83,7 +83,7 @@ class _Sweeps(Method):
         return ", ".join([*chosen, f"{self.options.schedule} schedule"])
 
     def _run(self, goal: Goal) -> list[Report]:
-        patience = min(max(_REASONABLE_SECONDS / self._sweep_seconds, 10_000), 500_000)
+        patience = min(max(_REASONABLE_SECONDS / self._sweep_seconds, 10_000), 100_000)
         limits = {
             "patience": patience,
             "grace": int(patience / 50),
