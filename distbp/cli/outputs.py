@@ -23,6 +23,13 @@ def check_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> None:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
+def check_outside(folder: str | None, paths: Sequence[str | None]) -> None:
+    """Raise an `InputError` if one of `paths` lies in a folder of shards, which is read or replaced whole."""
+    for path in paths:
+        if folder and path and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+            raise InputError(f"{path} lies in the folder of shards {folder}; choose another name")
+
+
 def partial_path(path: str, inputs: Sequence[str]) -> str:
     """Return a name that marks a result as unfinished and is no input: x.mtx becomes x.partial.mtx."""
     cut = (

@@ -8,6 +8,7 @@ import click
 import distbp
 from distbp.cli.flags import json_flag, output_flag, plot_flag, problem_flags, seed_flag
 from distbp.cli.job import Job
+from distbp.cli.outputs import check_outside
 from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR
@@ -49,6 +50,7 @@ def command(
         from distbp.formats.shards import RowShards
 
         RowShards.check_target(shards)
+        check_outside(shards, [matrix, node_weights, rhs, job.output, job.plot])
     elif rhs is not None:
         raise InputError("-b applies only with --shards")
     options = dict(job.options)

@@ -7,6 +7,7 @@ import click
 import distbp
 from distbp.cli.flags import output_flag, problem_flags, run_flags
 from distbp.cli.job import Job, run_fields
+from distbp.cli.outputs import check_outside
 from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
@@ -40,6 +41,9 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
     shards = flags.pop("shards")
     weights = c if c is not None and extension(c) in MATRIX else None
     job = Job(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
+    outputs = job.output, job.plot, flags["checkpoint"]
+    check_outside(matrix, outputs)
+    check_outside(shards, [matrix, rhs, x0, weights, *outputs])
     recipe = generated(matrix, problem, size, flags["seed"])
     if c is not None:
         job.options["c"] = _number(c) if weights is None else distbp.read_matrix(weights)

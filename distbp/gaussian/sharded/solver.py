@@ -68,6 +68,8 @@ class _Call:
         options = self.options = SolveOptions.parse(self.keywords)
         if self.output is not None:
             ShardedVector.check_target(self.output)
+            if np.ndim(b) > 1:
+                raise InputError("a folder of shards takes the solution for one right-hand side")
         if options.checkpoint is not None:
             check_writable(options.checkpoint)
         self.entries = (source.entries_per_row or _ENTRIES_PER_ROW) * source.n
@@ -191,8 +193,6 @@ class _Call:
         """Return a result from the driver with its x where the caller asked for it."""
         x: Any = None
         if output is not None:
-            if result.x.ndim != 1:
-                raise InputError("output= takes the solution for one right-hand side")
             with ShardedVector.draft(output, [0, self.source.n]) as draft:
                 write_npy(shard_path(draft.path, "x", 0), result.x)
             x = ShardedVector(output)
