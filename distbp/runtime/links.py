@@ -146,6 +146,7 @@ class Links:
         while time.monotonic() < spin_until:
             if ready := self._poll.poll(0):
                 return ready
+            os.sched_yield()  # the sender may be waiting for this very core
         ready = self._poll.poll(1e3 * _IDLE_SECONDS)
         if not ready and self._calls:
             self._check_calls(block=False)
