@@ -266,8 +266,12 @@ def time_command(line: str, inputs: Inputs, cache: str | None = None) -> float:
     return time_command(line, inputs) if "compiling" in done.stderr and not cache else seconds
 
 
+def plain(line: str) -> str:
+    return line.replace("<", "").replace(">", "")
+
+
 def row(name: str, times: Sequence[float]) -> list[Any]:
-    return [name.replace("<", "").replace(">", ""), *times, times[-1] / times[-2]]
+    return [plain(name), *times, times[-1] / times[-2]]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -285,7 +289,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands = {line: [inputs[n] for n in COMMANDS[line]] for line in chosen(COMMANDS, "distbp ")}
         if given.cold:
             cold = (
-                [line, time_command(line, x[0], tempfile.mkdtemp(dir=folder))] for line, x in commands.items()
+                [plain(line), time_command(line, x[0], tempfile.mkdtemp(dir=folder))]
+                for line, x in commands.items()
             )
             print_table(["command, small input", "first run, seconds"], cold)
             return

@@ -1,4 +1,4 @@
-"""XMLBIF 0.3, as Weka, pgmpy, aGrUM and JavaBayes write it. In a table the child runs fastest."""
+"""XMLBIF 0.3, as pgmpy and aGrUM write it. In a table the child runs fastest."""
 
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
