@@ -29,9 +29,11 @@ def fill_reducing(
     After the most promising order, others are tried if they may save more time than they take.
     """
     stages = np.zeros(len(indptr) - 1, np.int16)
-    stages[_hubs(indptr, indices)] = LAST
     if kept is not None and len(kept):
         stages[kept] = KEPT
+    hubs = _hubs(indptr, indices)
+    kept_hubs = hubs[stages[hubs] == KEPT]
+    stages[hubs] = LAST
     best: Elimination | None = None
 
     def pays(cost: tuple[float, float], saving: float) -> bool:
@@ -54,7 +56,16 @@ def fill_reducing(
     # Where level sets win, METIS seldom does better.
     if pays(_METIS_COST, 0.02 if lattice else 0.5):
         improves(by_metis(indptr, indices, stages))
+    if best is not None and len(kept_hubs):
+        _move_to_root(best, kept_hubs)
     return best
+
+
+def _move_to_root(elimination: Elimination, hubs: np.ndarray) -> None:
+    """Take hidden nodes out of the last cluster that is eliminated, and keep them."""
+    elimination.cluster[hubs] += 1
+    elimination.pivots[-2] -= len(hubs)
+    elimination.border[-2:] += len(hubs)
 
 
 def _hubs(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -39,6 +39,8 @@ class Elimination(NamedTuple):
     """How many later nodes each cluster is joined to, those of stage `LAST` aside."""
     work: float
     """The floating-point operations of a Cholesky factorisation, were `border` the whole border."""
+    hidden: int
+    """How many nodes had stage `LAST`."""
 
 
 def minimum_degree(
@@ -57,8 +59,8 @@ def minimum_degree(
     if count < 0:
         return None
     _link_clusters(nodes, stages, count, scratch[0], cluster, parent, pivots, border)
-    work += float(pivots[count]) ** 3 / 3
-    return Elimination(cluster[:size], parent[: count + 2], pivots[: count + 2], border[: count + 2], work)
+    hidden, end = int(pivots[count]), count + 2
+    return Elimination(cluster[:size], parent[:end], pivots[:end], border[:end], work + hidden**3 / 3, hidden)
 
 
 @kernel

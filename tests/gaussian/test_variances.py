@@ -201,3 +201,15 @@ def test_a_nearly_singular_matrix_gets_a_warning():
 def test_wrong_options_are_refused(options):
     with pytest.raises(distbp.InputError):
         distbp.variances(np.eye(2), **options)
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 5])
+def test_hubs_on_and_off_the_boundary(blocks):
+    size = 900
+    weights = sp.lil_array(sp.eye_array(size, k=1))
+    weights[0, 2::2] = weights[400, 401::3] = weights[20, 30:170] = 0.5
+    A = distbp.gaussian_field(weights + weights.T, 0.1)
+    found = distbp.variances(A, blocks=blocks, partitioner="contiguous", covariances=True)
+    inverse = np.linalg.inv(A.toarray())
+    assert np.allclose(found.values, inverse.diagonal(), rtol=1e-9)
+    assert np.allclose(found.covariances.toarray(), inverse * (A.toarray() != 0), rtol=1e-9)

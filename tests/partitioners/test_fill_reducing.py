@@ -78,6 +78,15 @@ def test_a_hub_goes_last():
     assert np.flatnonzero(found.cluster == found.cluster.max()).tolist() == [7]
 
 
+def test_a_kept_hub_costs_no_more_than_its_edges():
+    size = 20_000
+    star = sp.coo_array((np.ones(size), (np.full(size, 7), np.arange(size))))
+    star.resize(size, size)
+    found = fill_reducing(*arrays(star + star.T), np.array([7, 9]), work_limit=1000 * size)
+    assert np.flatnonzero(found.cluster == len(found.parent) - 1).tolist() == [7, 9]
+    assert found.pivots.sum() == size - 2
+
+
 @pytest.mark.parametrize("method", [dissection.by_level_sets, dissection.by_metis])
 def test_the_top_separator_splits_the_graph(method):
     from scipy.sparse.csgraph import connected_components

@@ -90,7 +90,7 @@ def analyse(
 
     The nodes `kept` come last, in that order.
     """
-    cluster, parent, pivots, border, _ = elimination
+    cluster, parent, pivots, border, _, hidden = elimination
     size, pivots = len(cluster), pivots.copy()
     survivor, subtree, number = np.empty((3, len(parent)), np.int32)
     clusters = np.zeros(_amalgamate(parent, pivots, border, survivor, subtree), CLUSTER)
@@ -99,7 +99,7 @@ def analyse(
     if len(kept):
         order[-len(kept) :], rank[kept] = kept, np.arange(size - len(kept), size)
     seen, count, side = np.empty((3, len(clusters)), np.int32)
-    if elimination.pivots[-2]:
+    if hidden:
         # Hubs were hidden from the ordering, so the sizes of the borders must be counted afresh.
         _trace_borders(indptr, indices, clusters, order, rank, home, seen, count, order[:0], order[:0])
     listed, sizes = _lay_out(clusters, side)
