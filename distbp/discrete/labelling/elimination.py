@@ -20,6 +20,7 @@ from distbp.runtime.watch import Watch
 # given up, a proof is worth a few seconds.
 CHEAP_ENTRIES, AFFORDABLE_ENTRIES = 1e7, 3e8
 _ENTRIES_PER_SECOND, _BYTES_PER_ENTRY = 5e7, 8
+# The largest model that is converted and ordered for `CHEAP_ENTRIES`; a larger budget raises both alike.
 _MOST_NODES, _MOST_PAIR_COSTS = 1500, 2e5
 
 
@@ -67,14 +68,15 @@ def eliminate_within(
 
 
 def _may_fit(model: PairwiseModel, entries: float) -> bool:
-    if model.n_variables > min(_MOST_NODES, entries):
+    allowance = max(1.0, entries / CHEAP_ENTRIES)
+    if model.n_variables > min(allowance * _MOST_NODES, entries):
         return False
     counts = lengths(model.label_ptr).astype(np.float64)
     if model.is_grid:
         cluster = model.n_variables // max(model.shape) + 1
         if cluster * math.log(counts[0]) > math.log(2 * entries / model.n_variables):
             return False
-    return counts[model.edges].prod(axis=1).sum() <= _MOST_PAIR_COSTS
+    return counts[model.edges].prod(axis=1).sum() <= allowance * _MOST_PAIR_COSTS
 
 
 def _fits(model: Model, entries: float, seed: int, deadline: Deadline) -> bool:

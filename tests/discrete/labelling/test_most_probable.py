@@ -402,3 +402,12 @@ def test_public_problems(data, name, log10, proved):
     assert result.optimal == proved
     assert -result.energy / np.log(10) > log10 - 1e-4
     assert not proved or -result.energy / np.log(10) < log10 + 1e-4
+
+
+def test_a_long_frustrated_model_of_low_width_is_solved_exactly():
+    # No two labels can colour a triangle, and the bound of min-sum cannot see that.
+    strip = nx.Graph((k, k + step) for k in range(1800) for step in (1, 2) if k + step <= 1801)
+    strip.add_edge(1800, 1801)
+    result = solve(distbp.graph_model(strip, np.zeros((1802, 2)), np.eye(2)))
+    # Each of the 1,800 triangles has an edge with equal ends, and an edge lies in at most two.
+    assert (result.energy, result.optimal) == (900, True)
