@@ -281,3 +281,8 @@ def test_new_evidence_needs_no_rebuilding_and_leaves_no_trace():
 def test_wrong_options_are_refused(options, complaint):
     with pytest.raises(InputError, match=complaint):
         marginals(ising(2, 2), **options)
+
+
+def test_a_result_contains_its_variables():
+    result = marginals(Model({"a": 2, "b": 3}, []))
+    assert ["b" in result, 1 in result, "c" in result, 2 in result] == [True, True, False, False]

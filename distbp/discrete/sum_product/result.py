@@ -73,6 +73,13 @@ class Marginals(RunResult):
         v = self._model.index(variable)
         return self.probabilities[self._state_ptr[v] : self._state_ptr[v + 1]]
 
+    def __contains__(self, variable: Key) -> bool:
+        try:
+            self._model.index(variable)
+        except InputError:
+            return False
+        return True
+
     def __len__(self) -> int:
         return self._model.n_variables
 
