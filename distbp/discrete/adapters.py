@@ -60,13 +60,7 @@ def _from_pgmpy(network: Any) -> Model:
     order = [node for node in network.nodes if node in states]
     order = _sorted_if_numbers(list(dict.fromkeys([*order, *states])))
     states = {v: _sorted_if_numbers(states[v]) for v in order}
-    variables = {str(v): states[v] for v in order}
-    if len(variables) < len(states):
-        raise InputError("two variables have names that read the same as text")
-    tables = [_aligned(factor, states, bayesian) for factor in factors]
-    model = Model(variables, tables, bayesian=bayesian)
-    vars(model)["numbers_are_names"] = True
-    return model
+    return Model(states, [_aligned(factor, states, bayesian) for factor in factors], bayesian=bayesian)
 
 
 def _check_families(network: Any) -> None:

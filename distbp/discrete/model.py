@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Model:
     names: tuple[str, ...] | None
     states: tuple[tuple[str, ...], ...] | None
     bayesian: bool
-    # Set on a model from a library in which an integer is a name, where it must not pass as another's index.
+    # Set when a name was given as an integer, which must then not pass as another's index.
     numbers_are_names: bool = False
 
     def __init__(
@@ -79,8 +80,9 @@ class Model:
     ) -> None:
         self._set_variables(*_declared(variables))
         scopes, tables = [], [np.empty(0)]
-        for f, (keys, table) in enumerate(factors):
-            scope = [self.index(key) for key in ([keys] if isinstance(keys, str | int) else keys)]
+        for f, pair in enumerate(factors.items() if isinstance(factors, Mapping) else factors):
+            keys, table = _scope_and_table(f, pair)
+            scope = [self.index(key) for key in keys]
             array, shape = _reals(table, f"the table of factor {f}"), self.cardinalities[scope].tolist()
             if list(array.shape) != shape:
                 raise InputError(
@@ -199,7 +201,11 @@ class Model:
         return _position(key, self._by_name, self.n_variables, "the model", "variable")
 
     def _refuse_ambiguous(self, key: Key, by_name: Mapping[str, int], kind: str) -> None:
-        if self.numbers_are_names and type(key) not in (str, bool) and by_name.get(str(key), key) != key:
+        if (
+            self.numbers_are_names
+            and not isinstance(key, str | bool | np.bool_)
+            and by_name.get(str(key), key) != key
+        ):
             raise InputError(
                 f"{key} is one {kind}'s name and another's index; give the name as text, '{key}'"
             )
@@ -208,6 +214,8 @@ class Model:
         counts = _integers(cardinalities, "the numbers of states").ravel()
         if not len(counts):
             raise InputError("a model needs at least one variable")
+        given = chain(() if names is None else names, *(() if states is None else states))
+        vars(self)["numbers_are_names"] = any(isinstance(name, int | np.integer) for name in given)
         names = None if names is None else _distinct(names, len(counts), "variable names")
         vars(self).update(cardinalities=counts, names=names, states=None)
         for v in np.flatnonzero((counts < 1) | (counts > MAX_STATES))[:1]:
@@ -303,6 +311,15 @@ def _declared(variables: Any) -> tuple[Any, Any, Any]:
     return counts, list(variables), states
 
 
+def _scope_and_table(factor: int, pair: Any) -> tuple[Any, Any]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise InputError(f"factor {factor} must be a pair of a scope and a table")
+    keys = [pair[0]] if isinstance(pair[0], str | int | np.integer) else pair[0]
+    if not isinstance(keys, Sequence | np.ndarray):
+        raise InputError(f"the scope of factor {factor} must be a list, in the order of its table's axes")
+    return keys, pair[1]
+
+
 def _position(key: Any, by_name: Mapping[str, int], count: int, owner: str, kind: str) -> int:
     if isinstance(key, bool | np.bool_):
         # As an index, True would pick "False" from the states ("True", "False").
@@ -334,6 +351,8 @@ def _distinct(names: Iterable[Any], count: int, what: str) -> tuple[str, ...]:
 
 
 def _array(given: ArrayLike, kinds: str, complaint: str) -> NDArray[Any]:
+    if np.any(getattr(given, "mask", False) if isinstance(given, np.ndarray) else False):
+        raise InputError(f"{complaint}, but some are masked; fill them in")
     try:
         array = np.asarray(given)
     except ValueError:

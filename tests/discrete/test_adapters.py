@@ -45,6 +45,17 @@ def test_an_integer_name_never_passes_as_another_index():
             ambiguous()
 
 
+def test_the_solvers_work_on_integer_names():
+    model = distbp.Model(
+        {2: [1, 2], 1: [5, 0], 0: 2}, [(["2", "1"], [[1, 2], [3, 4]]), (["0", "1"], np.eye(2))]
+    )
+    result = distbp.marginals(model, {"2": "1"}, joint=["1", "0"])
+    assert result.to_dict()["marginals"]["1"] == pytest.approx({"5": 1 / 3, "0": 2 / 3})
+    assert dict(result.items())["0"] == pytest.approx([1 / 3, 2 / 3])
+    assert result.joint("1", "0") == pytest.approx(np.diag([1 / 3, 2 / 3]))
+    assert distbp.most_probable(model, {"1": "5"}).assignment.tolist() == [1, 0, 0]
+
+
 def test_unfinished_networks_and_other_objects_are_refused():
     with pytest.raises(InputError, match="'b' has no CPD"):
         as_model(pgmpy_like(nx.DiGraph([("a", "b")]), cpds=[Factor({"a": [0, 1]}, [0.4, 0.6])]))

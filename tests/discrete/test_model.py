@@ -26,6 +26,10 @@ def test_named_and_bulk_models_agree():
         assert np.array_equal(model.table(1), tables[1])
 
 
+def test_factors_may_be_a_mapping_from_scopes():
+    assert Model({"a": 2}, {("a",): [1, 2]}).values.tolist() == [1, 2]
+
+
 def test_a_model_does_not_change():
     values = np.ones(2)
     model = Model.from_flat([2], [0, 1], [0], values)
@@ -48,6 +52,11 @@ def test_a_model_does_not_change():
         (lambda: Model(VARIABLES, [(["wind"], [1, 1j])]), "real numbers"),
         (lambda: Model({"a": ["x", "x"]}, []), "'x' occurs twice"),
         (lambda: Model({"a": "xy"}, []), "list of state names"),
+        (lambda: Model(VARIABLES, [({"rain", "wind"}, np.ones((2, 2)))]), "must be a list"),
+        (lambda: Model(VARIABLES, [[0.5, 0.3, 0.2]]), "must be a pair"),
+        (lambda: Model(VARIABLES, [("wind", np.ma.array([1, 2], mask=[0, 1]))]), "masked"),
+        (lambda: resolve_evidence(Model({"die": [1, 2, 3]}, []), {"die": 1}), "name as text"),
+        (lambda: resolve_evidence(Model({1: 2, 0: 2}, []), {1: 0}), "name as text"),
         (lambda: Model([2, 0], []), "0 states"),
         (lambda: Model([], []), "at least one variable"),
         (lambda: Model.from_arrays([2, 2], [([[0, 2]], np.ones((2, 2)))]), "names variable 2"),

@@ -70,7 +70,9 @@ class Marginals(RunResult):
         return pointers(self._model.cardinalities)
 
     def __getitem__(self, variable: Key) -> np.ndarray:
-        v = self._model.index(variable)
+        return self._at(self._model.index(variable))
+
+    def _at(self, v: int) -> np.ndarray:
         return self.probabilities[self._state_ptr[v] : self._state_ptr[v + 1]]
 
     def __contains__(self, variable: Key) -> bool:
@@ -97,7 +99,7 @@ class Marginals(RunResult):
         if len(set(wanted)) < len(wanted) or not wanted:
             raise InputError(f"a joint needs distinct variables, not {variables!r}")
         if len(wanted) == 1:
-            return self[wanted[0]]
+            return self._at(wanted[0])
         for scope, table in self._joints.items():
             if set(wanted) <= set(scope):
                 return np.einsum(table, list(range(len(scope))), [scope.index(v) for v in wanted])
@@ -108,7 +110,7 @@ class Marginals(RunResult):
         name, states = self._model.name, self._model.state_names
         chosen = map(self._model.index, variables)
         parts = {
-            "marginals": {name(v): dict(zip(states(v), self[v].tolist(), strict=True)) for v in chosen},
+            "marginals": {name(v): dict(zip(states(v), self._at(v).tolist(), strict=True)) for v in chosen},
             "joints": [
                 {"variables": [*map(name, scope)], "probabilities": table.tolist()}
                 for scope, table in self._joints.items()
@@ -118,4 +120,6 @@ class Marginals(RunResult):
 
     def to_dict(self, vectors: bool = True) -> dict[str, Any]:
         """Return the fields as plain data; with `vectors`, also what `selected` gives for all variables."""
-        return super().to_dict(vectors=False) | (self.selected(range(len(self))) if vectors else {})
+        return super().to_dict(vectors=False) | (
+            self.selected(self._model.names or range(len(self))) if vectors else {}
+        )
