@@ -21,12 +21,17 @@ def adjacency(graph: Any) -> Any:
     try:
         if nx is not None and isinstance(graph, nx.Graph):
             graph = nx.to_scipy_sparse_array(graph, dtype=float) if len(graph) else np.zeros((0, 0))
-        matrix = sp.csr_array(graph if sp.issparse(graph) else np.asarray(graph))
+        matrix = sp.csr_array(graph if sp.issparse(graph) else _native(np.asarray(graph)))
     except (TypeError, ValueError) as error:
         raise PartitionError(f"the graph must be a numeric matrix or a networkx graph: {error}") from None
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise PartitionError(f"an adjacency matrix must be square, not of shape {matrix.shape}")
     return matrix
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    """Widen half precision and swap foreign byte orders, neither of which SciPy takes."""
+    return array.astype(np.result_type(array, np.float32), copy=False)
 
 
 def undirected(matrix: Any, weighted: bool) -> Any:

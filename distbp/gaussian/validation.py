@@ -137,7 +137,9 @@ def _as_csr(A: Any) -> Any:
         raise InputError("the matrix is empty: its shape is 0 x 0")
     _check_real(array, "the matrix")
     if not sp.issparse(array):
-        return sp.csr_array(array.astype(np.float32) if array.dtype == np.float16 else array)
+        # SciPy takes neither half precision nor the other byte order, which FITS and netCDF files have.
+        native = array.dtype.newbyteorder("=")
+        return sp.csr_array(array.astype(np.float32 if native == np.float16 else native, copy=False))
     if max(array.shape[0], array.nnz) > MAX_ENTRIES:
         raise InputError(f"the matrix has more than {MAX_ENTRIES:,} rows or entries; use a sharded problem")
     if array.format == "coo" and array.dtype.kind != "f":

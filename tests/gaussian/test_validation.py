@@ -142,3 +142,8 @@ def test_asymmetries_do_not_cancel(change):
 
 def test_entries_whose_row_sum_overflows_are_still_finite():
     assert check_matrix(np.array([[1.5, 1], [1, 1.5]]) * 1e308).floating is None
+
+
+@pytest.mark.parametrize("dtype", [">f8", ">f4", ">f2", ">i4"])
+def test_the_other_byte_order(dtype):
+    assert (check_matrix(SPD.astype(dtype)).to_scipy().toarray() == SPD).all()

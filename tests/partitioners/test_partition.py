@@ -143,3 +143,8 @@ def test_bad_input_names_its_cause(arguments, cause):
 def test_import_is_light():
     code = "import sys, partitioners; print({'networkx', 'pymetis', 'numba', 'distbp'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("dtype", [">f8", ">i2", "f2"])
+def test_dense_arrays_that_scipy_does_not_take(dtype):
+    assert partition(nx.to_numpy_array(nx.barbell_graph(5, 0)).astype(dtype), 2).cut == 1
