@@ -10,6 +10,14 @@ class InputError(ValueError):
 
     exit_code = 2
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses word their message in `__init__`, which must not run again on the finished message.
+        return _revived, (type(self), self.args), vars(self)
+
+
+def _revived(kind: type[InputError], args: tuple[Any, ...]) -> InputError:
+    return kind.__new__(kind, *args)
+
 
 class NotConvergedError(RuntimeError):
     """A solver diverged or ran out of budget. ``result`` holds the best iterate."""

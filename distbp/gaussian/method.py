@@ -111,10 +111,7 @@ class Method(ABC):
 
     def open(self, seconds: float) -> None:
         """Start `session`, for work that would take about `seconds` on one core."""
-        placement = self.options.placement(seconds)
-        self.session = Session(
-            self.options, placement._replace(blocks=min(placement.blocks, self.matrix.size))
-        )
+        self.session = Session(self.options, self.options.placement(seconds, self.matrix.size))
 
     def assignment(self, **hints: Any) -> np.ndarray | None:
         """Return the block of each node by the caller's partitioner, or None for one block by default."""

@@ -29,9 +29,6 @@ class IndefiniteError(InputError):
         super().__init__(f"the matrix is {kind}, not positive definite: {evidence}")
         self.evidence, self.kind = evidence, kind
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return IndefiniteError, (self.evidence, self.kind)
-
 
 class AsymmetricError(InputError):
     """The matrix differs from its transpose by more than rounding."""

@@ -133,25 +133,29 @@ class RunOptions:
             return self.memory_limit
         return share * (usable_memory() if self.cluster is None else self.cluster.memory)
 
-    def placement(self, seconds: float = 0.0) -> Placement:
-        """Choose workers and blocks for work that would take about `seconds` on one core."""
+    def placement(self, seconds: float = 0.0, nodes: int = MOST_BLOCKS) -> Placement:
+        """Choose workers and blocks for work that would take about `seconds` on one core.
+
+        There are no more blocks than `nodes`, nor than the numbers that the caller's own partition uses.
+        """
         blocks = self.blocks
-        if blocks is None and not isinstance(self.partitioner, str):
+        if not isinstance(self.partitioner, str):
             assignment = np.asarray(getattr(self.partitioner, "assignment", self.partitioner))
-            if assignment.size and assignment.dtype.kind in "iuf" and np.isfinite(assignment).all():
-                blocks = max(1, int(assignment.max()) + 1)
+            if assignment.size and assignment.dtype.kind in "biuf":
+                blocks = len(np.unique(assignment))
                 check_number("the number of blocks in partitioner", blocks, 1, MOST_BLOCKS)
         workers = self.workers if self.cluster is None else self.cluster.workers
         if workers is None:
             cores = min(usable_cores(), blocks or MOST_WORKERS)
             workers = cores if _RAY_SECONDS + seconds / (1 + _EFFICIENCY * (cores - 1)) < seconds else 0
-        return Placement(int(workers), int(blocks or max(1, workers)))
+        return Placement(int(workers), int(max(1, min(blocks or workers, nodes))))
 
     def partition(self, graph: Any, blocks: int, **hints: Any) -> np.ndarray:
         """Return a block number per node of `graph`. `hints` go to `partitioners.partition`."""
         import partitioners
 
+        count = blocks if isinstance(self.partitioner, str) else self.blocks
         try:
-            return partitioners.partition(graph, blocks, self.partitioner, seed=self.seed, **hints).assignment
+            return partitioners.partition(graph, count, self.partitioner, seed=self.seed, **hints).assignment
         except partitioners.PartitionError as error:
             raise InputError(str(error)) from error

@@ -1,10 +1,12 @@
 import json
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 from distbp import Delays, InputError
+from distbp.gaussian.validation import IndefiniteError
 from distbp.runtime import options as options_module
 from distbp.runtime import resources
 from distbp.runtime.coordinator import Progress
@@ -43,6 +45,19 @@ def test_ray_starts_only_when_it_pays(monkeypatch):
     assert RunOptions().placement(seconds=100) == (4, 4)
     assert RunOptions(blocks=2).placement(seconds=100) == (2, 2)
     assert RunOptions(workers=0, partitioner=[0, 2, 1]).placement(seconds=100) == (0, 3)
+
+
+def test_no_block_is_empty():
+    options = RunOptions(partitioner=[94110, 1, 1, 94110])
+    assert options.placement() == (0, 2)
+    assert options.partition(np.ones((4, 4)), 2).tolist() == [1, 0, 0, 1]
+    assert RunOptions(blocks=1000).placement(nodes=36) == (0, 36)
+
+
+def test_an_error_keeps_its_message_on_its_way_from_an_actor():
+    error = IndefiniteError("pivot 3 is -1")
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), copy.evidence) == (IndefiniteError, str(error), "pivot 3 is -1")
 
 
 def test_the_tightest_control_group_sets_the_limits(monkeypatch):

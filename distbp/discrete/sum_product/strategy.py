@@ -13,6 +13,7 @@ from distbp.discrete.sum_product.propagation import Answer, Propagation
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.coordinator import Stop
 from distbp.runtime.resources import format_bytes
+from distbp.runtime.options import MOST_BLOCKS
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 
@@ -77,7 +78,9 @@ class Strategy:
             seconds = min(
                 iterations * plan.cost.iteration / OPERATIONS_PER_SECOND, self._watch.deadline.remaining
             )
-            self._session = self._exits.enter_context(Session(options, options.placement(seconds)))
+            # A partition of the caller's numbers its blocks over all variables, observed ones too.
+            nodes = len(plan.visit_work) if isinstance(options.partitioner, str) else MOST_BLOCKS
+            self._session = self._exits.enter_context(Session(options, options.placement(seconds, nodes)))
         logger.info(
             "%s with clusters of %d variables, %.3g bytes", choice.method, plan.ibound, plan.cost.memory
         )

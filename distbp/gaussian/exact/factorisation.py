@@ -79,12 +79,11 @@ class Factorisation:
     def analyse(self, watch: Watch, work_limit: float = math.inf) -> Forecast:
         """Order the nodes and predict the cost, giving up early beyond `work_limit` flops or the memory."""
         if not self.forecast.complete:
-            self._analyse(watch, self._options.placement(), work_limit)
+            self._analyse(watch, self._options.placement(nodes=self.matrix.size), work_limit)
         return self.forecast
 
     def _analyse(self, watch: Watch, placement: Placement, work_limit: float) -> None:
         options = self._options
-        placement = placement._replace(blocks=min(placement.blocks, self.matrix.size))
         if not hasattr(self, "session") or self.session.placement != placement:
             self.close()
             self.session, self._assignment = Session(options, placement), None
@@ -105,7 +104,8 @@ class Factorisation:
     def distribute(self, watch: Watch) -> None:
         """Move to Ray if the caller left that open and the forecast shows that it pays."""
         here, alone = self.session.placement, self.forecast
-        there = self._options.placement(alone.flops * (3 if self._inverse else 1) / FLOPS_PER_SECOND)
+        seconds = alone.flops * (3 if self._inverse else 1) / FLOPS_PER_SECOND
+        there = self._options.placement(seconds, self.matrix.size)
         if there.workers > here.workers:
             # The cuts between blocks constrain the order, which on some graphs costs more than cores save.
             self._analyse(watch, there, alone.flops)

@@ -73,8 +73,7 @@ class _Call:
         if options.checkpoint is not None:
             check_writable(options.checkpoint)
         self.entries = (source.entries_per_row or _ENTRIES_PER_ROW) * source.n
-        placement = options.placement(SECONDS_PER_ENTRY * self.entries)
-        self.placement = placement._replace(blocks=min(placement.blocks, source.n))
+        self.placement = placement = options.placement(SECONDS_PER_ENTRY * self.entries, source.n)
         vectors = self.gather + (options.checkpoint is not None) + (b is not None) + (x0 is not None)
         self.budget = Budget(options.memory(), source.n, placement.workers, vectors)
         if isinstance(source, RowShards) and source.renumbered and (vectors or not self.sharded):
