@@ -12,8 +12,8 @@ from distbp.discrete.sum_product.options import DEFAULT_IBOUND, MarginalOptions
 from distbp.discrete.sum_product.propagation import Answer, Propagation
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.coordinator import Stop
-from distbp.runtime.resources import format_bytes
 from distbp.runtime.options import MOST_BLOCKS
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 
