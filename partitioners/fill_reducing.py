@@ -31,7 +31,7 @@ def fill_reducing(
     stages = np.zeros(len(indptr) - 1, np.int16)
     if kept is not None and len(kept):
         stages[kept] = KEPT
-    hubs = _hubs(indptr, indices)
+    hubs = find_hubs(indptr, indices)
     kept_hubs = hubs[stages[hubs] == KEPT]
     stages[hubs] = LAST
     best: Elimination | None = None
@@ -68,7 +68,7 @@ def _move_to_root(elimination: Elimination, hubs: np.ndarray) -> None:
     elimination.border[-2:] += len(hubs)
 
 
-def _hubs(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def find_hubs(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Return the nodes that are better hidden from the ordering and eliminated together at the end.
 
     A hub's list is read whenever one of its small neighbours goes, which costs the square of their number.

@@ -213,3 +213,13 @@ def test_hubs_on_and_off_the_boundary(blocks):
     inverse = np.linalg.inv(A.toarray())
     assert np.allclose(found.values, inverse.diagonal(), rtol=1e-9)
     assert np.allclose(found.covariances.toarray(), inverse * (A.toarray() != 0), rtol=1e-9)
+
+
+@pytest.mark.parametrize("blocks", [2, 5])
+@pytest.mark.parametrize("field", [sp.eye_array(4900), gallery.poisson2d(70).matrix()])
+def test_an_intercept_does_not_widen_the_separators(field, blocks):
+    # Every node is observed together with one intercept. Its variance is a Schur complement's inverse.
+    ones, inner = np.ones((4900, 1)), sp.csc_array(field + sp.eye_array(4900))
+    A = sp.block_array([[[[4901.0]], ones.T], [ones, inner]])
+    found = distbp.variances(A, method="exact", blocks=blocks, memory_limit=2e7)
+    assert found.values[0] == pytest.approx(1 / (4901 - sp.linalg.spsolve(inner, ones).sum()), rel=1e-9)

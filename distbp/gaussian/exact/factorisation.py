@@ -13,13 +13,14 @@ from distbp.gaussian.blocks import BlockMatrix, assemble, split
 from distbp.gaussian.exact.subtree import Budget, Forecast, Pivots, Subtree
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.options import SolveOptions
-from distbp.gaussian.validation import IndefiniteError
+from distbp.gaussian.validation import IndefiniteError, check_matrix
 from distbp.runtime.block import Block, Program, Step
 from distbp.runtime.options import Placement
 from distbp.runtime.resources import format_bytes, one_blas_thread
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 from partitioners.dissection import level_blocks, looks_like_lattice
+from partitioners.fill_reducing import find_hubs
 
 FLOPS_PER_SECOND = 1.5e10
 """A core's rough speed, for choosing between methods and placements."""
@@ -96,10 +97,23 @@ class Factorisation:
 
     def _partition(self, count: int) -> np.ndarray:
         options, (indptr, indices, _) = self._options, self.matrix.rows
-        if "partitioner" not in options.given and looks_like_lattice(indptr):
+        if "partitioner" in options.given:
+            return options.partition(self.matrix.to_scipy(), count, shape=options.grid)
+        hubs = find_hubs(indptr, indices)
+        if not len(hubs):
+            return self._cut(self.matrix, count)
+        # Of a cut edge, the end in the higher block joins the separator: that must be the hub.
+        assignment, rest = np.full(self.matrix.size, count - 1, np.int32), np.ones(self.matrix.size, bool)
+        rest[hubs] = False
+        assignment[rest] = self._cut(check_matrix(self.matrix.to_scipy()[rest][:, rest], minors=False), count)
+        return assignment
+
+    def _cut(self, matrix: Matrix, count: int) -> np.ndarray:
+        indptr, indices, _ = matrix.rows
+        if looks_like_lattice(indptr):
             # METIS cuts a lattice along its axes. The two sides of a diagonal have smaller separators.
             return level_blocks(indptr, indices, count)
-        return options.partition(self.matrix.to_scipy(), count, shape=options.grid)
+        return self._options.partition(matrix.to_scipy(), count)
 
     def distribute(self, watch: Watch) -> None:
         """Move to Ray if the caller left that open and the forecast shows that it pays."""
