@@ -76,6 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError as error:
         notify(f"error: this problem does not fit in memory. {error}")
         return InputError.exit_code
+    except OSError as error:
+        notify(f"error: {error}")
+        return InputError.exit_code
     finally:
         if whole_process:
             gc.freeze()

@@ -154,3 +154,13 @@ def test_observations_join_the_evidence_file(tmp_path):
     assert gathered_evidence(model, path, ["age=>=65", "a=b=0", "c = 1"]) == {2: 1, 0: 1, 1: 0}
     with pytest.raises(distbp.InputError, match="observed twice"):
         gathered_evidence(model, path, ["c=0"])
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_standard_output_is_no_traceback():
+    command = [sys.executable, "-m", "distbp", "partition", "--problem", "membrane", "--size", "3"]
+    with open("/dev/full", "w") as full:
+        run = subprocess.run([*command, "--blocks", "2"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert run.returncode
+    assert "No space left" in run.stderr
+    assert "Traceback" not in run.stderr
