@@ -287,7 +287,7 @@ def _eliminate(
                 queued += 1
         while heads[least] < 0:
             least += 1
-        p = np.int64(heads[least])
+        p: Any = np.int64(heads[least])
         _dequeue(nodes, heads, p)
         if filled + left > room:
             filled = _compact(nodes, size, pool, spare)
@@ -298,7 +298,8 @@ def _eliminate(
             mark = 2
 
         pivot, clique = record(nodes, p), at(pool, filled)
-        eliminated, pivot.weight = np.int64(pivot.weight), 0
+        eliminated: Any = np.int64(pivot.weight)
+        pivot.weight = 0
         length, degree = _gather(nodes, pool, heads, stages, p, clique)
         steps += _measure_elements(nodes, pool, clique, length, mark)
         swallowed = _prune_clique(nodes, pool, stages, buckets, size, p, clique, length, mark)

@@ -286,3 +286,4 @@ def test_wrong_options_are_refused(options, complaint):
 def test_a_result_contains_its_variables():
     result = marginals(Model({"a": 2, "b": 3}, []))
     assert ["b" in result, 1 in result, "c" in result, 2 in result] == [True, True, False, False]
+    assert 7 in marginals(Model({7: 2}, []))

@@ -79,7 +79,7 @@ class Marginals(RunResult):
         try:
             self._model.index(variable)
         except InputError:
-            return False
+            return str(variable) in (self._model.names or ())
         return True
 
     def __len__(self) -> int:
