@@ -96,7 +96,7 @@ def _cover(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 @kernel(internal=True)
-def _search(indptr: Any, indices: Any, seen: Any, stamp: int, root: int, queue: Any, starts: Any) -> int:
+def _search(indptr: Any, indices: Any, seen: Any, stamp: int, root: Any, queue: Any, starts: Any) -> int:
     # Level l is queue[starts[l]:starts[l + 1]]. Nodes whose `seen` has reached `stamp` are walls.
     queue[0], seen[root], starts[0] = root, stamp, 0
     levels, tail = 0, 1

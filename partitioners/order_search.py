@@ -70,14 +70,14 @@ class OrderSearch:
         self,
         best: Elimination,
         worth: Callable[[Elimination], float],
-        score: Callable[[Elimination], float] | None = None,
+        score: Callable[[Elimination], Any] | None = None,
     ) -> Elimination:
         """Try for a better order than `best`, while all steps so far stay within ``worth(best)``.
 
         Better means fewer entries, or a lower `score`. Every other randomised trial goes to the heuristic
         that last won.
         """
-        judge: Callable[[Elimination], Any] = score or (lambda found: (-found.followed, found.entries))
+        judge = score or (lambda found: (-found.followed, found.entries))
         record = None
         while self.steps * (1 + 1 / self.trials) <= worth(best):
             randomised = self.trials >= len(HEURISTICS)
@@ -103,7 +103,8 @@ class OrderSearch:
         n = len(self._bits)
         weight = self._states if heuristic == "weighted-min-fill" else np.ones(n, np.int64)
         by_size = 8.0 if heuristic == "min-size" else 0.01
-        noise, bias, free_bits, start = np.ones(n), np.zeros(n), 0.0, 0
+        bias: np.ndarray = np.zeros(n)
+        noise, free_bits, start = np.ones(n), 0.0, 0
         if randomised:
             random = self._random = self._random or np.random.default_rng(self._seed)
             noise += random.random(n) * random.choice((0.05, 0.3, 0.6))

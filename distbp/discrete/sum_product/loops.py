@@ -147,7 +147,7 @@ class Loops:
         return _Figures(change, self._impossible, self._clock.spare(self._work / 2) < 0)
 
     def combine(self, first: _Figures, second: _Figures) -> _Figures:
-        return _Figures(*map(max, first, second))
+        return _Figures._make(map(max, first, second))
 
     def judge(self, total: _Figures) -> Measurement:
         control = self._block.control
