@@ -59,7 +59,7 @@ def scattered(rows: Rows) -> bool:
         rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in _windows(size)[:, [0, -1]]
     ]
     lines = sum(np.count_nonzero(np.diff(np.sort(columns >> 3))) for columns in windows)
-    return lines > 0.35 * sum(map(len, windows))
+    return bool(lines > 0.35 * sum(map(len, windows)))
 
 
 def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
