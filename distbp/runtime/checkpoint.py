@@ -1,6 +1,5 @@
 """Snapshots of a run, and the file that holds one. docs/clusters.md describes the format."""
 
-import hashlib
 import json
 import os
 import zipfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from distbp.errors import InputError
 from distbp.runtime.atomic import atomic_write
@@ -18,19 +18,21 @@ from distbp.runtime.block import SavedPart
 FORMAT = "distbp checkpoint"
 VERSION = 1
 _HEADER = "header.json"
+_PIECE = 1 << 15
 
 
 def fingerprint(*parts: Any) -> str:
     """Return a digest of arrays and plain values. Integer arrays count by value, whatever their width."""
-    digest = hashlib.sha256()
+    # It guards against mix-ups, not forgery, and must cost little beside a solve.
+    digest = xxhash.xxh3_128()
     for part in parts:
         if not isinstance(part, np.ndarray):
             digest.update(repr(part).encode() + b"\0")
             continue
         digest.update(repr(part.shape).encode())
         flat = part.reshape(-1)
-        for start in range(0, flat.size, 1 << 18):
-            piece = flat[start : start + (1 << 18)]
+        for start in range(0, flat.size, _PIECE):
+            piece = flat[start : start + _PIECE]
             digest.update(np.ascontiguousarray(piece, np.int64 if piece.dtype.kind in "iu" else None).data)
     return digest.hexdigest()
 
