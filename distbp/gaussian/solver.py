@@ -20,6 +20,7 @@ from distbp.gaussian.sharded.sources import as_source
 from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Stop
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.watch import Watch
 
 if TYPE_CHECKING:
@@ -249,6 +250,12 @@ def _check_system(matrix: Matrix, b: Any, x0: Any, options: SolveOptions) -> tup
         raise InputError("b has no columns")
     if b.size > matrix.size:
         options.reject("checkpoint", because="to several right-hand sides at once")
+        # The columns are kept until they are stacked.
+        if 2 * b.nbytes > options.memory():
+            raise InputError(
+                f"the solutions alone need about {format_bytes(2 * b.nbytes)} of memory, but only "
+                f"{format_bytes(options.memory())} are allowed; give a Solver fewer columns at a time"
+            )
     if x0 is not None:
         x0 = check_vectors(x0, matrix.size, "x0")
         if x0.size != b.size:

@@ -259,3 +259,10 @@ def test_threads_can_share_a_solver():
 def test_a_wild_start_does_no_harm(method, size):
     A, b = gallery.poisson2d((6, 6))
     assert residual(A, distbp.solve(A, b, x0=np.full(36, size), method=method).x, b) <= 1e-8
+
+
+def test_the_memory_limit_counts_the_solutions_of_many_columns():
+    A, columns = sp.eye_array(1000) * 2, np.ones((1000, 200))
+    with pytest.raises(distbp.InputError, match=r"solutions alone need about 3\.2 MB"):
+        distbp.solve(A, columns, memory_limit=3e6)
+    assert np.allclose(distbp.solve(A, columns, memory_limit=6e6).x, 0.5)
