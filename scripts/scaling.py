@@ -127,7 +127,7 @@ def draw(experiment: Experiment, rows: Sequence[Row], path: Path) -> None:
     for ax, name in zip(figure.subplots(1, len(experiment.y), squeeze=False)[0], experiment.y, strict=True):
         if name == "split":
             draw_split(ax, [(f"{x}\n{label}", row) for label, points in series.items() for x, row in points])
-            ax.set_ylabel(f"seconds of a block's iterations, {kind}")
+            ax.set_ylabel(f"seconds a block, {kind}")
         else:
             for label, points in series.items():
                 values = [float(row.get(name) or "nan") for _, row in points]
