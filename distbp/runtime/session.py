@@ -46,7 +46,7 @@ class Session:
     def __init__(self, options: RunOptions, placement: Placement) -> None:
         self.placement = placement
         self.blocks = placement.blocks
-        self._prepared: dict[Any, tuple[Program, Inputs]] = {}
+        self._prepared: dict[Program, Inputs] = {}
         self._wiped = False
         self._engine: Engine
         if placement.workers:
@@ -67,27 +67,23 @@ class Session:
         self._prepared.clear()
         self._engine.close()
 
-    def prepare(self, program: Program, inputs: Inputs | None, watch: Watch, key: Any = None) -> list[Any]:
+    def prepare(self, program: Program, inputs: Inputs | None, watch: Watch) -> list[Any]:
         """Run a program that fills `block.store`, and remember it for rebuilding the stores after a loss.
 
-        It takes the place of an earlier one with the same `key`, by default the program itself.
+        It takes the place of an earlier preparation by the same program.
         """
         results = self.run(program, inputs, watch)
         if self.placement.workers:
-            self._prepared.pop(key or program, None)
-            self._prepared[key or program] = program, inputs or _nothing
+            self._prepared.pop(program, None)
+            self._prepared[program] = inputs or _nothing
         return results
-
-    def forget(self, key: Any) -> None:
-        """Stop repeating a preparation whose part of the stores is no longer needed."""
-        self._prepared.pop(key, None)
 
     def run(self, program: Program, inputs: Inputs | None, watch: Watch) -> list[Any]:
         """Run a program on every block, and return their results in order."""
         for attempt in range(MOST_RECOVERIES + 1):
             try:
                 self._wiped |= not self._engine.intact()
-                for earlier in self._prepared.values() if self._wiped else ():
+                for earlier in self._prepared.items() if self._wiped else ():
                     self._run_once(*earlier, watch)
                 self._wiped = False
                 return self._run_once(program, inputs or _nothing, watch)
