@@ -59,9 +59,9 @@ def _scan(
             total += value
             absolute += abs(value)
             if j < i:
-                balance -= _mixed(bits[k] + i * _FIRST + j * _SECOND)
+                balance -= mixed(bits[k] + i * _FIRST + j * _SECOND)
             elif j > i:
-                balance += _mixed(bits[k] + j * _FIRST + i * _SECOND)
+                balance += mixed(bits[k] + j * _FIRST + i * _SECOND)
             else:
                 own = value
             k, least = k + _ONE, j + _ONE
@@ -83,7 +83,8 @@ def _scan(
 
 
 @kernel(inline=True, allocates=False)
-def _mixed(word: Any) -> Any:
+def mixed(word: Any) -> Any:
+    """Return a 64-bit hash of a word."""
     word = (word ^ (word >> _HALF)) * _FIRST
     word = (word ^ (word >> _HALF)) * _SECOND
     return word ^ (word >> _HALF)

@@ -10,6 +10,7 @@ from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Vector, read_only
 from distbp.gaussian.multilevel.ranges import Numbering, links_of, rows_of
+from distbp.gaussian.scan import mixed
 from distbp.gaussian.sharded.sources import Source, read_pieces
 from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.validation import MAX_ENTRIES, AsymmetricError, IndefiniteError, check_matrix
@@ -95,20 +96,13 @@ def _checked_across(block: Block, matrix: BlockMatrix, numbering: Numbering) -> 
     return numbering.linked(matrix.own, matrix.diagonal, *both)
 
 
-@kernel(inline=True)
-def _mix(value: Any) -> Any:
-    value = (value ^ (value >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    value = (value ^ (value >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return value ^ (value >> np.uint64(32))
-
-
 @kernel
 def _digest(indptr: Indices, indices: Indices, data: Any, b: Any, start: int) -> Any:
     # The sum modulo 2^64 of a hash of each entry and its place, which is the same however the rows are cut.
     total = np.uint64(0)
     for i in range(len(b)):
         row = np.uint64(start + i + 1) << np.uint64(32)
-        total += _mix(_mix(~row) ^ b[i])
+        total += mixed(mixed(~row) ^ b[i])
         for k in range(indptr[i], indptr[i + 1]):
-            total += _mix(_mix(row | np.uint64(indices[k])) ^ data[k])
+            total += mixed(mixed(row | np.uint64(indices[k])) ^ data[k])
     return total
