@@ -17,7 +17,7 @@ from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Matrix, Rows, Vector, read_only
 
-# Within 2^-40 .. 2^40, squares of entries fit the single precision in which a preconditioner may work.
+# Within 2^-40 .. 2^40, products of entries neither overflow nor underflow, even in single precision.
 SAFE_EXPONENT = 40
 
 
