@@ -17,6 +17,8 @@ import numba
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
+from partitioners import linking
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 logger = logging.getLogger(__name__)
@@ -99,7 +101,9 @@ def _digest(path: str) -> str:
 def _load_or_compile(dispatcher: Any, signature: Any) -> Any:
     # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
     # in another file, it would go on running the old code.
-    stamp = sorted({_digest(__file__), *_ingredients(dispatcher.py_func, {}).values()})
+    stamp = sorted(
+        {_digest(__file__), _digest(linking.__file__), *_ingredients(dispatcher.py_func, {}).values()}
+    )
     dispatcher._cache._cache_file._source_stamp = stamp
     return type(dispatcher).compile(dispatcher, signature)
 
@@ -135,6 +139,7 @@ def _jitted(
         no_cfunc_wrapper=True,
         no_cpython_wrapper=internal,
         _nrt=allocates,
+        pipeline_class=linking.KernelCompiler,
     )
     try:
         dispatcher = jit(function)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -23,6 +24,18 @@ from partitioners.jit import kernel
 @kernel(inline=True, internal=True)
 def inner(x): return x + {}
 """
+VARIANCES = """
+import distbp
+print(distbp.variances(distbp.gallery.thinplate((40, 30)).matrix(), workers=0).values.tolist())
+"""
+
+
+def test_the_run_that_compiles_gives_the_bits_of_the_runs_that_load(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, later = (
+        subprocess.check_output([sys.executable, "-c", VARIANCES], env=environment) for _ in range(2)
+    )
+    assert first.split() == later.split()
 
 
 def test_the_cache_serves_until_a_helper_in_another_file_changes(tmp_path):
