@@ -16,6 +16,7 @@ from typing import Any, TypeVar, overload
 import numba
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.types import unliteral
 
 from partitioners import linking
 
@@ -108,6 +109,11 @@ def _load_or_compile(dispatcher: Any, signature: Any) -> Any:
     return type(dispatcher).compile(dispatcher, signature)
 
 
+def _call_template(dispatcher: Any, arguments: Any, keywords: Any) -> Any:
+    # Numba would compile a helper again for each constant passed to it, even for a counter's first value.
+    return type(dispatcher).get_call_template(dispatcher, tuple(map(unliteral, arguments)), keywords)
+
+
 def _refuse_call(*_: Any) -> None:
     raise TypeError("an internal kernel can be called only from other kernels")
 
@@ -149,6 +155,7 @@ def _jitted(
         dispatcher = jit(function)
     lock = Path(dispatcher.stats.cache_path) / f"{function.__module__}.lock"
     dispatcher.compile = partial(_compiler.in_turn, partial(_load_or_compile, dispatcher), lock)
+    dispatcher.get_call_template = partial(_call_template, dispatcher)
     if internal:
         # With no entry registered, a call from Python is an error and not a crash.
         dispatcher._insert = lambda *_: None
