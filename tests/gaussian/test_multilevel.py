@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import cg, spsolve
+from threadpoolctl import threadpool_limits
 
 import distbp
 from distbp import gallery
@@ -85,13 +86,23 @@ def test_the_fixed_cycle_is_linear_symmetric_and_positive(family, blocks):
     assert cg(A, basis[:, 1], M=M, rtol=1e-8, maxiter=70)[1] == 0
 
 
-def test_the_spectrum_of_the_fixed_cycle_lies_between_0_and_2():
+@pytest.mark.parametrize("blocks", [1, 2, 7])
+def test_a_cycle_whose_coarse_level_keeps_every_node_is_the_inverse(blocks):
+    A, b = gallery.thinplate(12)
+    M = distbp.Solver(A, method="multilevel", blocks=blocks).aspreconditioner()
+    assert residual(A, M @ b, b) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("options", "least"), [({}, 0.05), ({"blocks": 4}, 0.05), ({"blocks": 9, "partitioner": "random"}, 0)]
+)
+def test_the_spectrum_of_the_fixed_cycle_lies_between_0_and_2(options, least):
     A = gallery.aniso2d((4, 300)).matrix()
-    solver = distbp.Solver(A, method="multilevel")
+    solver = distbp.Solver(A, method="multilevel", **options)
     assert repr(solver).count("aggregates") >= 2
     factor = np.linalg.cholesky(A.toarray())
     spectrum = np.linalg.eigvalsh(factor.T @ (solver.aspreconditioner() @ factor))
-    assert 0.05 < spectrum[0] < spectrum[-1] < 2
+    assert least < spectrum[0] < spectrum[-1] < 2
 
 
 def test_a_nan_does_not_spoil_later_applications_of_the_cycle():
@@ -201,4 +212,6 @@ def test_a_star_and_a_matrix_without_negative_links():
 @pytest.mark.parametrize(("family", "size"), [("poisson2d", (900, 90)), ("thinplate", 60)])
 def test_actors_give_the_bits_of_this_process(cluster, family, size):
     A, b = gallery.linear_problem(family, size)
-    assert np.array_equal(solve(A, b, cluster=cluster, blocks=3).x, solve(A, b, workers=0, blocks=3).x)
+    with threadpool_limits(2):
+        here = solve(A, b, workers=0, blocks=3)
+    assert np.array_equal(solve(A, b, cluster=cluster, blocks=3).x, here.x)

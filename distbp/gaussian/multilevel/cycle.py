@@ -88,20 +88,21 @@ class Level:
     def precondition(self, block: Block, fixed: bool) -> Step[Vector]:
         """Finish the cycle that the last inward pass began, and return this block's z'r, z'Ap and z'Az."""
         matrix, vectors = self.matrix, (self._q, self._y, self.z, self._s)
-        correction = np.zeros(len(matrix.halo.ghosts))
+        linked = bool(matrix.halo.sent)
+        # The other blocks' iterate, from which the outward pass goes on: y, and then y + w.
+        others = yield from matrix.halo.exchange(block, self._y)
         if self._below:
-            if matrix.halo.sent:
-                ghosts = yield from matrix.halo.exchange(block, self._y)
-                passes.add_coupling(*matrix.coupling, self._boundary_aggregates, -1.0, ghosts, self._coarse)
+            if linked:
+                passes.add_coupling(*matrix.coupling, self._boundary_aggregates, -1.0, others, self._coarse)
             yield from self._below.solve(block, self._coarse[:-1], self._stretch(fixed), fixed)
             self._coarse[-1] = 0.0
-            if matrix.halo.sent:
-                correction = yield from self._coarse_halo.exchange(block, self._coarse)
-                passes.add_coupling(*matrix.coupling, matrix.boundary, 1.0, correction, self.z)
+            others += yield from self._coarse_halo.exchange(block, self._coarse)
+        if linked:
+            passes.add_coupling(*matrix.coupling, matrix.boundary, 1.0, others, self.z)
         sums = np.array(passes.outward(*self._arrays, self._coarse, *vectors))
-        if matrix.halo.sent:
+        if linked:
             ghosts = yield from matrix.halo.exchange(block, self.z)
-            sums += passes.couple_outward(*matrix.coupling, matrix.boundary, correction, ghosts, *vectors)
+            sums += passes.couple_outward(*matrix.coupling, matrix.boundary, others, ghosts, *vectors)
         return sums
 
     def direction(self, block: Block) -> Step[tuple[float, float, float]]:

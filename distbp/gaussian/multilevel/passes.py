@@ -14,7 +14,7 @@ from distbp.gaussian.matrix import Indices, Vector
 from partitioners.jit import kernel
 
 _ONE = np.uint64(1)
-_LEAST_PIVOT, _CUT_SHARE = 0.7, 0.8
+_LEAST_PIVOT = 0.7
 # The passes forgo `fastmath`: rows are too short for the vector loops that it would bring.
 
 
@@ -32,8 +32,7 @@ def split_upper(
 ) -> None:
     """Copy U, and send the precision messages. `inverse` brings each node's cut weight and returns 1 / e."""
     # e_i = A_ii - sum_{j>i} A_ij^2 / (c_i e_j), by default with c_i = max(1, 4 sum_j (A_ij / A_ii)^2).
-    # The floor and the share of the cut keep 2E - D above the links to other blocks, so that the smoother
-    # converges for any blocks.
+    # The floor keeps 2E - D above the links to other blocks, so that the smoother converges for any blocks.
     filled = np.uint64(len(upper_data))
     upper_indptr[len(diagonal)] = filled
     for step in range(len(diagonal)):
@@ -49,9 +48,8 @@ def split_upper(
                 incoming += value * value * inverse[j]
         upper_indptr[i] = filled
         c = given_c or max(1.0, 4.0 * squares / (diagonal[i] * diagonal[i]))
-        inverse[i] = 1.0 / (
-            max(diagonal[i] - incoming / c, _LEAST_PIVOT * diagonal[i]) + _CUT_SHARE * inverse[i]
-        )
+        floor = _LEAST_PIVOT * diagonal[i] + 0.5 * inverse[i]
+        inverse[i] = 1.0 / max(diagonal[i] - incoming / c, floor)
 
 
 @kernel(fastmath=False)
@@ -217,7 +215,7 @@ def couple_outward(
     indices: Indices,
     data: Vector,
     boundary: Indices,
-    w_ghosts: Vector,
+    v_ghosts: Vector,
     z_ghosts: Vector,
     q: Vector,
     y: Vector,
@@ -225,15 +223,15 @@ def couple_outward(
     s: Vector,
 ) -> tuple[float, float, float]:
     """Complete s with the links C to other blocks, and return what they add to the sums of `outward`."""
-    # `outward` found C w in z, and so added it to s where it should have taken it from h.
+    # With v = y + w, `outward` found C v in z, and so added it to s where it should have taken it from h.
     with_residual = with_product = energy = 0.0
     for row in range(len(boundary)):
-        i, of_w, of_z = boundary[row], 0.0, 0.0
+        i, of_v, of_z = boundary[row], 0.0, 0.0
         for k in range(indptr[row], indptr[row + 1]):
-            of_w += data[k] * w_ghosts[indices[k]]
+            of_v += data[k] * v_ghosts[indices[k]]
             of_z += data[k] * z_ghosts[indices[k]]
-        s[i] += of_z - of_w
-        with_residual -= of_w * y[i]
-        with_product -= of_w * q[i]
-        energy += (of_z - 2.0 * of_w) * z[i]
+        s[i] += of_z - of_v
+        with_residual -= of_v * y[i]
+        with_product -= of_v * q[i]
+        energy += (of_z - 2.0 * of_v) * z[i]
     return with_residual, with_product, energy
