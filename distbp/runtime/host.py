@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from distbp.runtime.blas_threads import one_blas_thread
 from distbp.runtime.block import Block, BlockStats, Control, Message, Program, Request, Step
 from distbp.runtime.deadline import working_time
 from distbp.runtime.delays import Delays, Disturbance
@@ -70,6 +71,7 @@ class Host:
         self._sending = 0.0
         self._began = working_time()
 
+    @one_blas_thread
     def run(self, program: Program, inputs: Callable[[int], Any]) -> dict[int, Any]:
         """Run `program` on every block to its end, and return the results by block."""
         for k, block in self._blocks.items():

@@ -1,8 +1,6 @@
 """The driver's handle on a factor that lives in the blocks, and the block programs behind it."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,9 @@ from distbp.gaussian.exact.subtree import Budget, Forecast, Pivots, Subtree
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.validation import IndefiniteError, check_matrix
-from distbp.runtime.block import Block, Program, Step
+from distbp.runtime.block import Block, Step
 from distbp.runtime.options import Placement
-from distbp.runtime.resources import format_bytes, one_blas_thread
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 from partitioners.dissection import level_blocks, looks_like_lattice
@@ -27,7 +25,6 @@ FLOPS_PER_SECOND = 1.5e10
 
 # The part of the usable memory that a factor may take when there is no `memory_limit`.
 _MEMORY_SHARE = 0.8
-_THREADED_FROM = 48
 # Pivots are on the scale of a unit diagonal. No rounding reaches this far below zero.
 _PLAINLY_NEGATIVE = -0.01
 # An eigenvalue within this many roundings of the entries counts as zero when it comes out negative,
@@ -152,8 +149,7 @@ class Factorisation:
         if matrix is not None:
             self.matrix = matrix
             blocks = self._split()
-        with self._one_thread():
-            pivots = self.session.prepare(_eliminate, blocks.__getitem__, watch)
+        pivots = self.session.prepare(_eliminate, blocks.__getitem__, watch)
         self.log_det = sum(part.log_det for part in pivots)
         self.pinned = np.concatenate([part.pinned for part in pivots])
         if len(self.pinned):
@@ -161,15 +157,15 @@ class Factorisation:
 
     def solve(self, watch: Watch, b: Vector) -> Vector:
         """Return A^-1 b for a vector, or for an array with a column for each right-hand side."""
-        return assemble(self._nodes, self._run(_solve, lambda k: (b[self._nodes[k]], False), watch))
+        return assemble(self._nodes, self.session.run(_solve, lambda k: (b[self._nodes[k]], False), watch))
 
     def sample(self, watch: Watch, white: Vector) -> Vector:
         """Turn columns of independent standard normal numbers into draws with covariance A^-1."""
-        return assemble(self._nodes, self._run(_solve, lambda k: (white[self._nodes[k]], True), watch))
+        return assemble(self._nodes, self.session.run(_solve, lambda k: (white[self._nodes[k]], True), watch))
 
     def invert(self, watch: Watch, covariances: bool) -> tuple[Vector, sp.csr_array | None]:
         """Return the diagonal of A^-1 and, if asked, its entries on A's pattern."""
-        pieces, edges = zip(*self._run(_invert, lambda _: covariances, watch), strict=True)
+        pieces, edges = zip(*self.session.run(_invert, lambda _: covariances, watch), strict=True)
         variances = assemble(self._nodes, list(pieces))
         if not covariances:
             return variances, None
@@ -217,13 +213,5 @@ class Factorisation:
         """Return eps |v|'|A||v|, the most by which one rounding of each entry can move v'Av."""
         return EPSILON * float(np.abs(v) @ (abs(self.matrix.to_scipy()) @ np.abs(v)))
 
-    def _one_thread(self) -> AbstractContextManager[Any]:
-        # BLAS uses no threads on small fronts, where setting the limit would take longer than the pass.
-        return one_blas_thread() if self.forecast.widest > _THREADED_FROM else nullcontext()
-
     def _split(self) -> list[BlockMatrix]:
         return split(self.matrix, self._assignment, self.session.blocks)
-
-    def _run(self, program: Program, inputs: Callable[[int], Any], watch: Watch) -> list[Any]:
-        with self._one_thread():
-            return self.session.run(program, inputs, watch)

@@ -24,8 +24,9 @@ from distbp.gaussian.uncertainty.noise import Noise, edge_noise, is_dominant, po
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
 from distbp.gaussian.uncertainty.patches import patch_factor
 from distbp.gaussian.uncertainty.precision import LEAST_ROUNDINGS, SingularError, for_iteration
+from distbp.runtime.blas_threads import one_blas_thread
 from distbp.runtime.coordinator import Checked, Progress, Stop
-from distbp.runtime.resources import format_bytes, one_blas_thread
+from distbp.runtime.resources import format_bytes
 from distbp.runtime.watch import Watch
 
 # Fewer samples give a variance estimate too skewed for a standard error to describe.
@@ -133,7 +134,7 @@ class _Average:
 def estimate(matrix: Matrix, options: VarianceOptions, watch: Watch) -> Variances:
     """Sample until the standard errors meet `options.accuracy`, or the budget ends."""
     conditioned, unit = for_iteration(matrix)
-    with closing(_Field(conditioned, options, watch)) as field, one_blas_thread():
+    with closing(_Field(conditioned, options, watch)) as field, one_blas_thread:
         factor, conditional = patch_factor(conditioned, _spare_memory(field, options))
         field.method.set_up(field.watch)
         average = _Average(conditional)
