@@ -70,6 +70,7 @@ def _wire(
     # Groups and tables share one list of scopes. A message is a list of tables, sent[sent_ptr[m]:...]:
     # message v goes up from bucket v, message 2n - 1 - v comes down to it, and the rest answer queries.
     # Tables over variables that the receiver keeps pass as they are; the others are grouped and summed.
+    # A table with no such variable only fills up a group: one that it began would send a constant.
     n, room, queries = len(splits), len(pool), made - len(bucket)
     sent, sent_ptr = np.empty(room, np.int64), np.empty(2 * n + queries + 1, np.int64)
     offered, members, waiting = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int64)
@@ -80,7 +81,7 @@ def _wire(
     for m in range(2 * n + queries):
         inward, query, to = m < n, len(bucket) + m - 2 * n, 2 * n - 1 - m
         v = m if inward else parent[to] if to >= 0 else pool[ptr[query]]
-        count = total = done = int64(0)
+        count = total = done = fillers = int64(0)
         if v < n:
             total = _append(offered, total, bucket, bucket_ptr[v], bucket_ptr[v + 1])
             c = child[v]
@@ -100,14 +101,18 @@ def _wire(
                 for j in range(ptr[sent[k]], stops[sent[k]]):
                     keep[pool[j]] = m
         for k in range(total):
-            passes = True
+            kept = 0
             for j in range(ptr[offered[k]], stops[offered[k]]):
-                passes &= pool[j] != v if inward else keep[pool[j]] == m
-            if passes:
+                kept += pool[j] != v if inward else keep[pool[j]] == m
+            if kept == stops[offered[k]] - ptr[offered[k]]:
                 listed = _append(sent, listed, offered, k, k + 1)
-            else:
+            elif kept or inward:
                 count = _append(members, count, offered, k, k + 1)
+            else:
+                fillers = _append(offered, fillers, offered, k, k + 1)
         widest_first(members, count, ptr, stops, waiting)
+        widest_first(offered, fillers, ptr, stops, waiting[count:])
+        count += fillers
         while done < count or (inward and splits[v] < 0):
             base = ptr[made]
             if base + 3 * n > room:
@@ -122,10 +127,14 @@ def _wire(
             if stops[made + 1] > end:
                 sent[listed] = made + 1
                 listed += 1
-            if inward or stops[made + 1] > end:
-                for k in range(done, taken):
-                    used = _connect(ports, used, made, waiting[k], INPUT)
-                used = _connect(ports, used, made, made + 1, UP if inward else DOWN)
+            elif not inward:
+                # Only fillers are left. The marks of their union must not meet the next group.
+                for j in range(base, end):
+                    mark[pool[j]] = -1
+                break
+            for k in range(done, taken):
+                used = _connect(ports, used, made, waiting[k], INPUT)
+            used = _connect(ports, used, made, made + 1, UP if inward else DOWN)
             splits[v] += inward
             made, done = made + 2, taken
         if inward:
