@@ -18,6 +18,7 @@ from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
 from distbp.errors import InputError
 from distbp.runtime.options import check_choice, check_number
+from partitioners.minimum_degree import minimum_degree
 from partitioners.order_search import OrderSearch
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 CONSTRUCTIONS = ("partition", "grouping", "dual", "bp")
 LABELS = ("minimal", "arc-minimal", "full")
+# Each step of min-fill costs the square of the width or more.
+_WIDEST_MIN_FILL = 100
 
 
 def join_graph(
@@ -139,18 +142,23 @@ class JoinGraph:
 
     @cached_property
     def external_width(self) -> int:
-        """The induced width of the graph of clusters along a min-fill order: at most 1 for a join-tree."""
+        """The induced width of the graph of clusters: at most 1 for a join-tree.
+
+        The order is min-fill's or, where that passes a width of 100, minimum degree's.
+        """
         graph = self._graph
         if not len(graph.tails):
             return 0
         ends = np.column_stack([graph.tails, graph.heads]).ravel()
         adjacency = primal_graph(graph.cluster_count, np.arange(0, len(ends) + 1, 2), ends)
         # One state a node, so that no table size can overflow however wide the graph is.
-        return (
-            OrderSearch(*adjacency, np.ones(graph.cluster_count), graph.cluster_count)
-            .attempt("min-fill")
-            .width
-        )
+        found = OrderSearch(*adjacency, np.ones(graph.cluster_count), _WIDEST_MIN_FILL).attempt("min-fill")
+        if found.complete:
+            return found.width
+        indptr, indices = (part.astype(np.uint32) for part in adjacency)
+        rough = minimum_degree(indptr, indices, np.zeros(graph.cluster_count, np.int16))
+        assert rough is not None
+        return int((rough.pivots + rough.border).max()) - 1
 
     @property
     def is_tree(self) -> bool:

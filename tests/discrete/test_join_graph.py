@@ -43,6 +43,13 @@ def test_every_construction_is_valid(options):
         assert built.is_tree or options
 
 
+def test_the_external_width_of_a_graph_too_wide_for_min_fill():
+    # The factor graph of a complete model is that clique with a node on each edge, and so just as wide.
+    pairs = np.column_stack(np.triu_indices(120, 1))
+    model = Model.from_arrays(np.full(120, 2), [(pairs, [[2.0, 1.0], [1.0, 2.0]])])
+    assert join_graph(model, construction="bp").external_width == 119
+
+
 def test_no_edge_of_an_arc_minimal_graph_can_go():
     for seed in range(10):
         graph = join_graph(random_model(seed, variables=9)[0], construction="dual", labels="arc-minimal")
