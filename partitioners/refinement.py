@@ -1,9 +1,9 @@
 """Fiduccia-Mattheyses refinement of a k-way cut, in time that grows with the boundary alone."""
 
 import heapq
-from typing import Any
 
 import numpy as np
+from numba import int64
 
 from partitioners.jit import kernel
 from partitioners.matching import Graph
@@ -15,7 +15,6 @@ _LEAST_IMPROVEMENT = 0.002
 # A neighbour's move changes little for a hub, and finding the hub's gain again would cost its degree.
 _HUB_DEGREE = 128
 _LISTED, _MOVED = 1, 2
-signed: Any = np.int64
 
 
 def refine(
@@ -109,7 +108,7 @@ def _improve(
     queue = [(0.0, 0, 0) for _ in range(0)]
     moves = [(0, 0) for _ in range(0)]
     for k in range(count):
-        i = signed(listed[k])
+        i = int64(listed[k])
         gain, target = _best_move(
             indptr, indices, weights, assignment, block_loads, limit - loads[i], pull, i
         )
@@ -126,7 +125,7 @@ def _improve(
         )
         if target < 0 or gain < -key:
             continue
-        moves.append((i, signed(assignment[i])))
+        moves.append((i, int64(assignment[i])))
         block_loads[assignment[i]] -= loads[i]
         block_loads[target] += loads[i]
         assignment[i], state[i] = target, _MOVED
@@ -134,7 +133,7 @@ def _improve(
         if total > best:
             best, kept = total, len(moves)
         for e in range(indptr[i], indptr[i + 1]):
-            j = signed(indices[e])
+            j = int64(indices[e])
             if state[j] == 0:
                 listed[count], state[j] = j, _LISTED
                 count += 1

@@ -16,8 +16,6 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 WIDEST = 16
 Like = tuple[Any, ...]
-# Indices are widened as they are read, so that each helper is compiled for one integer type only.
-signed: Any = np.int64
 
 
 def lanes_for(labels: int, dtype: Any) -> Like:

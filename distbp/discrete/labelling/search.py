@@ -7,8 +7,9 @@ Labels are held for a block's own nodes and then its ghosts. While searching, a 
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import int64
 
-from distbp.discrete.labelling.lanes import Like, least, load, lowest, or_zero, signed, splat, store
+from distbp.discrete.labelling.lanes import Like, least, load, lowest, or_zero, splat, store
 from distbp.discrete.labelling.layout import Field, Scratch, aligned_zeros
 from distbp.discrete.labelling.messages import add, argmin, copy, inbox, label_count, propagate, row_start
 from distbp.discrete.labelling.terms import PAD
@@ -43,7 +44,7 @@ def _next(state: Any) -> Any:
 
 @kernel(inline=True, allocates=False, internal=True)
 def _below(state: int, count: int) -> int:
-    return signed((state >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))
+    return int64((state >> np.uint64(32)) * np.uint64(count) >> np.uint64(32))
 
 
 @kernel(inline=True, allocates=False, internal=True)
@@ -82,7 +83,7 @@ def decode(like: Like, f: Field, s: Scratch, messages: np.ndarray, labels: np.nd
         size = label_count(f, i)
         copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            half, j = signed(f.halves[h]), signed(f.neighbours[h])
+            half, j = int64(f.halves[h]), int64(f.neighbours[h])
             if half & 1 != reverse and labels[j] >= 0:
                 _add_row(like, f, half ^ 1, labels[j], size, s.belief, 0)
             else:
@@ -97,7 +98,7 @@ def energy(f: Field, labels: np.ndarray) -> float:
     for i in range(len(f.indptr) - 1):
         total += f.costs[f.label_ptr[i] + labels[i]]
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            half, j = signed(f.halves[h]), signed(f.neighbours[h])
+            half, j = int64(f.halves[h]), int64(f.neighbours[h])
             if not half & 1:
                 total += _pair_cost(f, half, labels[i], j, labels[j])
     return total
@@ -125,7 +126,7 @@ def resolve_trees(
     state = _next(seed)
     first = _below(state, len(movable))
     for k in range(len(movable)):
-        root = signed(movable[k + first - (len(movable) if k + first >= len(movable) else 0)])
+        root = int64(movable[k + first - (len(movable) if k + first >= len(movable) else 0)])
         if t.tree_of[root] < 0:
             count, state = _grow(like, f, t, root, state)
             state = _solve(like, f, s, t, labels, count, noise, state)
@@ -140,14 +141,14 @@ def _grow(like: Like, f: Field, t: Trees, root: int, state: int) -> tuple[int, i
         state = _next(state)
         pick = _below(state, waiting)
         waiting -= 1
-        i, t.fringe[pick] = signed(t.fringe[pick]), t.fringe[waiting]
+        i, t.fringe[pick] = int64(t.fringe[pick]), t.fringe[waiting]
         if t.link[i] < 0:
             continue
         t.tree_of[i], t.members[count], t.start[i] = root, i, used
         count += 1
         used += (label_count(f, i) + len(like) - 1) // len(like) * len(like)
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            j = signed(f.neighbours[h])
+            j = int64(f.neighbours[h])
             if j >= len(t.tree_of) or t.tree_of[j] >= 0:
                 continue
             if t.touched_by[j] == root:
@@ -164,31 +165,31 @@ def _solve(
 ) -> int:
     # Dynamic programming: from the leaves to the root with messages, and back with labels.
     for k in range(count):
-        i = signed(t.members[k])
-        size, at = label_count(f, i), signed(t.start[i])
+        i = int64(t.members[k])
+        size, at = label_count(f, i), int64(t.start[i])
         _soften(like, f, f.costs, f.label_ptr[i], size, t.pool, at)
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            j = signed(f.neighbours[h])
+            j = int64(f.neighbours[h])
             if j >= len(t.tree_of) or t.tree_of[j] != t.tree_of[i]:
-                _add_row(like, f, signed(f.halves[h]) ^ 1, labels[j], size, t.pool, at)
+                _add_row(like, f, int64(f.halves[h]) ^ 1, labels[j], size, t.pool, at)
         for x in range(size if noise else 0):
             state = _next(state)
             t.pool[at + x] += noise / 2**31 * _below(state, 2**31)
     for k in range(count - 1, 0, -1):
-        i = signed(t.members[k])
-        size, far = label_count(f, i), label_count(f, signed(t.parent[i]))
+        i = int64(t.members[k])
+        size, far = label_count(f, i), label_count(f, int64(t.parent[i]))
         low = splat(like, np.inf)
         for chunk in range(0, size, len(like)):
             x = min(chunk, size - len(like))
             store(s.cavity, PAD + x, load(like, t.pool, t.start[i] + x))
             low = least(load(like, t.pool, t.start[i] + x), low)
-        propagate(like, f, s, signed(t.link[i]) ^ 1, size, far, lowest(low), s.fresh, 0)
+        propagate(like, f, s, int64(t.link[i]) ^ 1, size, far, lowest(low), s.fresh, 0)
         _soften(like, f, s.fresh, 0, far, s.fresh, 0)
         add(like, s.fresh, 0, far, t.pool, t.start[t.parent[i]])
     for k in range(count):
-        i = signed(t.members[k])
+        i = int64(t.members[k])
         if k:
-            _add_row(like, f, signed(t.link[i]), labels[t.parent[i]], label_count(f, i), t.pool, t.start[i])
+            _add_row(like, f, int64(t.link[i]), labels[t.parent[i]], label_count(f, i), t.pool, t.start[i])
         labels[i] = argmin(like, t.pool, t.start[i], label_count(f, i))
     return state
 
@@ -211,11 +212,11 @@ def compare(
         patch[root], stack[0], waiting, gain = count, root, 1, 0.0
         while waiting:
             waiting -= 1
-            i = signed(stack[waiting])
+            i = int64(stack[waiting])
             before, after = f.costs[f.label_ptr[i] + old[i]], f.costs[f.label_ptr[i] + new[i]]
             gain += min(np.float64(before), f.penalty) - min(np.float64(after), f.penalty)
             for h in range(f.indptr[i], f.indptr[i + 1]):
-                half, j = signed(f.halves[h]), signed(f.neighbours[h])
+                half, j = int64(f.halves[h]), int64(f.neighbours[h])
                 saved = min(_pair_cost(f, half, old[i], j, old[j]), f.penalty)
                 saved -= min(_pair_cost(f, half, new[i], j, new[j]), f.penalty)
                 gain += saved if old[j] == new[j] else saved / 2

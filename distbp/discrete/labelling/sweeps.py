@@ -1,8 +1,12 @@
-"""The passes over a block's messages: sequential, parallel and residual sweeps, and the lower bound."""
+"""The passes over a block's messages: sequential, parallel and residual sweeps, and the lower bound.
+
+Indices are widened as they are read, so that each helper is compiled for one integer type only.
+"""
 
 import numpy as np
+from numba import int64
 
-from distbp.discrete.labelling.lanes import Like, signed
+from distbp.discrete.labelling.lanes import Like
 from distbp.discrete.labelling.layout import Field, Scratch
 from distbp.discrete.labelling.messages import add, argmin, copy, fill_cavity, inbox, label_count, propagate
 from partitioners.jit import kernel
@@ -17,7 +21,7 @@ def _believe(like: Like, f: Field, s: Scratch, messages: np.ndarray, i: int) -> 
     size = label_count(f, i)
     copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
     for h in range(f.indptr[i], f.indptr[i + 1]):
-        add(like, messages, inbox(f, signed(f.halves[h]), size), size, s.belief, 0)
+        add(like, messages, inbox(f, int64(f.halves[h]), size), size, s.belief, 0)
 
 
 @kernel(inline=True, allocates=False, internal=True)
@@ -39,9 +43,9 @@ def _visit(
     size, change = label_count(f, i), 0.0
     _believe(like, f, s, old, i)
     for h in range(f.indptr[i], f.indptr[i + 1]):
-        half = signed(f.halves[h])
+        half = int64(f.halves[h])
         if towards & (BACKWARD if half & 1 else FORWARD):
-            far = label_count(f, signed(f.neighbours[h])) if f.ragged else size
+            far = label_count(f, int64(f.neighbours[h])) if f.ragged else size
             at = inbox(f, half ^ 1, far)
             low = fill_cavity(like, s, f.c[h], old, inbox(f, half, size), size)
             out, start = (new, at) if damping == OVERWRITE else (s.fresh, 0)
@@ -97,7 +101,7 @@ def residual_pass(
         change, priority[i] = max(change, sent), damping * sent if sent < np.inf else sent
         _promote(priority, winners, i)
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            j = signed(f.neighbours[h])
+            j = int64(f.neighbours[h])
             if j < nodes:
                 priority[j] += s.changes[h - f.indptr[i]]
                 _promote(priority, winners, j)
@@ -148,7 +152,7 @@ def lower_bound(
         size, later, kept = label_count(f, i), 0, 1.0
         copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            half = signed(f.halves[h])
+            half = int64(f.halves[h])
             later += 1 - (half & 1)
             if half & 1 and f.neighbours[h] < nodes:
                 free[unused] = slot[half >> 1]
@@ -157,10 +161,10 @@ def lower_bound(
             else:
                 add(like, messages, inbox(f, half, size), size, s.belief, 0)
         for h in range(f.indptr[i], f.indptr[i + 1]):
-            half = signed(f.halves[h])
+            half = int64(f.halves[h])
             if half & 1:
                 continue
-            share, far = min(np.float64(f.c[h]), 1 / later), label_count(f, signed(f.neighbours[h]))
+            share, far = min(np.float64(f.c[h]), 1 / later), label_count(f, int64(f.neighbours[h]))
             kept -= share
             out, at = across, inbox(f, half ^ 1, far)
             if f.neighbours[h] < nodes:
