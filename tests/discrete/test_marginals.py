@@ -42,7 +42,7 @@ def assert_exact(result, logs):
 @pytest.mark.parametrize(("zeros", "spread"), KINDS)
 def test_exact_answers_equal_enumeration(options, zeros, spread):
     # The larger models have clusters of many tiles.
-    for seed, variables in [*((seed, None) for seed in range(16)), (1, 14), (2, 14)]:
+    for seed, variables in [*((seed, None) for seed in range(25)), (1, 14), (2, 14), (3, 15)]:
         model, evidence = random_model(seed, zeros, spread, variables)
         logs = log_joint(model, evidence)
         if logs.max() == -np.inf:
@@ -56,7 +56,7 @@ def test_exact_answers_equal_enumeration(options, zeros, spread):
 @pytest.mark.parametrize(("zeros", "spread"), KINDS)
 def test_approximate_answers_are_distributions_with_sound_zeros(options, zeros, spread):
     limit = {} if options["method"] == "mini-clustering" else {"maxiter": 30}
-    for seed in range(12):
+    for seed in range(25):
         model, evidence = random_model(seed, zeros, spread)
         logs = log_joint(model, evidence)
         if logs.max() == -np.inf:

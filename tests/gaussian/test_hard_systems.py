@@ -151,8 +151,6 @@ def test_singular_matrices_whose_null_vector_is_not_constant(kind, side):
 @every_method
 @pytest.mark.parametrize(("side", "shift"), [(10, 1.0), (10, 0.2), (70, 0.01)])
 def test_an_indefinite_matrix_is_named(method, side, shift):
-    if side > 10 and method in ("min-sum", "gauss-seidel"):
-        side, shift = 20, 0.06
     A, b = gallery.poisson2d((side, side))
     with pytest.raises(InputError, match="indefinite"):
         distbp.solve(A - shift * sp.eye_array(side**2), b, method=method)

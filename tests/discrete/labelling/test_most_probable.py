@@ -196,6 +196,7 @@ def test_a_large_volume_in_single_precision():
     assert max(fast.lower_bound, plain.lower_bound) <= fast.energy < plain.energy
     assert fast.lower_bound <= model.energy(disparity)
     assert (labels == disparity).mean() > 0.95
+    assert solve(model).energy <= model.energy(disparity)
 
 
 def test_parallel_sweeps_do_not_depend_on_the_blocks():
