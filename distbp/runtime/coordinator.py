@@ -7,6 +7,7 @@ the driver and its work does not grow with the problem. The driver only watches 
 import math
 import operator
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distbp.runtime.block import Block, BlockStats, Step
 from distbp.runtime.collectives import broadcast, reduce
+from distbp.runtime.deadline import GRACE_SECONDS
 
 if TYPE_CHECKING:
     from distbp.runtime.options import RunOptions
@@ -125,6 +127,8 @@ class Coordinator:
         self._iterations: list[int] = []  # since the last restart
         self._records: list[float] = []  # the least distance since then, at each of those iterations
         self._last = (rules.start, block.control.deadline.elapsed)
+        self._paces: deque[float] = deque(maxlen=2)  # the seconds of an iteration, between the last checks
+        block.control.deadline.reprieve(GRACE_SECONDS)
 
     def check(
         self,
@@ -145,7 +149,10 @@ class Coordinator:
         verdict = None
         if block.index == 0:
             verdict = self._decide(self._rules.start + summed // block.count, total, judge(total))
-        return (yield from broadcast(block, verdict))
+        shared: Verdict = yield from broadcast(block, verdict)
+        # After the last check there is an answer, and handing it over is never cut short.
+        block.control.deadline.reprieve(math.inf if shared.stop else GRACE_SECONDS)
+        return shared
 
     def _decide(self, iteration: int, total: Any, measurement: Measurement) -> Verdict:
         control = self._block.control
@@ -157,16 +164,22 @@ class Coordinator:
         if improved:
             self._best = distance
         forecast = self._forecast(iteration, distance, measurement.restart)
+        seconds = control.deadline.elapsed
+        self._time(iteration, seconds)
         stop = self._reason(iteration, measurement, diverged, forecast)
         save = (control.save and not stop) or (control.save_at_end and stop not in (None, Stop.CONVERGED))
         save = save and not (diverged or measurement.restart)
         if save:
             control.save = False
-        seconds = control.deadline.elapsed
         progress = Progress(iteration, float(measurement.residual), seconds, dict(measurement.details))
         self._block.emit(Checked(progress, stop))
-        gap = self._gap(iteration, forecast, seconds)
+        gap = self._gap(iteration, forecast)
         return Verdict(iteration, total, measurement, stop, improved, save, gap, forecast)
+
+    def _time(self, iteration: int, seconds: float) -> None:
+        (before, then), self._last = self._last, (iteration, seconds)
+        if iteration > before and seconds > then:
+            self._paces.append((seconds - then) / (iteration - before))
 
     def _forecast(self, iteration: int, distance: float, restart: bool) -> float:
         """Return the iterations left at the rate of the later half of the run, or NaN if none is known."""
@@ -197,7 +210,8 @@ class Coordinator:
             return Stop.DIVERGED
         if control.stop:
             return Stop.INTERRUPTED
-        if control.deadline.remaining <= 0:
+        # An iteration that would outlast the grace is not begun: cutting it short would lose the iterate.
+        if control.deadline.remaining <= max(0.0, min(self._paces, default=0.0) - GRACE_SECONDS / 2):
             return Stop.TIME_LIMIT
         if rules.maxiter is not None:
             return Stop.MAXITER if iteration >= rules.maxiter else None
@@ -205,15 +219,15 @@ class Coordinator:
             return Stop.STALLED
         return None
 
-    def _gap(self, iteration: int, forecast: float, seconds: float) -> int:
+    def _gap(self, iteration: int, forecast: float) -> int:
         rules = self._rules
-        (before, then), self._last = self._last, (iteration, seconds)
         if not (rules.spaced or rules.schedule == "async") or not self._iterations:
             return 1
         gap = min((iteration - self._iterations[0]) / 3, _WIDEST_GAP, forecast)
         if rules.maxiter is not None:
             gap = min(gap, rules.maxiter - iteration)
         # Timing moves a check only to meet a time limit, so that runs without one repeat exactly.
-        if iteration > before and seconds > then:
-            gap = min(gap, self._block.control.deadline.remaining * (iteration - before) / (seconds - then))
+        # Aiming at half of what is left still meets the limit if the pace drops.
+        if self._paces:
+            gap = min(gap, self._block.control.deadline.remaining / self._paces[-1] / 2)
         return max(1, math.ceil(gap))

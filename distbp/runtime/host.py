@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -10,8 +11,9 @@ from typing import Any, Protocol
 
 from distbp.runtime.blas_threads import one_blas_thread
 from distbp.runtime.block import Block, BlockStats, Control, Message, Program, Request, Step
-from distbp.runtime.deadline import working_time
+from distbp.runtime.deadline import GRACE_SECONDS, working_time
 from distbp.runtime.delays import Delays, Disturbance
+from partitioners.interruption import checking
 from partitioners.jit import compile_seconds
 
 _SPELLS_KEPT = 2000
@@ -66,6 +68,7 @@ class Host:
         self._tasks: dict[int, _Task] = {}
         self._ready: deque[_Task] = deque()
         self._timers: list[tuple[float, int, _Task | Message]] = []
+        self._arrived: deque[Message] = deque()  # during a step, which must not see its mailboxes change
         self._order = itertools.count()
         self._results: dict[int, Any] = {}
         self._sending = 0.0
@@ -73,31 +76,51 @@ class Host:
 
     @one_blas_thread
     def run(self, program: Program, inputs: Callable[[int], Any]) -> dict[int, Any]:
-        """Run `program` on every block to its end, and return the results by block."""
+        """Run `program` on every block to its end, and return the results by block.
+
+        Raises `LimitReached` at a program's `poll` once the time is up. Between the steps of its blocks, a
+        run has `GRACE_SECONDS` more, so a short one always ends. A `Coordinator` extends both.
+        """
         for k, block in self._blocks.items():
             block.stats.modelled = self._ticks
             disturbance = Disturbance(self._delays, k) if self._delays else None
             self._tasks[k] = _Task(block, _steps(program, block, inputs(k)), disturbance)
         self._ready.extend(self._tasks.values())
         try:
-            while True:
-                while self._timers and self._timers[0][0] <= self._network.now():
-                    self._fire(heapq.heappop(self._timers)[2])
-                if self._ready:
-                    self._resume(self._ready.popleft())
-                if len(self._results) == len(self._blocks) and not self._timers:
-                    return self._results
-                self._collect()
+            with checking(self._check):
+                return self._drive()
         finally:
+            self._deadline.reprieve(None)
             # Blocks and host refer to each other; parting them frees the arrays without the collector.
             self._blocks.clear()
             self._tasks.clear()
             self._ready.clear()
+            self._arrived.clear()
             self._timers.clear()
             self._results = {}
 
+    def _drive(self) -> dict[int, Any]:
+        overdue = max(self._deadline.limit, self._deadline.elapsed) + GRACE_SECONDS
+        while True:
+            while self._timers and self._timers[0][0] <= self._network.now():
+                self._fire(heapq.heappop(self._timers)[2])
+            if self._ready:
+                self._resume(self._ready.popleft())
+            if len(self._results) == len(self._blocks) and not self._timers:
+                return self._results
+            if overdue < math.inf and self._deadline.elapsed > overdue:
+                self._deadline.enforce()
+            self._collect()
+
+    def _check(self) -> None:
+        self._deadline.enforce()
+        # The network raises if the driver has given the run up.
+        self._arrived += self._network.collect(0.0)
+
     def _collect(self) -> None:
         timeout = None
+        while self._arrived:
+            self._deliver(self._arrived.popleft())
         if self._ready:
             timeout = 0.0
         elif self._timers:

@@ -16,8 +16,9 @@ from distbp.errors import Interrupted
 from distbp.runtime.block import BlockStats, Control, SavedPart
 from distbp.runtime.checkpoint import Snapshot, check_writable
 from distbp.runtime.coordinator import Checked, Progress, Stop
-from distbp.runtime.deadline import Deadline
+from distbp.runtime.deadline import Deadline, LimitReached
 from distbp.runtime.options import Placement, RunOptions
+from partitioners.interruption import checking
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class Watch:
     `saved` is the newest snapshot, from the checkpoint file or from this call; the inputs of a run read it,
     so that a run which is started again after a failure takes up from there. `recoverable=False` takes no
     snapshots unless there is a checkpoint, for a state that the driver should not hold.
+
+    Inside the block, `partitioners.interruption.poll` raises `LimitReached` once the time is up.
     """
 
     def __init__(
@@ -80,11 +83,12 @@ class Watch:
             display = Display(self._options.rtol)
             self._show = display.update
             self._exits.callback(display.close)
+        self._exits.enter_context(checking(lambda: self.deadline.enforce()))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self._exits.close()
-        if kind is None and self.interrupted:
+        if kind in (None, LimitReached) and self.interrupted:
             raise Interrupted
         if kind is None and self._path and self._stop in (None, Stop.CONVERGED):
             self._path.unlink(missing_ok=True)
@@ -132,6 +136,8 @@ class Watch:
             self._keep(event)
             return
         self._stop, self._listening = event.stop, True
+        if event.stop == Stop.TIME_LIMIT:
+            self.deadline.expire()
         self.history.append(event.progress)
         if self._show:
             self._show(event.progress)

@@ -9,6 +9,7 @@ from distbp.gaussian.exact import inward, outward, substitution
 from distbp.gaussian.exact.tree import ClusterTree, analyse
 from distbp.gaussian.matrix import Rows, Vector
 from partitioners.fill_reducing import fill_reducing
+from partitioners.interruption import poll
 
 NO_ROWS = Rows.of(np.empty(0), np.empty(0), np.empty(0))
 NO_NODES = np.empty(0, np.intp)
@@ -19,16 +20,11 @@ def balancing(diagonal: Vector) -> Vector:
     return np.ldexp(1.0, -(np.frexp(diagonal)[1] >> 1))
 
 
-def _go_on() -> None:
-    pass
-
-
 class Factor:
     """L with L L' = S A S on the eliminated nodes, for a diagonal scaling S.
 
     Messages are in the scaled units and on the kept nodes. A node whose pivot is negative or within rounding
-    of zero is pinned to zero; `pivots` tells. Between batches of work the passes call `check`, which
-    may raise.
+    of zero is pinned to zero; `pivots` tells. Between batches of work the passes `poll`.
     """
 
     def __init__(self, tree: ClusterTree) -> None:
@@ -46,9 +42,7 @@ class Factor:
         factor.eliminate(rows, balancing(diagonal))
         return factor
 
-    def eliminate(
-        self, rows: Rows, scale: Vector, messages: Sequence[Vector] = (), check: Callable[[], None] = _go_on
-    ) -> Vector:
+    def eliminate(self, rows: Rows, scale: Vector, messages: Sequence[Vector] = ()) -> Vector:
         """Factor the sum of `rows` and `messages`; return what that adds to the kept nodes' precision."""
         tree = self.tree
         # The old factor goes before the new one is allocated.
@@ -58,7 +52,7 @@ class Factor:
             tree.message(stack, child)[:] = message
         arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
         for batch in tree.batches():
-            check()
+            poll()
             inward.eliminate(*rows, scale, tree.clusters, *batch, *arrays, self.pivots)
         return tree.message(stack, -1).copy()
 
@@ -89,9 +83,7 @@ class Factor:
         self.backward(x)
         return self.restored(x)
 
-    def invert(
-        self, rows: Rows, message: Vector, covariances: Vector, check: Callable[[], None] = _go_on
-    ) -> tuple[Vector, list[Vector]]:
+    def invert(self, rows: Rows, message: Vector, covariances: Vector) -> tuple[Vector, list[Vector]]:
         """Given the kept nodes' covariance, return all variances and the covariances for the given clusters.
 
         Unless `covariances` is empty, it gets a scaled value at each entry whose row is eliminated first.
@@ -101,7 +93,7 @@ class Factor:
         tree.message(stack, -1)[:], diagonal[self.free :] = message, message.diagonal()
         arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
         for batch in reversed(tree.batches()):
-            check()
+            poll()
             outward.invert(*rows[:2], tree.clusters, *batch, *arrays, scratch, diagonal, covariances)
         messages = [tree.message(stack, child).copy() for child in range(tree.given)]
         return self.scaled(self.restored(diagonal)), messages

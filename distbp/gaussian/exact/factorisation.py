@@ -81,12 +81,13 @@ class Factorisation:
         return self.forecast
 
     def _analyse(self, watch: Watch, placement: Placement, work_limit: float) -> None:
-        options = self._options
+        # An analysis that is cut short is taken up again by the next call.
+        options, self.forecast = self._options, Forecast(complete=False)
         if not hasattr(self, "session") or self.session.placement != placement:
             self.close()
             self.session, self._assignment = Session(options, placement), None
-            if placement.blocks > 1 or "partitioner" in options.given:
-                self._assignment = self._partition(placement.blocks)
+        if self._assignment is None and (placement.blocks > 1 or "partitioner" in options.given):
+            self._assignment = self._partition(placement.blocks)
         blocks, budget = self._split(), Budget(work_limit, self._allowed, self._inverse)
         self._nodes = [block.nodes for block in blocks]
         forecasts = self.session.prepare(_analyse, lambda k: (blocks[k], budget), watch)

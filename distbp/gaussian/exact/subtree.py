@@ -9,12 +9,11 @@ shared no further.
 
 import math
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from distbp.errors import NotConvergedError
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.exact.factor import NO_NODES, NO_ROWS, Factor, balancing
 from distbp.gaussian.exact.inward import LEAST_PIVOT
@@ -24,10 +23,6 @@ from distbp.runtime.block import Block, Step
 from partitioners.fill_reducing import fill_reducing
 
 _ID_BITS = 32
-
-
-class OutOfTimeError(NotConvergedError):
-    """`time_limit` ended an exact pass, which has no partial answer."""
 
 
 class Budget(NamedTuple):
@@ -79,14 +74,6 @@ def _ranges(index: int, count: int) -> list[tuple[int, int, int]]:
         ranges.append((first, middle, height))
         first, stop, height = (first, middle, height - 1) if index < middle else (middle, stop, height - 1)
     return ranges[::-1]
-
-
-def _check_clock(block: Block) -> None:
-    deadline = block.control.deadline
-    if deadline.remaining <= 0:
-        raise OutOfTimeError(
-            f"exact elimination did not finish within time_limit={deadline.limit:g} s; raise it"
-        )
 
 
 class Subtree:
@@ -175,19 +162,19 @@ class Subtree:
 
     def eliminate(self, block: Block) -> Step[Pivots]:
         """The inward pass of precision messages."""
-        check, scale = partial(_check_clock, block), balancing(self.matrix.diagonal)
+        scale = balancing(self.matrix.diagonal)
         log_det = -2.0 * float(np.log(scale).sum())
         if len(self._kept):
             scale = np.concatenate(
                 [scale, (yield from self.matrix.halo.exchange(block, scale))[self._higher]]
             )
-        message = self._leaf.eliminate(self._rows, scale, check=check)
+        message = self._leaf.eliminate(self._rows, scale)
         if len(self._kept):
             entries, i, j = self._shared_entries()
             message[i, j] += self._rows.data[entries] * scale[self._kept[i]] * scale[self._kept[j]]
         for partner, factor, _ in self._junctions:
             halves = message, (yield from block.receive(partner))
-            message = factor.eliminate(NO_ROWS, np.ones(len(factor.tree.order)), halves, check)
+            message = factor.eliminate(NO_ROWS, np.ones(len(factor.tree.order)), halves)
         if self._parent is not None:
             block.send(self._parent, message)
         pivots = np.concatenate([self._leaf.pivots, *(joint.factor.pivots for joint in self._junctions)])
@@ -226,13 +213,13 @@ class Subtree:
 
     def invert(self, block: Block, covariances: bool) -> Step[tuple[Vector, tuple[np.ndarray, ...]]]:
         """The outward pass. Return the own variances and, once for each local edge, (i, j, covariance)."""
-        check, nothing = partial(_check_clock, block), np.empty(0)
+        nothing = np.empty(0)
         message = np.empty((0, 0)) if self._parent is None else (yield from block.receive(self._parent))
         for partner, factor, _ in reversed(self._junctions):
-            _, (message, other) = factor.invert(NO_ROWS, message, nothing, check)
+            _, (message, other) = factor.invert(NO_ROWS, message, nothing)
             block.send(partner, other)
         values = np.full(len(self._rows.data), np.nan) if covariances else nothing
-        variances = self._leaf.invert(self._rows, message, values, check)[0][: self.matrix.size]
+        variances = self._leaf.invert(self._rows, message, values)[0][: self.matrix.size]
         if not covariances:
             return variances, ()
         entries, i, j = self._shared_entries()

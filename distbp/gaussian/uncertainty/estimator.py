@@ -26,6 +26,7 @@ from distbp.gaussian.uncertainty.patches import patch_factor
 from distbp.gaussian.uncertainty.precision import LEAST_ROUNDINGS, SingularError, for_iteration
 from distbp.runtime.blas_threads import one_blas_thread
 from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.resources import format_bytes
 from distbp.runtime.watch import Watch
 
@@ -36,10 +37,6 @@ _TIGHT = 1e-8
 _BIAS_SHARE = 0.05
 # The least that the noise, the patches and the running sums take, beside the solver.
 _BYTES_PER_ENTRY, _BYTES_PER_NODE = 36, 220
-
-
-class _Stopped(Exception):
-    """The time limit, the callback or a signal ended the run in the middle of a draw."""
 
 
 class _Field:
@@ -61,8 +58,9 @@ class _Field:
         self.method.close()
 
     def check(self) -> None:
-        if self.watch.stopping or self.watch.deadline.remaining <= 0:
-            raise _Stopped
+        if self.watch.stopping:
+            raise LimitReached("the estimate was stopped in the middle of a draw")
+        self.watch.deadline.enforce()
 
     def solve(self, b: Vector, rtol: float, x0: Vector | None = None) -> Vector:
         b = read_only(b, np.float64)
@@ -140,7 +138,7 @@ def estimate(matrix: Matrix, options: VarianceOptions, watch: Watch) -> Variance
         average = _Average(conditional)
         try:
             stop = _sample(field, factor, average, options, watch)
-        except _Stopped:
+        except LimitReached:
             stop = Stop.INTERRUPTED if watch.stopping else Stop.TIME_LIMIT
     watch.placement, watch.blocks = field.watch.placement, field.watch.blocks
     watch.recoveries += field.watch.recoveries
