@@ -1,12 +1,23 @@
-"""Writing a file so that a reader sees either its old content or all of the new."""
+"""Writing a file so that a reader sees either its old content or all of the new.
 
+The content goes to a hidden draft, which its writer keeps locked. A draft that nobody holds is what a killed
+writer left, and the next write to the same folder removes it.
+"""
+
+import fcntl
 import os
 import secrets
 import shutil
+import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_SUFFIX = ".distbp-draft"
+# Where locks cannot tell, a draft counts as abandoned after this long without a write.
+_ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
@@ -18,14 +29,44 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield stream
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name[:60]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+    remove_abandoned_drafts(target.parent)
+    with _draft(target.parent) as file:
+        if target.exists():
+            shutil.copymode(target, file.name)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, target)
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Remove the drafts in `folder` whose writers have died."""
+    for draft in folder.glob(f".*{_SUFFIX}"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                draft.unlink()
+            # Some network file systems show a lock only to the host that holds it.
+            elif draft.name.endswith(_own_ending()):
+                with open(draft, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    draft.unlink()
+
+
+def _own_ending() -> str:
+    return f".{socket.gethostname()}{_SUFFIX}"
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[BinaryIO]:
+    while True:
+        draft = folder / f".{secrets.token_hex(8)}{_own_ending()}"
+        try:
+            with open(draft, "xb") as file:
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                # Until it was locked, another writer could take it for abandoned.
+                if draft.exists():
+                    yield file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Snapshots of a run, and the file that holds one. docs/clusters.md describes the format."""
 
 import json
+import logging
 import os
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -12,8 +13,10 @@ import numpy as np
 import xxhash
 
 from distbp.errors import InputError
-from distbp.runtime.atomic import atomic_write
+from distbp.runtime.atomic import atomic_write, remove_abandoned_drafts
 from distbp.runtime.block import SavedPart
+
+logger = logging.getLogger(__name__)
 
 FORMAT = "distbp checkpoint"
 VERSION = 1
@@ -61,6 +64,13 @@ class Snapshot:
         return cls(iteration, arrays)
 
     def write(self, path: str | os.PathLike[str], problem: str) -> None:
+        """Replace the checkpoint. A run is worth more than its checkpoint, so a failure is only logged."""
+        try:
+            self._write(path, problem)
+        except OSError as error:
+            logger.warning("cannot write the checkpoint %s (%s); any older one is kept", path, error)
+
+    def _write(self, path: str | os.PathLike[str], problem: str) -> None:
         header = {"format": FORMAT, "version": VERSION, "problem": problem, "iteration": int(self.iteration)}
         with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_HEADER, json.dumps(header | {"arrays": list(self.arrays)}))
@@ -97,12 +107,13 @@ class Snapshot:
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuse, before any work, a checkpoint that could not be written."""
+    """Refuse, before any work, a checkpoint that could not be written, and clear what a killed run left."""
     folder = Path(path).resolve().parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(
             f"cannot write the checkpoint {path}: {folder} is not a folder that can be written to"
         )
+    remove_abandoned_drafts(folder)
 
 
 def _end(ids: Any, values: np.ndarray) -> int:

@@ -1,5 +1,10 @@
+import errno
+import fcntl
 import json
+import os
 import signal
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -127,3 +132,47 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(OSError, match="disk full"):
         write()
     assert [(entry.name, entry.read_text()) for entry in tmp_path.iterdir()] == [("x.txt", "old")]
+
+
+def failing(number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_a_full_disk_costs_neither_the_run_nor_the_older_checkpoint(saved, monkeypatch, caplog):
+    older = saved.read_bytes()
+    monkeypatch.setattr(watch_module, "SAVE_SECONDS", 0.0)
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    assert solve_chain(B, maxiter=30, checkpoint=saved)[1].iteration == 30
+    assert "No space left" in caplog.text
+    assert [entry.read_bytes() for entry in saved.parent.iterdir()] == [older]
+
+
+def kill_a_writer(path):
+    code = "import os, sys; from distbp.runtime.atomic import atomic_write\n"
+    subprocess.run([sys.executable, "-c", code + "with atomic_write(sys.argv[1]): os._exit(1)", path])
+    (draft,) = path.parent.iterdir()
+    return draft
+
+
+def test_the_next_run_removes_what_a_killed_write_left(tmp_path):
+    kill_a_writer(tmp_path / "run.ckpt")
+    solve_chain(B, checkpoint=tmp_path / "run.ckpt")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_a_write_removes_dead_drafts_and_spares_live_ones(tmp_path, monkeypatch, locks):
+    path = tmp_path / "x.txt"
+    dead = kill_a_writer(tmp_path / "another.txt")
+    if not locks:
+        monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+        os.utime(dead, (0, 0))
+    with atomic_write(path) as slow:
+        slow.write(b"slow")
+        with atomic_write(path) as quick:
+            quick.write(b"quick")
+        assert path.read_text() == "quick"
+    assert [(entry.name, entry.read_text()) for entry in tmp_path.iterdir()] == [("x.txt", "slow")]
