@@ -30,6 +30,7 @@ _HOMES = {
     "JoinGraph": "discrete.join_graph",
     "join_graph": "discrete.join_graph",
     "Model": "discrete.model",
+    "Index": "discrete.names",
     "most_probable": "discrete.labelling.solver",
     "Labelling": "discrete.labelling.result",
     "grid_model": "discrete.labelling.pairwise",

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import evidence_flags, json_flag, memory_flag, problem_flags, seed_flag
+from distbp.cli.flags import json_flag, memory_flag, model_flags, problem_flags, seed_flag
 from distbp.cli.job import Job
 from distbp.cli.sources import gathered_evidence, generated
 from distbp.cli.terminal import print_table
@@ -16,7 +16,7 @@ from distbp.formats.extensions import MATRIX, MODEL, checked_extension
 @click.command("diagnose")
 @click.argument("file", required=False)
 @problem_flags
-@evidence_flags
+@model_flags
 @memory_flag
 @seed_flag
 @json_flag
@@ -26,6 +26,7 @@ def command(
     size: str | None,
     evidence: str | None,
     observe: tuple[str, ...],
+    table_order: str | None,
     **flags: Any,
 ) -> None:
     """Say, before a run, how hard the matrix or the discrete model in FILE is.
@@ -36,7 +37,7 @@ def command(
     job = Job(flags, inputs=[file, evidence])
     recipe = generated(file, problem, size, flags["seed"])
     if file is not None and checked_extension(file, (*MATRIX, *MODEL)) in MODEL:
-        model = distbp.read_model(file)
+        model = distbp.read_model(file, table_order=table_order)
         found = distbp.diagnose(model, gathered_evidence(model, evidence, observe), **job.options)
         job.report(
             found,
@@ -47,5 +48,7 @@ def command(
         return
     if evidence or observe:
         raise InputError("evidence applies to a discrete model, not to a matrix")
+    if table_order:
+        raise InputError("--table-order applies only to a .uai file")
     A = distbp.read_matrix(file) if recipe is None else recipe.matrix()
     job.report(distbp.diagnose(A, **job.options), summary=lambda d: d.summary())

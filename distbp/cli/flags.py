@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from distbp.formats.extensions import TABLE_ORDERS
+
 Decorator = Callable[[Any], Any]
 
 _BYTES = re.compile(r"(?i)\s*(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*")
@@ -49,10 +51,14 @@ problem_flags = _together(
     click.option("--size", metavar="SHAPE", help="Its size, such as 1000x1000."),
 )
 
-evidence_flags = _together(
+model_flags = _together(
+    click.option("--table-order", type=_choice(*TABLE_ORDERS), help="Who ordered the tables of a .uai file."),
     click.option("-e", "--evidence", metavar="FILE", help="Evidence: UAI's format, or .json by name."),
     click.option(
-        "--observe", metavar="VARIABLE=STATE", multiple=True, help="One observation; may be repeated."
+        "--observe",
+        metavar="VARIABLE=STATE",
+        multiple=True,
+        help="One observation, by name or as #INDEX; may be repeated.",
     ),
 )
 

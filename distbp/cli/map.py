@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import evidence_flags, output_flag, run_flags
+from distbp.cli.flags import model_flags, output_flag, run_flags
 from distbp.cli.job import Job, run_fields
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
@@ -19,7 +19,7 @@ _TERMS = {"potts": "Potts", "linear": "TruncatedLinear", "quadratic": "Truncated
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@evidence_flags
+@model_flags
 @click.option("--pairwise", metavar="TERM", help="For costs: potts, linear, quadratic, or a table in a .npy.")
 @click.option("--weight", type=float, help="The term's weight.  [default: 1]")
 @click.option("--cap", type=float, help="Where linear and quadratic are truncated.  [default: nowhere]")
@@ -28,7 +28,9 @@ _TERMS = {"potts": "Potts", "linear": "TruncatedLinear", "quadratic": "Truncated
 @click.option("--c", "c", help="auto, tree-reweighted, convex, plain, or a number.  [default: auto]")
 @click.option("--ibound", type=int, help="Most variables in a cluster of the join-graph.")
 @run_flags
-def command(path: str, evidence: str | None, observe: tuple[str, ...], **flags: Any) -> None:
+def command(
+    path: str, evidence: str | None, observe: tuple[str, ...], table_order: str | None, **flags: Any
+) -> None:
     """Find the most probable assignment, and a lower bound on its energy.
 
     MODEL is a Bayesian or Markov network, or a .npy array of a grid's costs with the labels on its last axis.
@@ -39,11 +41,13 @@ def command(path: str, evidence: str | None, observe: tuple[str, ...], **flags: 
     if checked_extension(path, (*MODEL, ".npy")) == ".npy":
         if evidence is not None or observe:
             raise InputError("a cost volume takes no evidence: give a point's other labels the cost inf")
+        if table_order:
+            raise InputError("--table-order applies only to a .uai file")
         model = _grid(path, **term)
     else:
         for name in term:
             raise InputError(f"--{name} applies only to a .npy cost volume")
-        model = network = distbp.read_model(path)
+        model = network = distbp.read_model(path, table_order=table_order)
         given = gathered_evidence(network, evidence, observe)
     job.run(
         distbp.most_probable,

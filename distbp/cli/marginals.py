@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import evidence_flags, output_flag, run_flags
+from distbp.cli.flags import model_flags, output_flag, run_flags
 from distbp.cli.job import Job, run_fields
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
@@ -18,7 +18,7 @@ _ROWS, _STATES = 60, 12
 
 @click.command()
 @click.argument("model")
-@evidence_flags
+@model_flags
 @output_flag("the marginals, or log10 Z", MARGINALS)
 @click.option("--method", metavar="NAME", help="auto, ijgp, bp, mini-clustering or exact.  [default: auto]")
 @click.option("--ibound", type=int, help="Most variables in a cluster.  [default: 10; for auto, no cap]")
@@ -28,7 +28,12 @@ _ROWS, _STATES = 60, 12
 @click.option("--joint", metavar="VARIABLE", multiple=True, help="Repeat for each variable of a joint.")
 @run_flags
 def command(
-    model: str, evidence: str | None, observe: tuple[str, ...], query: tuple[str, ...], **flags: Any
+    model: str,
+    evidence: str | None,
+    observe: tuple[str, ...],
+    table_order: str | None,
+    query: tuple[str, ...],
+    **flags: Any,
 ) -> None:
     """Compute every variable's distribution in MODEL (.uai, .bif, ...), and the probability of the evidence.
 
@@ -37,7 +42,7 @@ def command(
     """
     joint = flags["joint"] = list(flags["joint"]) or None
     job = Job(flags, inputs=[model, evidence], extensions=MARGINALS)
-    network = distbp.read_model(model)
+    network = distbp.read_model(model, table_order=table_order)
     given = gathered_evidence(network, evidence, observe)
     shown = [network.index(name) for name in query]
     extra: dict[str, Any] = {}
@@ -80,7 +85,7 @@ def _summary(result: Any) -> dict[str, Any]:
 
 def _print_marginals(result: Any, shown: list[int], given: dict[int, Any]) -> None:
     model, rows = result.model, []
-    for v in shown or range(min(len(result), _ROWS)):
+    for v in shown or map(distbp.Index, range(min(len(result), _ROWS))):
         pairs = list(zip(model.state_names(v), result[v].tolist(), strict=True))
         if isinstance(given.get(v), int):
             cells = [f"{pairs[given[v]][0]} (observed)"]

@@ -38,8 +38,9 @@ def _from_agrum(network: Any) -> Model:
     nodes, bayesian = sorted(network.nodes()), hasattr(network, "cpt")
     variables = {network.variable(node).name(): network.variable(node).labels() for node in nodes}
     tables = map(network.cpt, nodes) if bayesian else map(network.factor, network.factors())
-    # A tensor's first variable runs fastest, so its array has the axes in reverse.
-    return Model(variables, [(table.names[::-1], table.toarray()) for table in tables], bayesian=bayesian)
+    # A tensor's first variable runs fastest, so its array has the axes in reverse. Noisy, logit and
+    # aggregator nodes compute their entries on demand: indexing does so, and `toarray` leaves them unset.
+    return Model(variables, [(table.names[::-1], table[{}]) for table in tables], bayesian=bayesian)
 
 
 def _from_pgmpy(network: Any) -> Model:

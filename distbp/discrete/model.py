@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distbp.errors import InputError, suggestion
+from distbp.discrete.names import Index, Names
+from distbp.errors import InputError
 
 Indices = NDArray[np.int64]
 Key = int | str
@@ -68,8 +68,6 @@ class Model:
     names: tuple[str, ...] | None
     states: tuple[tuple[str, ...], ...] | None
     bayesian: bool
-    # Set when a name was given as an integer, which must then not pass as another's index.
-    numbers_are_names: bool = False
 
     def __init__(
         self,
@@ -172,21 +170,22 @@ class Model:
         return self.names[variable] if self.names else str(variable)
 
     def state_names(self, variable: Key) -> tuple[str, ...]:
-        """Return the names of a variable's states, which for unnamed states are their indices."""
-        v = self._variable(variable)
+        """Return a variable's state names, or else their indices. As in `name`, a number is an index."""
+        v = self.index(variable if isinstance(variable, str) else Index(variable))
         return self.states[v] if self.states else tuple(map(str, range(self.cardinalities[v])))
 
-    def index(self, variable: Key) -> int:
-        """Return the index of a variable given by name or by index."""
-        self._refuse_ambiguous(variable, self._by_name, "variable")
-        return self._variable(variable)
+    def index(self, variable: Key) -> Index:
+        """Return the index of a variable given by name or by index.
 
-    def state_index(self, variable: Key, state: Key) -> int:
-        """Return the index of a variable's state given by name or by index."""
-        v = self._variable(variable)
-        by_name = {name: s for s, name in enumerate(self.states[v])} if self.states else {}
-        self._refuse_ambiguous(state, by_name, "state")
-        return _position(state, by_name, int(self.cardinalities[v]), f"variable {self.name(v)!r}", "state")
+        A number that is one variable's name and another's index is refused; see `Index`.
+        """
+        return self._variable_names.find(variable)
+
+    def state_index(self, variable: Key, state: Key) -> Index:
+        """Return the index of a variable's state, each given as for `index`."""
+        v = self.index(variable)
+        names, count = self.states[v] if self.states else (), int(self.cardinalities[v])
+        return Names(names, count, f"variable {self.name(v)!r}", "state").find(state)
 
     def __repr__(self) -> str:
         kind = "Bayesian" if self.bayesian else "Markov"
@@ -194,28 +193,13 @@ class Model:
         return f"Model({kind}, {sizes})"
 
     @cached_property
-    def _by_name(self) -> dict[str, int]:
-        return {name: v for v, name in enumerate(self.names or ())}
-
-    def _variable(self, key: Key) -> int:
-        return _position(key, self._by_name, self.n_variables, "the model", "variable")
-
-    def _refuse_ambiguous(self, key: Key, by_name: Mapping[str, int], kind: str) -> None:
-        if (
-            self.numbers_are_names
-            and not isinstance(key, str | bool | np.bool_)
-            and by_name.get(str(key), key) != key
-        ):
-            raise InputError(
-                f"{key} is one {kind}'s name and another's index; give the name as text, '{key}'"
-            )
+    def _variable_names(self) -> Names:
+        return Names(self.names or (), self.n_variables, "the model", "variable")
 
     def _set_variables(self, cardinalities: ArrayLike, names: Any, states: Any) -> None:
         counts = _integers(cardinalities, "the numbers of states").ravel()
         if not len(counts):
             raise InputError("a model needs at least one variable")
-        given = chain(() if names is None else names, *(() if states is None else states))
-        vars(self)["numbers_are_names"] = any(isinstance(name, int | np.integer) for name in given)
         names = None if names is None else _distinct(names, len(counts), "variable names")
         vars(self).update(cardinalities=counts, names=names, states=None)
         for v in np.flatnonzero((counts < 1) | (counts > MAX_STATES))[:1]:
@@ -318,27 +302,6 @@ def _scope_and_table(factor: int, pair: Any) -> tuple[Any, Any]:
     if not isinstance(keys, Sequence | np.ndarray):
         raise InputError(f"the scope of factor {factor} must be a list, in the order of its table's axes")
     return keys, pair[1]
-
-
-def _position(key: Any, by_name: Mapping[str, int], count: int, owner: str, kind: str) -> int:
-    if isinstance(key, bool | np.bool_):
-        # As an index, True would pick "False" from the states ("True", "False").
-        spelled = (name for name in by_name if name.casefold() == str(key).casefold())
-        key = next(spelled, str(key)) if by_name else int(key)
-    if isinstance(key, str):
-        if key in by_name:
-            return by_name[key]
-        # Digits stand for an index only where they cannot be a mistyped name.
-        if not (key.isdecimal() and len(key) < 19) or any(name.isdecimal() for name in by_name):
-            choices = f" Its {kind}s are {', '.join(by_name)}." if 0 < len(by_name) <= 12 else ""
-            hint = suggestion(key, by_name) + choices if by_name else f" Give an index from 0 to {count - 1}."
-            raise InputError(f"{owner} has no {kind} {key!r}.{hint}")
-        key = int(key)
-    if not isinstance(key, int | np.integer):
-        raise InputError(f"a {kind} of {owner} is given by name or by index, not as {key!r}")
-    if not 0 <= key < count:
-        raise InputError(f"{owner} has no {kind} {key}; the indices run from 0 to {count - 1}")
-    return int(key)
 
 
 def _distinct(names: Iterable[Any], count: int, what: str) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from distbp.discrete.evidence import resolve_evidence
 from distbp.discrete.model import Model
+from distbp.discrete.names import Index
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike, extension
 from distbp.formats.files import read_whole, write_text
@@ -15,7 +16,8 @@ from distbp.formats.numbers import Numbers, parse_numbers
 def read_evidence(path: PathLike, model: Model | None = None) -> dict[Any, Any]:
     """Read UAI evidence as ``{variable index: state index}``, or a ``.json`` object of names and states.
 
-    Given the `model`, a variable or state that it lacks is reported with its place in the file.
+    UAI's numbers come as `Index`, so they stay indices where names are numbers. Given the `model`,
+    a variable or state that it lacks is reported with its place in the file.
 
     Examples
     --------
@@ -31,7 +33,7 @@ def read_evidence(path: PathLike, model: Model | None = None) -> dict[Any, Any]:
     words = numbers.whole(slice(None), "a count or an index").tolist()
     evidence: dict[int, int] = {}
     for at in range(_first_pair(numbers, words), len(words), 2):
-        variable, state = words[at : at + 2]
+        variable, state = map(Index, words[at : at + 2])
         if evidence.setdefault(variable, state) != state:
             raise numbers.fault(
                 at, f"variable {variable} is observed as both {evidence[variable]} and {state}"
@@ -47,7 +49,7 @@ def read_evidence(path: PathLike, model: Model | None = None) -> dict[Any, Any]:
 def write_evidence(path: PathLike, evidence: Mapping[Any, Any]) -> None:
     """Write evidence in UAI's format, which holds indices only, or as ``.json``."""
     if extension(path) == ".json":
-        write_json(path, evidence)
+        write_json(path, _spelled(evidence))
         return
     words = [word for pair in evidence.items() for word in pair]
     if not all(
@@ -55,6 +57,12 @@ def write_evidence(path: PathLike, evidence: Mapping[Any, Any]) -> None:
     ):
         raise InputError(f"{path}: UAI evidence holds indices only; write names and likelihoods to .json")
     write_text(path, " ".join(map(str, [len(evidence), *words])) + "\n")
+
+
+def _spelled(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {_spelled(key): _spelled(value) for key, value in part.items()}
+    return f"#{part}" if isinstance(part, Index) else part
 
 
 def _first_pair(numbers: Numbers, words: list[int]) -> int:

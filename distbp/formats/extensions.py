@@ -17,6 +17,8 @@ PICTURE = (".png", ".svg", ".pdf")
 
 _BINARY = (".npy", ".npz", *PICTURE)
 
+TABLE_ORDERS = ("standard", "pgmpy", "pyagrum")
+
 
 def is_compressed(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".gz"

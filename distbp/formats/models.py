@@ -1,16 +1,24 @@
 """Discrete models, by extension."""
 
 from distbp.discrete.model import Model
+from distbp.errors import InputError
 from distbp.formats.bif import read_bif
-from distbp.formats.extensions import MODEL, PathLike, checked_extension
+from distbp.formats.extensions import MODEL, TABLE_ORDERS, PathLike, checked_extension
 from distbp.formats.uai import read_uai, write_uai
 from distbp.formats.xmlbif import read_xmlbif
+from distbp.runtime.options import check_choice
 
 
-def read_model(path: PathLike) -> Model:
+def read_model(path: PathLike, *, table_order: str | None = None) -> Model:
     """Read a model from ``.uai``, ``.bif``, or XMLBIF (``.xmlbif``, ``.bifxml``, ``.xml``), plain or ``.gz``.
 
     Variables and states are numbered in the order of their declaration. Tables are never renormalised.
+
+    Parameters
+    ----------
+    table_order
+        Who ordered the tables of a UAI file: "standard", "pgmpy" or "pyagrum". By default the standard,
+        and a file that shows signs of the other two is refused.
 
     Raises
     ------
@@ -25,7 +33,14 @@ def read_model(path: PathLike) -> Model:
     ...     read_model(f"{folder}/coin.uai").table(0).tolist()
     [0.4, 0.6]
     """
-    return {".uai": read_uai, ".bif": read_bif}.get(checked_extension(path, MODEL), read_xmlbif)(path)
+    kind = checked_extension(path, MODEL)
+    if table_order is not None:
+        check_choice("table_order", table_order, TABLE_ORDERS)
+        if kind != ".uai":
+            raise InputError(f"{path}: a table order applies only to a .uai file")
+    if kind == ".uai":
+        return read_uai(path, table_order)
+    return read_bif(path) if kind == ".bif" else read_xmlbif(path)
 
 
 def write_model(path: PathLike, model: Model) -> None:

@@ -9,11 +9,12 @@ from distbp.errors import InputError
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole, writing
 from distbp.formats.numbers import Numbers, number_lines, number_rows, parse_numbers
+from distbp.formats.uai_orders import in_order
 
 _KIND = re.compile(r"(?:\s++|[#%].*+)*+([^\s#%]*)")
 
 
-def read_uai(path: PathLike) -> Model:
+def read_uai(path: PathLike, table_order: str | None = None) -> Model:
     text = read_whole(path)
     kind = _KIND.match(text)
     assert kind is not None
@@ -34,7 +35,8 @@ def read_uai(path: PathLike) -> Model:
     if np.delete(cardinalities, scope_vars).sum() > MAX_STATES:
         raise numbers.fault(1, f"the variables in no factor have more than {MAX_STATES:,} states, the limit")
     values = _tables(numbers, marks[-1], sizes)
-    return Model.from_flat(cardinalities, scope_ptr, scope_vars, values, bayesian=kind[1].upper() == "BAYES")
+    model = Model.from_flat(cardinalities, scope_ptr, scope_vars, values, bayesian=kind[1].upper() == "BAYES")
+    return in_order(model, text, path, table_order)
 
 
 def write_uai(path: PathLike, model: Model) -> None:

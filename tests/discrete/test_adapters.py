@@ -64,7 +64,7 @@ def test_unfinished_networks_and_other_objects_are_refused():
 
 
 def test_real_pgmpy_networks():
-    models = pytest.importorskip("pgmpy.models")
+    from pgmpy import models
     from pgmpy.inference import VariableElimination
 
     network = models.DiscreteBayesianNetwork.get_random(n_nodes=5, edge_prob=0.7, n_states=3, seed=1)
@@ -95,3 +95,36 @@ def test_pyagrum_markov_field():
         assert joint(model)[states] == pytest.approx(
             np.prod([f[{n: at[n] for n in f.names}] for f in factors])
         )
+
+
+@pytest.mark.parametrize(
+    "kind",
+    "OR AND MAX MIN SUM MEDIAN AMPLITUDE COUNT EXISTS FORALL NoisyOR NoisyORNet NoisyAND Logit".split(),  # noqa: SIM905
+)
+def test_pyagrum_nodes_that_compute_their_tables(kind):
+    import pyagrum as gum
+
+    weighted = kind.startswith(("Noisy", "Logit"))
+    binary = weighted or kind in ("OR", "AND", "EXISTS", "FORALL")
+    network = gum.fastBN("a;b" if binary else "a;b[3]")
+    network.cpt("a").fillWith([0.7, 0.3])
+    network.cpt("b").fillWith([0.4, 0.6] if binary else [0.4, 0.5, 0.1])
+    getattr(network, f"add{kind}")(gum.RangeVariable("y", "", 0, 1 if binary else 3), *[0.1] * weighted)
+    for parent, weight in (("a", 0.3), ("b", 0.8)):
+        network.addWeightedArc(parent, "y", weight) if weighted else network.addArc(parent, "y")
+    result = distbp.marginals(network)["y"]
+    assert result == pytest.approx(gum.getPosterior(network, target="y").tolist())
+    assert kind != "OR" or result == pytest.approx([0.28, 0.72])
+
+
+def test_a_year_is_a_state_of_a_pgmpy_network():
+    from pgmpy.factors.discrete import TabularCPD
+    from pgmpy.models import DiscreteBayesianNetwork
+
+    network, states = DiscreteBayesianNetwork([("year", 7)]), {"year": [2019, 2020], 7: [-1, 1]}
+    network.add_cpds(
+        TabularCPD("year", 2, [[0.5], [0.5]], state_names=states),
+        TabularCPD(7, 2, [[0.9, 0.2], [0.1, 0.8]], ["year"], [2], state_names=states),
+    )
+    assert distbp.marginals(network, {"year": 2020})[7] == pytest.approx([0.2, 0.8])
+    assert distbp.marginals(network, {7: -1})["year"] == pytest.approx([9 / 11, 2 / 11])
