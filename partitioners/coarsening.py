@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 from partitioners.graph import looks_symmetric, strengths, undirected
 from partitioners.growth import BALL, grow, is_scattered
+from partitioners.interruption import poll
 from partitioners.jit import kernel
 from partitioners.matching import Aggregates, Graph, contract, match, unsigned
 from partitioners.refinement import refine
@@ -34,6 +35,7 @@ def cut_coarsened(
     heaviest = max(2 * loads.max(), _HEAVIEST_SHARE * loads.sum() / blocks)
     levels: list[tuple[Graph, np.ndarray, Aggregates]] = []
     while len(loads) > enough:
+        poll()
         balls = not levels and len(loads) > BALL / 2 * enough and is_scattered(graph)
         aggregates, coarse = grow(graph) if balls else (match(graph), None)
         coarse_loads = np.zeros(len(aggregates.starts) - 1)
@@ -43,7 +45,10 @@ def cut_coarsened(
         levels.append((graph, loads, aggregates))
         graph, loads = coarse or contract(graph, aggregates), coarse_loads
 
-    assignment = cut(undirected(_as_matrix(graph), True), loads)
+    poll()
+    coarsest = undirected(_as_matrix(graph), True)
+    poll()
+    assignment = cut(coarsest, loads)
     block_loads = np.bincount(assignment, loads, minlength=blocks)
     limit = (1 + imbalance) * block_loads.mean()
     boundary = refine(graph, loads, assignment, np.arange(len(loads), dtype=np.uint32), block_loads, limit)

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from partitioners.graph import row_of_entries
+from partitioners.interruption import haltable, poll
 from partitioners.jit import kernel
 from partitioners.metis import metis
 from partitioners.pointers import at
@@ -23,9 +24,8 @@ def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -
     On a lattice these are diagonals, the smallest separators there are, which edge cuts do not find.
     """
     stages = stages.copy()
-    _cut_levels(
-        indptr, indices, stages, np.zeros(len(stages), np.int8), *np.empty((3, len(stages) + 1), np.int32)
-    )
+    scratch = np.zeros(len(stages), np.int8), *np.empty((3, len(stages) + 1), np.int32)
+    haltable(_cut_levels, indptr, indices, stages, *scratch, long=len(stages) > _LARGE)
     return stages
 
 
@@ -46,6 +46,7 @@ def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
     heights = np.frexp(blocks[rows] ^ blocks[columns])[1]
     rows, columns = free[rows], free[columns]
     for height in range(heights.max(initial=0), 0, -1):
+        poll()
         uncovered = (heights == height) & (stages[rows] == 0) & (stages[columns] == 0)
         stages[_cover(rows[uncovered], columns[uncovered])] = height
     return stages
@@ -61,6 +62,7 @@ def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndar
         if stop - first == 1:
             blocks[nodes] = first
             continue
+        poll()
         order, middle = np.empty_like(nodes), (first + stop) // 2
         _order_by_levels(indptr, indices, seen, nodes, order, starts)
         half = len(nodes) * (middle - first) // (stop - first)
@@ -130,10 +132,12 @@ def _order_by_levels(indptr: Any, indices: Any, seen: Any, nodes: Any, order: An
 
 @kernel
 def _cut_levels(
-    indptr: Any, indices: Any, stages: Any, seen: Any, queue: Any, starts: Any, separators: Any
+    halt: Any, indptr: Any, indices: Any, stages: Any, seen: Any, queue: Any, starts: Any, separators: Any
 ) -> None:
     # The first search of a component finds a far end. Later ones start next to the end of a separator,
     # which is a corner of the part. Each takes the level that minimises size / (nodes before * nodes after).
+    if halt[0]:
+        return
     wall, done, count = 127, 0, 0
     graph = at(indptr, 0), at(indices, 0), at(seen, 0)
     for i in range(len(stages)):
@@ -146,6 +150,8 @@ def _cut_levels(
                 root = np.int64(indices[e])
                 if seen[root] >= stamp:
                     continue
+                if halt[0]:
+                    return
                 if not depth:
                     levels = _search(*graph, stamp - 1, root, at(queue, 0), at(starts, 0))
                     root = np.int64(queue[starts[levels] - 1])

@@ -1,13 +1,22 @@
 """How long work learns that the call it serves must end.
 
-Whoever owns the call installs a check with `checking`. Long work goes in pieces of a fraction of a second,
-with a `poll` between them. Returning to Python between the pieces also lets Ctrl-C through.
+Whoever owns the call installs a check with `checking`. Slow Python code calls `poll` every fraction of a
+second. A kernel cannot, so a long one runs on a thread of its own while its caller polls, and is told to
+return through a flag. The caller's thread stays in Python meanwhile, which also lets Ctrl-C through.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
 _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
 
 
@@ -25,3 +34,32 @@ def checking(check: Callable[[], None] | None) -> Iterator[None]:
         yield
     finally:
         _check.reset(token)
+
+
+def supervised(work: Callable[[], T], cancel: Callable[[], None]) -> T:
+    """Return `work()`, which must release the GIL, and poll meanwhile.
+
+    If that raises, or Ctrl-C does, `cancel()` must make the work return, and it is waited for.
+    """
+    with ThreadPoolExecutor(1, "distbp-work") as pool:
+        try:
+            future = pool.submit(work)
+            poll()
+            while not wait([future], _POLL_SECONDS).done:
+                poll()
+        except BaseException:
+            cancel()
+            raise
+    return future.result()
+
+
+def haltable(kernel: Callable[..., T], *arguments: Any, long: bool) -> T:
+    """Return `kernel(halt, *arguments)`, under supervision if it may take `long`.
+
+    The kernel returns soon after `halt[0]` is set, and does nothing if it is set from the start.
+    """
+    halt = np.zeros(1, np.uint8)
+    if not long:
+        return kernel(halt, *arguments)
+    kernel(np.ones(1, np.uint8), *arguments)  # Compile on this thread, where Ctrl-C can end that.
+    return supervised(partial(kernel, halt, *arguments), partial(halt.fill, 1))

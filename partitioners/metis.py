@@ -1,18 +1,27 @@
 """METIS, guarded against the inputs that crash it and the empty blocks that it returns."""
 
 import heapq
+import math
+import os
+import pickle
+import sys
+from array import array
 from functools import partial
+from subprocess import PIPE, Popen
 from typing import Any
 
 import numpy as np
 
 from partitioners.graph import undirected
+from partitioners.interruption import supervised
 
 # Below this METIS takes less time than loading the coarsening kernels.
 _COARSEN_ABOVE = 50_000
 # METIS sums integer weights; this total leaves room in 32 bits.
 _TOTAL_WEIGHT = 2**28
 _RECURSIVE_UP_TO = 8
+# A step is one entry in one halving. This many can take a second, on a graph with no small cuts.
+_LONG_STEPS, _STEPS_PER_BLOCK = 5e6, 2000
 
 
 def metis(matrix: Any, blocks: int, node_weights: np.ndarray | None, weighted: bool, seed: int) -> np.ndarray:
@@ -31,19 +40,34 @@ def plain_metis(graph: Any, node_weights: np.ndarray | None, *, blocks: int, see
     """Run METIS on a symmetric CSR matrix with positive entries and no diagonal."""
     import pymetis
 
+    from partitioners import metis_call
+
     index = pymetis.zero_copy_dtype()
     if node_weights is not None:
         # A node heavier than a block's share leaves METIS with empty halves, about which it prints.
         node_weights = np.minimum(node_weights, _fair_share(node_weights, blocks))
-    _, assignment = pymetis.part_graph(
-        blocks,
-        pymetis.CSRAdjacency(graph.indptr.astype(index), graph.indices.astype(index)),
-        vweights=_integers(node_weights, index),
-        eweights=_integers(graph.data, index),
-        recursive=blocks <= _RECURSIVE_UP_TO,
-        options=pymetis.Options(seed=seed % 2**31, ufactor=int(1000 * _imbalance(blocks))),
-    )
-    return np.asarray(assignment).astype(np.int32)
+    structure = [graph.indptr.astype(index), graph.indices.astype(index)]
+    arrays = [*structure, _integers(node_weights, index), _integers(graph.data, index)]
+    settings = blocks <= _RECURSIVE_UP_TO, {"seed": seed % 2**31, "ufactor": int(1000 * _imbalance(blocks))}
+    long = graph.nnz * math.log2(blocks) + _STEPS_PER_BLOCK * blocks > _LONG_STEPS
+    return np.asarray((_in_child if long else metis_call.part_graph)(blocks, arrays, *settings), np.int32)
+
+
+def _in_child(blocks: int, arrays: list[Any], *settings: Any) -> Any:
+    """Make the call in a process of its own, which is killed if the caller must end."""
+    from partitioners import metis_call
+
+    plain = [None if values is None else array(values.dtype.char, values.tobytes()) for values in arrays]
+    request = pickle.dumps((blocks, plain, *settings))
+    command = [sys.executable, "-P", metis_call.__file__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment) as child:
+        answer, complaint = supervised(partial(child.communicate, request), child.kill)
+    if child.returncode:
+        raise RuntimeError(
+            f"METIS ended with status {child.returncode}. {complaint.decode(errors='replace')}"
+        )
+    return pickle.loads(answer)
 
 
 def _imbalance(blocks: int) -> float:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from partitioners.interruption import haltable
 from partitioners.jit import kernel
 from partitioners.pointers import at, record
 
@@ -25,6 +26,8 @@ _NODE = np.dtype([(name, np.uint32 if name == "start" else np.int32) for name in
 _MARK_LIMIT = 2**31 - 1
 # Reading one list entry takes about as long as this many operations of a dense factorisation.
 _WORK_PER_STEP = 50.0
+# A graph with fewer entries is ordered within a fraction of a second, whatever its fill.
+_LONG_FROM = 200_000
 
 
 class Elimination(NamedTuple):
@@ -55,7 +58,8 @@ def minimum_degree(
     parent, pivots, border, cluster, *scratch = np.empty((7, size + 2), np.int32)
     _load(indptr, indices, stages, nodes, pools)
     queue = np.argsort(stages, kind="stable")
-    count, work = _eliminate(nodes, pools, stages, queue, work_limit, cluster, pivots, border, *scratch)
+    arguments = nodes, pools, stages, queue, work_limit, cluster, pivots, border, *scratch
+    count, work = haltable(_eliminate, *arguments, long=len(indices) > _LONG_FROM)
     if count < 0:
         return None
     _link_clusters(nodes, stages, count, scratch[0], cluster, parent, pivots, border)
@@ -255,6 +259,7 @@ def _release(nodes: Any, heads: Any, stages: Any, p: int, clique: Any, length: i
 
 @kernel
 def _eliminate(
+    halt: Any,
     node_array: Any,
     pools: Any,
     stage_array: Any,
@@ -267,6 +272,8 @@ def _eliminate(
     head_array: Any,
     bucket_array: Any,
 ) -> tuple[int, float]:
+    if halt[0]:
+        return -1, 0.0
     size, room = len(stage_array), pools.shape[1]
     nodes, stages, pool, spare = at(node_array, 0), at(stage_array, 0), at(pools, 0), at(pools, room)
     heads, buckets = at(head_array, 0), at(bucket_array, 0)
@@ -322,7 +329,7 @@ def _eliminate(
         count += 1
         # k pivots with a border of b cost ((k + b)^3 - b^3) / 3, and the border's clique is yet to come.
         work += eliminated * (eliminated * (eliminated / 3 + degree) + float(degree) * degree)
-        if work + float(degree) ** 3 / 3 + _WORK_PER_STEP * steps > work_limit:
+        if halt[0] or work + float(degree) ** 3 / 3 + _WORK_PER_STEP * steps > work_limit:
             return -1, work
     return count, work
 

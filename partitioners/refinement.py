@@ -5,6 +5,7 @@ import heapq
 import numpy as np
 from numba import int64
 
+from partitioners.interruption import poll
 from partitioners.jit import kernel
 from partitioners.matching import Graph
 
@@ -34,6 +35,7 @@ def refine(
     count, cut = _keep_boundary(*graph, assignment, listed, len(candidates), state)
     pull = np.zeros(len(block_loads))
     for _ in range(min(_MOST_PASSES, max(_FEWEST_PASSES, len(loads) // (_PASS_COST * count + 1)))):
+        poll()
         count = _improve(*graph, loads, assignment, block_loads, limit, listed, count, state, pull)
         before, (count, cut) = cut, _keep_boundary(*graph, assignment, listed, count, state)
         if cut >= (1 - _LEAST_IMPROVEMENT) * before:

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 from distbp import gallery
-from distbp.gaussian.exact import tree
+from distbp.gaussian.exact import factor
 from distbp.gaussian.exact.factor import Factor
 from distbp.gaussian.exact.factorisation import Factorisation
 from distbp.gaussian.options import SolveOptions
@@ -96,8 +96,8 @@ def test_a_large_lattice_is_cut_along_level_sets(monkeypatch):
     check_against_dense(A, blocks=3)
 
 
-def test_passes_can_be_cut_into_batches(monkeypatch):
-    monkeypatch.setattr(tree, "_BATCH_WORK", 1000.0)
+def test_passes_can_run_under_supervision(monkeypatch):
+    monkeypatch.setattr(factor, "LONG_WORK", 1000.0)
     check_against_dense(MATRICES["cube"](), blocks=3)
 
 

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from distbp.gaussian.exact import inward, outward, substitution
-from distbp.gaussian.exact.tree import ClusterTree, analyse
+from distbp.gaussian.exact.tree import LONG_WORK, ClusterTree, analyse
 from distbp.gaussian.matrix import Rows, Vector
 from partitioners.fill_reducing import fill_reducing
-from partitioners.interruption import poll
+from partitioners.interruption import haltable, poll
 
 NO_ROWS = Rows.of(np.empty(0), np.empty(0), np.empty(0))
 NO_NODES = np.empty(0, np.intp)
+# Visiting a node takes as long as this many operations on a dense front.
+_WORK_PER_NODE = 2000
 
 
 def balancing(diagonal: Vector) -> Vector:
@@ -24,7 +27,7 @@ class Factor:
     """L with L L' = S A S on the eliminated nodes, for a diagonal scaling S.
 
     Messages are in the scaled units and on the kept nodes. A node whose pivot is negative or within rounding
-    of zero is pinned to zero; `pivots` tells. Between batches of work the passes `poll`.
+    of zero is pinned to zero; `pivots` tells. The two passes end with an exception if `poll` does.
     """
 
     def __init__(self, tree: ClusterTree) -> None:
@@ -51,9 +54,7 @@ class Factor:
         for child, message in enumerate(messages):
             tree.message(stack, child)[:] = message
         arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
-        for batch in tree.batches():
-            poll()
-            inward.eliminate(*rows, scale, tree.clusters, *batch, *arrays, self.pivots)
+        self._pass(inward.eliminate, *rows, scale, tree.clusters, tree.given, *arrays, self.pivots)
         return tree.message(stack, -1).copy()
 
     def ranked(self, b: Vector) -> Vector:
@@ -92,11 +93,15 @@ class Factor:
         stack, scratch, diagonal = map(np.empty, (tree.stack, 2 * tree.largest_panel, len(tree.order)))
         tree.message(stack, -1)[:], diagonal[self.free :] = message, message.diagonal()
         arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
-        for batch in reversed(tree.batches()):
-            poll()
-            outward.invert(*rows[:2], tree.clusters, *batch, *arrays, scratch, diagonal, covariances)
+        self._pass(
+            outward.invert, *rows[:2], tree.clusters, tree.given, *arrays, scratch, diagonal, covariances
+        )
         messages = [tree.message(stack, child).copy() for child in range(tree.given)]
         return self.scaled(self.restored(diagonal)), messages
+
+    def _pass(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        poll()
+        haltable(kernel, *arguments, long=self.tree.work + _WORK_PER_NODE * self.free > LONG_WORK)
 
     def _substitute(self, sweep: Callable[..., None], x: Vector) -> None:
         scratch = np.empty((self.tree.widest, *x.shape[1:]))

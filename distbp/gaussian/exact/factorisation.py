@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix, assemble, split
 from distbp.gaussian.exact.subtree import Budget, Forecast, Pivots, Subtree
+from distbp.gaussian.exact.tree import LONG_WORK
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.validation import IndefiniteError, check_matrix
@@ -19,12 +20,15 @@ from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 from partitioners.dissection import level_blocks, looks_like_lattice
 from partitioners.fill_reducing import find_hubs
+from partitioners.interruption import poll
 
 FLOPS_PER_SECOND = 1.5e10
 """A core's rough speed, for choosing between methods and placements."""
 
 # The part of the usable memory that a factor may take when there is no `memory_limit`.
 _MEMORY_SHARE = 0.8
+# Many right-hand sides go in groups, between which the call can end. Narrower ones would slow BLAS down.
+_FEWEST_COLUMNS = 32
 # Pivots are on the scale of a unit diagonal. No rounding reaches this far below zero.
 _PLAINLY_NEGATIVE = -0.01
 # An eigenvalue within this many roundings of the entries counts as zero when it comes out negative,
@@ -158,11 +162,25 @@ class Factorisation:
 
     def solve(self, watch: Watch, b: Vector) -> Vector:
         """Return A^-1 b for a vector, or for an array with a column for each right-hand side."""
-        return assemble(self._nodes, self.session.run(_solve, lambda k: (b[self._nodes[k]], False), watch))
+        return self._substitute(watch, b, sample=False)
 
     def sample(self, watch: Watch, white: Vector) -> Vector:
         """Turn columns of independent standard normal numbers into draws with covariance A^-1."""
-        return assemble(self._nodes, self.session.run(_solve, lambda k: (white[self._nodes[k]], True), watch))
+        return self._substitute(watch, white, sample=True)
+
+    def _substitute(self, watch: Watch, b: Vector, sample: bool) -> Vector:
+        def solved(part: Vector) -> Vector:
+            shares = self.session.run(_solve, lambda k: (part[self._nodes[k]], sample), watch)
+            return assemble(self._nodes, shares)
+
+        width = max(_FEWEST_COLUMNS, int(LONG_WORK / (2 * self.forecast.entries + 100 * len(b))))
+        if b.ndim == 1 or b.shape[1] <= width:
+            return solved(b)
+        x = np.empty_like(b)
+        for first in range(0, b.shape[1], width):
+            poll()
+            x[:, first : first + width] = solved(b[:, first : first + width])
+        return x
 
     def invert(self, watch: Watch, covariances: bool) -> tuple[Vector, sp.csr_array | None]:
         """Return the diagonal of A^-1 and, if asked, its entries on A's pattern."""

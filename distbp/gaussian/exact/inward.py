@@ -7,7 +7,8 @@ A cluster sums its own entries and its children's messages into a front [F11 F21
 import math
 from typing import Any
 
-from distbp.gaussian.exact.blas import LOWER, PLAIN, TRANSPOSED, gemm, syrk
+from distbp.gaussian.exact.blas import PLAIN, TRANSPOSED
+from distbp.gaussian.exact.tiles import subtract_product, subtract_square
 from partitioners.jit import kernel
 from partitioners.pointers import at, record
 
@@ -48,10 +49,12 @@ def _subtract_columns(target: Any, length: int, columns: Any, lead: int, count: 
 
 
 @kernel(internal=True)
-def _factor_panel(panel: Any, m: int, k: int, pivots: Any) -> None:
+def _factor_panel(halt: Any, panel: Any, m: int, k: int, pivots: Any) -> None:
     # Strips of columns are factored by hand. Strip number t then updates as many of the next strips as the
     # lowest set bit of t says, which is the schedule of recursive Cholesky and puts most work in BLAS.
     for start in range(0, k, _STRIP):
+        if halt[0]:
+            return
         stop = min(start + _STRIP, k)
         for j in range(start, stop):
             column = at(panel, j * m + j)
@@ -70,17 +73,17 @@ def _factor_panel(panel: Any, m: int, k: int, pivots: Any) -> None:
             done, ahead = at(panel, (stop - depth) * m + stop), at(panel, stop * m + stop)
             skip = width if width > 32 else 0
             if skip:
-                syrk(LOWER, PLAIN, width, depth, -1.0, done, m, 1.0, ahead, m)
-            below, target = at(done, skip), at(ahead, skip)
-            gemm(PLAIN, TRANSPOSED, m - stop - skip, width, depth, -1.0, below, m, done, m, 1.0, target, m)
+                subtract_square(halt, width, depth, done, m, 1.0, ahead, m)
+            rest, below, target = m - stop - skip, at(done, skip), at(ahead, skip)
+            subtract_product(halt, PLAIN, TRANSPOSED, rest, width, depth, below, m, done, m, 1.0, target, m)
 
 
 @kernel(inline=True, internal=True)
 def _add_columns(
-    target: Any, lead: int, shift: int, message: Any, size: int, places: Any, j: int, stop: int
+    halt: Any, target: Any, lead: int, shift: int, message: Any, size: int, places: Any, j: int, stop: int
 ) -> int:
     # Add the message's columns from j on whose places are below `stop`, at their places less `shift`.
-    while j < size and places[j] < stop:
+    while j < size and places[j] < stop and not halt[0]:
         column, source = at(target, (places[j] - shift) * lead - shift), at(message, j * size)
         for i in range(j, size):
             column[places[i]] += source[i]
@@ -90,13 +93,13 @@ def _add_columns(
 
 @kernel
 def eliminate(
+    halt_array: Any,
     indptr: Any,
     indices: Any,
     data: Any,
     scale_array: Any,
     cluster_array: Any,
     start: int,
-    stop: int,
     order: Any,
     rank_array: Any,
     rows: Any,
@@ -106,10 +109,13 @@ def eliminate(
     stack: Any,
     pivots: Any,
 ) -> None:
-    """Factor clusters `start` to `stop` of diag(scale) A diag(scale) into `panels`, which start at zero."""
+    """Factor the clusters from `start` on of diag(scale) A diag(scale) into `panels`, which start at zero."""
     clusters, position = at(cluster_array, 0), at(position_array, 0)
     scale, rank = at(scale_array, 0), at(rank_array, 0)
-    for s in range(start, stop):
+    halt = at(halt_array, 0)
+    for s in range(start, len(cluster_array)):
+        if halt[0]:
+            return
         cluster = record(clusters, s)
         first, k, b = cluster.first, cluster.pivots + 0, cluster.border + 0
         m, panel, message = k + b, at(panels, cluster.panel), at(stack, cluster.slot)
@@ -128,12 +134,14 @@ def eliminate(
         c = cluster.child
         while c >= 0:
             child = record(clusters, c)
-            _add_columns(panel, m, 0, at(stack, child.slot), child.border, at(places, child.listed), 0, k)
+            _add_columns(
+                halt, panel, m, 0, at(stack, child.slot), child.border, at(places, child.listed), 0, k
+            )
             c = child.sibling
 
-        _factor_panel(panel, m, k, at(pivots, first))
+        _factor_panel(halt, panel, m, k, at(pivots, first))
         if k > 1 and k * b * b >= _BLAS_FROM:
-            syrk(LOWER, PLAIN, b, k, -1.0, at(panel, k), m, 0.0, message, b)
+            subtract_square(halt, b, k, at(panel, k), m, 0.0, message, b)
         else:
             for i in range(b * b):
                 message[i] = 0.0
@@ -146,5 +154,5 @@ def eliminate(
             place, j = at(places, child.listed), 0
             while j < child.border and place[j] < k:
                 j += 1
-            _add_columns(message, b, k, at(stack, child.slot), child.border, place, j, m)
+            _add_columns(halt, message, b, k, at(stack, child.slot), child.border, place, j, m)
             c = child.sibling

@@ -6,19 +6,8 @@ Z21 = -Z22 G and Z11 = (L11 L11')^-1 - G' Z21, from which each child gets the pa
 
 from typing import Any
 
-from distbp.gaussian.exact.blas import (
-    LEFT,
-    LOWER,
-    NON_UNIT,
-    PLAIN,
-    RIGHT,
-    TRANSPOSED,
-    gemm,
-    lauum,
-    symm,
-    trmm,
-    trtri,
-)
+from distbp.gaussian.exact.blas import LOWER, NON_UNIT, PLAIN, RIGHT, TRANSPOSED, lauum, trmm, trtri
+from distbp.gaussian.exact.tiles import TILE, negated_symmetric_product, subtract_product
 from partitioners.jit import kernel
 from partitioners.pointers import at, record
 
@@ -28,7 +17,7 @@ _NEGLIGIBLE = 1e-100
 
 
 @kernel(inline=True, internal=True)
-def _subtract_product(target: Any, matrix: Any, lead: int, size: int, vector: Any) -> None:
+def _subtract_image(target: Any, matrix: Any, lead: int, size: int, vector: Any) -> None:
     # target -= S vector, where S is symmetric and its lower triangle is stored
     for j in range(size):
         column, factor = at(matrix, j * lead), vector[j]
@@ -64,41 +53,68 @@ def _invert_strip(panel: Any, front: Any, m: int, k: int) -> None:
 
 
 @kernel(internal=True)
-def _invert_front(panel: Any, message: Any, k: int, b: int, front: Any, gain: Any, info: Any) -> None:
-    m, below = k + b, at(front, k)
-    if k <= _STRIP:
-        if k > 1 and k * b * b >= _BLAS_FROM:
-            symm(LEFT, LOWER, b, k, -1.0, message, b, at(panel, k), m, 0.0, below, m)
-        else:
-            for j in range(k):
-                for i in range(b):
-                    below[j * m + i] = 0.0
-                _subtract_product(at(below, j * m), message, b, b, at(panel, j * m + k))
-        _invert_strip(panel, front, m, k)
-        return
-    for j in range(k):
-        for i in range(k):
+def _invert_tile(
+    halt: Any, panel: Any, message: Any, w: int, p: int, b: int, m: int, front: Any, gain: Any, info: Any
+) -> None:
+    # The equations above for w pivots. Their border is the p later pivots, which are done, and then the
+    # cluster's own. `panel` and `front` point at the first of the w on the diagonal.
+    r, below = p + b, at(front, w)
+    for j in range(w):
+        for i in range(w):
             front[j * m + i] = panel[j * m + i] if i >= j else 0.0
-        for i in range(b):
-            gain[j * b + i] = panel[j * m + k + i]
-    trtri(LOWER, NON_UNIT, k, front, m, info)
-    if b:
-        trmm(RIGHT, LOWER, PLAIN, NON_UNIT, b, k, 1.0, front, m, gain, b)
-    lauum(LOWER, k, front, m, info)
-    if b:
-        symm(LEFT, LOWER, b, k, -1.0, message, b, gain, b, 0.0, below, m)
-        for j in range(0, k, 128):
-            left, right, target = at(gain, j * b), at(below, j * m), at(front, j * m + j)
-            gemm(TRANSPOSED, PLAIN, k - j, min(128, k - j), b, -1.0, left, b, right, m, 1.0, target, m)
+        for i in range(r):
+            gain[j * r + i] = panel[j * m + w + i]
+    trtri(LOWER, NON_UNIT, w, front, m, info)
+    for i in range(0, r, TILE):
+        if halt[0]:
+            return
+        trmm(RIGHT, LOWER, PLAIN, NON_UNIT, min(TILE, r - i), w, 1.0, front, m, at(gain, i), r)
+    lauum(LOWER, w, front, m, info)
+    outer_gain, outer = at(gain, p), at(below, p)
+    negated_symmetric_product(halt, b, w, message, b, outer_gain, r, outer, m)
+    if p:
+        later, across = at(below, w * m), at(outer, w * m)
+        negated_symmetric_product(halt, p, w, later, m, gain, r, below, m)
+        subtract_product(halt, TRANSPOSED, PLAIN, p, w, b, across, m, outer_gain, r, 1.0, below, m)
+        subtract_product(halt, PLAIN, PLAIN, b, w, p, across, m, gain, r, 1.0, outer, m)
+    for j in range(0, w, 128):
+        left, right, target = at(gain, j * r), at(below, j * m), at(front, j * m + j)
+        subtract_product(
+            halt, TRANSPOSED, PLAIN, w - j, min(128, w - j), r, left, r, right, m, 1.0, target, m
+        )
+
+
+@kernel(internal=True)
+def _invert_front(
+    halt: Any, panel: Any, message: Any, k: int, b: int, front: Any, gain: Any, info: Any
+) -> None:
+    m, below = k + b, at(front, k)
+    if k > _STRIP:
+        for first in range((k - 1) // TILE * TILE, -1, -TILE):
+            if halt[0]:
+                return
+            w, corner = min(TILE, k - first), first * m + first
+            _invert_tile(
+                halt, at(panel, corner), message, w, k - first - w, b, m, at(front, corner), gain, info
+            )
+        return
+    if k > 1 and k * b * b >= _BLAS_FROM:
+        negated_symmetric_product(halt, b, k, message, b, at(panel, k), m, below, m)
+    else:
+        for j in range(k):
+            for i in range(b):
+                below[j * m + i] = 0.0
+            _subtract_image(at(below, j * m), message, b, b, at(panel, j * m + k))
+    _invert_strip(panel, front, m, k)
 
 
 @kernel
 def invert(
+    halt_array: Any,
     indptr: Any,
     indices: Any,
     cluster_array: Any,
     start: int,
-    stop: int,
     order: Any,
     rank_array: Any,
     rows: Any,
@@ -110,17 +126,20 @@ def invert(
     diagonal: Any,
     covariances: Any,
 ) -> None:
-    """Write the inverse's `diagonal` by rank for the clusters from `stop` down to `start`.
+    """Write the inverse's `diagonal` by rank for the clusters from the root down to `start`.
 
     Unless `covariances` is empty, it gets the inverse at each entry whose row is eliminated first.
     """
     clusters, position, rank = at(cluster_array, 0), at(position_array, 0), at(rank_array, 0)
     front, gain = at(scratch, 0), at(scratch, len(scratch) // 2)
-    for s in range(stop - 1, start - 1, -1):
+    halt = at(halt_array, 0)
+    for s in range(len(cluster_array) - 1, start - 1, -1):
+        if halt[0]:
+            return
         cluster = record(clusters, s)
         first, k, b = cluster.first, cluster.pivots + 0, cluster.border + 0
         m, message = k + b, at(stack, cluster.slot)
-        _invert_front(at(panels, cluster.panel), message, k, b, front, gain, position)
+        _invert_front(halt, at(panels, cluster.panel), message, k, b, front, gain, position)
         for j in range(k):
             at(diagonal, first)[j] = front[j * m + j]
         if len(covariances):
@@ -136,6 +155,8 @@ def invert(
             child = record(clusters, c)
             size, place = child.border + 0, at(places, child.listed)
             for j in range(size):
+                if halt[0]:
+                    return
                 target = at(stack, child.slot + j * size)
                 source = at(front, place[j] * m) if place[j] < k else at(message, (place[j] - k) * b - k)
                 for i in range(j, size):

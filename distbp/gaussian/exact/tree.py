@@ -1,11 +1,12 @@
 """Symbolic analysis: the cluster tree of an elimination order, and where its numbers will live."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from partitioners.interruption import haltable
 from partitioners.jit import kernel
 from partitioners.minimum_degree import Elimination
 from partitioners.pointers import at, record
@@ -21,7 +22,8 @@ CLUSTER = np.dtype(
 
 # Rough costs in floating-point operations, which decide when padding with zeros beats passing a message.
 _PER_CLUSTER, _PER_STORED_ENTRY, _PER_MESSAGE_ENTRY = 600.0, 40.0, 12.0
-_BATCH_WORK = 2e9
+LONG_WORK = 2e9
+"""The operations from which a pass takes long enough to need a way to stop it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,15 +65,6 @@ class ClusterTree:
         """Return the further memory of the inward pass, or of the outward one if `inverse`."""
         return 8 * (self.stack + self.kept**2 + (2 * self.largest_panel if inverse else 0))
 
-    def batches(self) -> list[tuple[int, int]]:
-        """Return ranges of clusters of a fraction of a second's work, between which a pass can stop."""
-        if self.work < _BATCH_WORK:
-            return [(self.given, len(self.clusters))]
-        k, b = (self.clusters[name].astype(float) for name in ("pivots", "border"))
-        done = np.cumsum(k * (k + b) ** 2) // _BATCH_WORK
-        cuts = {self.given, *np.flatnonzero(done[1:] != done[:-1]).tolist(), len(self.clusters)}
-        return list(pairwise(sorted(cut for cut in cuts if cut >= self.given)))
-
     def message(self, stack: np.ndarray, cluster: int) -> np.ndarray:
         """Return a view of a cluster's message in `stack`, of which the upper triangle counts."""
         slot, border = int(self.clusters[cluster]["slot"]), int(self.clusters[cluster]["border"])
@@ -90,7 +83,7 @@ def analyse(
 
     The nodes `kept` come last, in that order.
     """
-    cluster, parent, pivots, border, _, hidden = elimination
+    cluster, parent, pivots, border, work, hidden = elimination
     size, pivots = len(cluster), pivots.copy()
     survivor, subtree, number = np.empty((3, len(parent)), np.int32)
     clusters = np.zeros(_amalgamate(parent, pivots, border, survivor, subtree), CLUSTER)
@@ -99,12 +92,14 @@ def analyse(
     if len(kept):
         order[-len(kept) :], rank[kept] = kept, np.arange(size - len(kept), size)
     seen, count, side = np.empty((3, len(clusters)), np.int32)
+    arrays = indptr, indices, clusters, order, rank, home, seen, count
+    trace = partial(haltable, _trace_borders, *arrays, long=work > LONG_WORK)
     if hidden:
         # Hubs were hidden from the ordering, so the sizes of the borders must be counted afresh.
-        _trace_borders(indptr, indices, clusters, order, rank, home, seen, count, order[:0], order[:0])
+        trace(order[:0], order[:0])
     listed, sizes = _lay_out(clusters, side)
     rows, places = np.empty((2, listed + 1), np.int32)
-    _trace_borders(indptr, indices, clusters, order, rank, home, seen, count, rows, places)
+    trace(rows, places)
     return ClusterTree(clusters, order, rank, rows, places, *sizes)
 
 
@@ -217,6 +212,7 @@ def _lay_out(clusters: Any, side: Any) -> tuple[int, tuple[int, int, int, int, f
 
 @kernel
 def _trace_borders(
+    halt: Any,
     indptr: Any,
     indices: Any,
     cluster_array: Any,
@@ -240,6 +236,8 @@ def _trace_borders(
     for s in range(root + 1):
         seen[s], count[s] = -1, 0
     for i in range(len(order)):
+        if halt[0]:
+            return
         own, node = home[i], np.uint32(order[i])
         first = record(clusters, own).first
         seen[own] = i

@@ -1,0 +1,154 @@
+"""A time limit or Ctrl-C ends a Gaussian call wherever it falls. The clock is injected; nothing is timed."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import distbp
+from distbp import gallery
+from distbp.gaussian.exact.tiles import TILE
+from distbp.runtime import deadline
+
+
+class Clock:
+    """Moves on by `step` whenever it is read, and calls `alarm` at reading number `alarm_at`."""
+
+    def __init__(self):
+        self.now, self.step, self.readings = 0.0, 0.0, 0
+        self.alarm_at, self.alarm = None, None
+
+    def __call__(self):
+        self.readings += 1
+        self.now += self.step
+        if self.readings == self.alarm_at:
+            self.alarm()
+        return self.now
+
+    def set(self, after, alarm):
+        self.alarm_at, self.alarm = self.readings + after, alarm
+
+    def run_out(self):
+        self.step = 1000.0
+
+    def readings_of(self, call):
+        before = self.readings
+        call()
+        return self.readings - before
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    injected = Clock()
+    monkeypatch.setattr(deadline, "working_time", injected)
+    return injected
+
+
+A, b = gallery.poisson2d(24)
+OPTIONS = {"time_limit": 100, "workers": 0}
+CALLS = {
+    "exact": lambda: distbp.solve(A, b, method="exact", blocks=3, **OPTIONS),
+    "multilevel": lambda: distbp.solve(A, b, method="multilevel", blocks=3, **OPTIONS),
+    "min-sum": lambda: distbp.solve(A, b, method="min-sum", rtol=0.1, blocks=2, **OPTIONS),
+    "variances": lambda: distbp.variances(A, blocks=3, **OPTIONS),
+    "estimate": lambda: distbp.variances(A, method="estimate", accuracy=1, maxiter=10, **OPTIONS),
+    "posterior": lambda: distbp.posterior(A, [0], [1.0], noise_std=1, variances=True, blocks=3, **OPTIONS),
+}
+
+
+def moments(clock, call):
+    """Return readings of the clock that are spread over the first half of a call."""
+    return np.unique(np.geomspace(2, clock.readings_of(call) / 2, 8).astype(int))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_time_limit_ends_a_call_wherever_it_falls(clock, name):
+    for moment in moments(clock, CALLS[name]):
+        clock.step = 0.0
+        clock.set(moment, clock.run_out)
+        with pytest.raises(distbp.NotConvergedError, match="time") as caught:
+            CALLS[name]()
+        if name in ("exact", "multilevel", "min-sum"):
+            result = caught.value.result
+            assert (result.reason, result.converged) == ("time limit", False)
+            assert result.residual == pytest.approx(np.linalg.norm(b - A @ result.x) / np.linalg.norm(b))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_ctrl_c_ends_a_call_wherever_it_falls(clock, name):
+    for moment in moments(clock, CALLS[name]):
+        clock.set(moment, lambda: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            CALLS[name]()
+
+
+def test_an_iteration_that_would_overrun_is_not_begun(clock):
+    def ten_seconds_pass(_):
+        clock.now += 10
+
+    with pytest.raises(distbp.NotConvergedError) as caught:
+        distbp.solve(A, b, method="multilevel", time_limit=45, callback=ten_seconds_pass)
+    result = caught.value.result
+    assert (result.reason, result.history[-1].seconds) == ("time limit", 40)
+    assert result.residual < 0.1
+
+
+def expander():
+    """Return a matrix whose coarse levels are built only once a solve has begun."""
+    W = abs(sp.triu(gallery.powerlaw(6000).matrix(), 1))
+    W.data = 10 ** np.random.default_rng(0).uniform(-6, 0, W.nnz)
+    return sp.csr_array(sp.diags_array((W + W.T).sum(axis=1) + 1e-8) - W - W.T)
+
+
+@pytest.mark.parametrize("method", ["exact", "multilevel"])
+def test_a_solver_outlives_a_call_that_was_cut_short(clock, method):
+    matrix = A if method == "exact" else expander()
+    x = np.cos(np.arange(matrix.shape[0]))
+
+    def use(solver):
+        solver.update(2 * matrix)
+        return solver.solve(2 * matrix @ x)
+
+    with distbp.Solver(matrix, method=method, blocks=3, **OPTIONS) as solver:
+        whole = use(solver)
+        for moment in moments(clock, lambda: use(solver)):
+            clock.set(moment, clock.run_out)
+            with pytest.raises(distbp.NotConvergedError):
+                use(solver)
+            clock.step = 0.0
+            again = solver.solve(2 * matrix @ x)
+            assert again.converged
+            assert again.iterations <= 2 * whole.iterations
+
+
+@pytest.fixture(scope="module")
+def two_cliques():
+    """Two cliques that overlap, so that both the pivots and the border of a front are wider than a tile."""
+    own, shared = TILE + 30, TILE + 10
+    matrix = np.zeros((2 * own + shared,) * 2)
+    for first in (0, own):
+        clique = slice(first, first + own + shared)
+        matrix[clique, clique] = np.random.default_rng(first).uniform(-1, 1, (own + shared,) * 2)
+    return matrix + matrix.T + 120 * np.eye(len(matrix))
+
+
+def test_fronts_wider_than_a_tile_are_exact(two_cliques):
+    found = distbp.variances(two_cliques, method="exact", covariances=True, workers=0)
+    expected = np.where(two_cliques != 0, np.linalg.inv(two_cliques), 0)
+    assert abs(found.covariances.toarray() - expected).max() < 1e-13
+
+
+def test_no_thread_outlives_an_elimination_that_was_cut_short(monkeypatch, two_cliques):
+    before = set(threading.enumerate())
+    monkeypatch.setattr(deadline, "working_time", lambda: 1000.0 * bool(set(threading.enumerate()) - before))
+    with pytest.raises(distbp.NotConvergedError, match="time_limit=100"):
+        distbp.variances(two_cliques, method="exact", **OPTIONS)
+    assert set(threading.enumerate()) <= before
+
+
+def test_many_samples_are_drawn_in_groups(monkeypatch):
+    whole = distbp.variances(A, samples=70).samples
+    monkeypatch.setattr("distbp.gaussian.exact.factorisation.LONG_WORK", 1)
+    np.testing.assert_allclose(distbp.variances(A, samples=70).samples, whole, atol=1e-12)
