@@ -174,15 +174,15 @@ class Model:
         v = self.index(variable if isinstance(variable, str) else Index(variable))
         return self.states[v] if self.states else tuple(map(str, range(self.cardinalities[v])))
 
-    def index(self, variable: Key) -> Index:
-        """Return the index of a variable given by name or by index.
+    def index(self, variable: Key) -> int:
+        """Return the `Index` of a variable given by name or by index.
 
-        A number that is one variable's name and another's index is refused; see `Index`.
+        A number that is one variable's name and another's index is refused.
         """
         return self._variable_names.find(variable)
 
-    def state_index(self, variable: Key, state: Key) -> Index:
-        """Return the index of a variable's state, each given as for `index`."""
+    def state_index(self, variable: Key, state: Key) -> int:
+        """Return the `Index` of a variable's state, each given as for `index`."""
         v = self.index(variable)
         names, count = self.states[v] if self.states else (), int(self.cardinalities[v])
         return Names(names, count, f"variable {self.name(v)!r}", "state").find(state)

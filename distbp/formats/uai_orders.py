@@ -102,7 +102,7 @@ def _rebuilt(model: Model, scopes: list[list[int]], values: NDArray[np.float64])
 
 
 def _same(first: Model, second: Model) -> bool:
-    return all(
-        np.array_equal(*(model.table(f).transpose(np.argsort(model.scope(f))) for model in (first, second)))
-        for f in range(first.n_factors)
-    )
+    def aligned(model: Model, f: int) -> NDArray[np.float64]:
+        return model.table(f).transpose(np.argsort(model.scope(f)))
+
+    return all(np.array_equal(aligned(first, f), aligned(second, f)) for f in range(first.n_factors))
