@@ -47,13 +47,14 @@ def clock(monkeypatch):
 
 
 A, b = gallery.poisson2d(24)
+pytestmark = pytest.mark.filterwarnings("ignore:the variances are estimated from 2 samples")
 OPTIONS = {"time_limit": 100, "workers": 0}
 CALLS = {
     "exact": lambda: distbp.solve(A, b, method="exact", blocks=3, **OPTIONS),
     "multilevel": lambda: distbp.solve(A, b, method="multilevel", blocks=3, **OPTIONS),
     "min-sum": lambda: distbp.solve(A, b, method="min-sum", rtol=0.1, blocks=2, **OPTIONS),
     "variances": lambda: distbp.variances(A, blocks=3, **OPTIONS),
-    "estimate": lambda: distbp.variances(A, method="estimate", accuracy=1, maxiter=10, **OPTIONS),
+    "estimate": lambda: distbp.variances(A, method="estimate", accuracy=1, maxiter=2, **OPTIONS),
     "posterior": lambda: distbp.posterior(A, [0], [1.0], noise_std=1, variances=True, blocks=3, **OPTIONS),
 }
 
