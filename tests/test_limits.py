@@ -153,3 +153,20 @@ def test_many_samples_are_drawn_in_groups(monkeypatch):
     whole = distbp.variances(A, samples=70).samples
     monkeypatch.setattr("distbp.gaussian.exact.factorisation.LONG_WORK", 1)
     np.testing.assert_allclose(distbp.variances(A, samples=70).samples, whole, atol=1e-12)
+
+
+@pytest.mark.parametrize("schedule", ["sync", "async"])
+def test_a_stop_does_not_wait_for_a_check_that_is_far_off(schedule):
+    asked = []
+
+    def stop_late(progress):
+        if progress.iteration > 500:
+            asked.append(progress.iteration)
+        return bool(asked)
+
+    problem = gallery.poisson2d(150)
+    result = distbp.solve(
+        *problem, method="jacobi", blocks=2, workers=0, schedule=schedule, callback=stop_late
+    )
+    assert result.reason == "interrupted"
+    assert result.iterations - asked[0] <= 20

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.validation import IndefiniteError
+from partitioners.interruption import poll
 
 
 class RitzValues(NamedTuple):
@@ -84,6 +85,7 @@ def ritz_values(S: sp.csr_array, start: Vector, steps: int) -> RitzValues:
     previous, current = np.zeros_like(start), start / np.linalg.norm(start)
     diagonal, beside = [], [0.0]
     for _ in range(steps):
+        poll()
         image = S @ current
         previous *= beside[-1]
         image -= previous

@@ -1,12 +1,16 @@
 """The two schedules, for any method that repeats local sweeps and trades boundary messages."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from distbp.runtime.block import Block, Request, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
 from distbp.runtime.coordinator import Coordinator, Measurement, Rules, Verdict
+
+# Between checks that lie far apart, blocks ask this often whether the driver wants the run to stop.
+_SWEEPS_UNASKED = 16
 
 
 class Relaxation(Protocol):
@@ -54,13 +58,16 @@ def iterate(block: Block, method: Relaxation, rules: Rules) -> Step[Verdict]:
     coordinator = Coordinator(block, rules)
     sweeps, gap = 0, rules.first_check
     while True:
-        for _ in range(gap):
+        for done in range(gap):
+            asking = done and done % _SWEEPS_UNASKED == 0
+            if asking and (yield from allreduce(block, block.control.stop, operator.or_)):
+                break
             method.sweep()
+            sweeps += 1
             yield Request.SWEPT
             outgoing = {neighbour: method.outgoing(neighbour) for neighbour in method.neighbours}
             for neighbour, payload in (yield from exchange(block, outgoing)).items():
                 method.absorb(neighbour, payload)
-        sweeps += gap
         verdict = yield from _check(block, method, coordinator, sweeps)
         if verdict.stop:
             return verdict
@@ -119,6 +126,8 @@ class _Unsynchronised:
         while True:
             if due:
                 while self._sweeps < due and self._may_sweep():
+                    if self._sweeps and self._block.control.stop:
+                        break
                     yield Request.WAIT
                 # All blocks then copy their states at nearly the same time.
                 yield from allreduce(self._block, 0)

@@ -100,8 +100,8 @@ class Watch:
 
     @property
     def curious(self) -> bool:
-        """Whether the figures or the snapshot parts of all blocks are wanted before the run ends."""
-        return self._options.callback is not None or bool(self._parts)
+        """Whether all blocks must be reached before the run ends: for figures, snapshot parts or a stop."""
+        return self._options.callback is not None or bool(self._parts) or self.control.stop
 
     def account(self) -> dict[str, Any]:
         """Return the fields of `RunResult`."""

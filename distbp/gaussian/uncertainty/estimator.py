@@ -63,6 +63,7 @@ class _Field:
         self.watch.deadline.enforce()
 
     def solve(self, b: Vector, rtol: float, x0: Vector | None = None) -> Vector:
+        self.check()
         b = read_only(b, np.float64)
         rule = StopRule.of(BlockMatrix.whole(self.matrix).squares(b), rtol)
         start = None if x0 is None else read_only(x0, np.float64)
@@ -92,6 +93,7 @@ class _Field:
     def noise(self, rng: np.random.Generator, tolerance: float) -> Noise:
         if is_dominant(self.matrix):
             self.least_eigenvalue(rng, 1)
+            self.check()
             return edge_noise(self.matrix)
         return polynomial_noise(self.matrix, self.least_eigenvalue(rng, 6) / 2, tolerance, self.check)
 
@@ -167,7 +169,6 @@ def _sample(
     noise = field.noise(rng, tolerance / 2)
     rtol = field.loosest_rtol(noise(rng), tolerance * np.sqrt(average.conditional))
     while True:
-        field.check()
         w, wanted = noise(rng), len(average.draws) < options.samples
         x = field.solve(w, _TIGHT if wanted else rtol)
         if wanted:

@@ -11,6 +11,7 @@ from distbp.gaussian.uncertainty.precision import SingularError
 from distbp.gaussian.validation import IndefiniteError
 from partitioners.fill_reducing import fill_reducing
 from partitioners.graph import row_of_entries
+from partitioners.interruption import poll
 from partitioners.matching import Graph, contract, match, unsigned
 
 # Larger patches leave less to sampling, but tie the nodes' errors together and cost more to solve.
@@ -25,6 +26,7 @@ def _aggregations(matrix: Matrix) -> list[np.ndarray]:
     graph = Graph(unsigned(R.indptr).copy(), unsigned(R.indices).copy(), np.abs(R.data).astype(np.float32))
     patches = [np.arange(matrix.size, dtype=np.uint32)]
     while 2 ** len(patches) <= min(_LARGEST, matrix.size / _FEWEST):
+        poll()
         aggregates = match(graph)
         graph = contract(graph, aggregates)
         patches.append(aggregates.of[patches[-1]])
@@ -44,6 +46,7 @@ def patch_factor(matrix: Matrix, memory: float) -> tuple[Factor, Vector]:
     They are the variances of the nodes given everything outside their patches.
     """
     for patch in _aggregations(matrix)[::-1]:
+        poll()
         rows = _within(matrix, patch)
         limit = _FLOPS_PER_ENTRY * matrix.nnz + 1e6
         elimination = fill_reducing(rows.indptr, rows.indices, passes=3, work_limit=limit)
