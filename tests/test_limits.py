@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-import scipy.sparse as sp
 
 import distbp
 from distbp import gallery
@@ -96,32 +95,30 @@ def test_an_iteration_that_would_overrun_is_not_begun(clock):
     assert result.residual < 0.1
 
 
-def expander():
-    """Return a matrix whose coarse levels are built only once a solve has begun."""
-    W = abs(sp.triu(gallery.powerlaw(6000).matrix(), 1))
-    W.data = 10 ** np.random.default_rng(0).uniform(-6, 0, W.nnz)
-    return sp.csr_array(sp.diags_array((W + W.T).sum(axis=1) + 1e-8) - W - W.T)
-
-
 @pytest.mark.parametrize("method", ["exact", "multilevel"])
-def test_a_solver_outlives_a_call_that_was_cut_short(clock, method):
-    matrix = A if method == "exact" else expander()
-    x = np.cos(np.arange(matrix.shape[0]))
-
-    def use(solver):
-        solver.update(2 * matrix)
-        return solver.solve(2 * matrix @ x)
-
-    with distbp.Solver(matrix, method=method, blocks=3, **OPTIONS) as solver:
-        whole = use(solver)
-        for moment in moments(clock, lambda: use(solver)):
+def test_a_solver_outlives_an_update_that_was_cut_short(clock, method):
+    with distbp.Solver(A, method=method, blocks=3, **OPTIONS) as solver:
+        for moment in moments(clock, lambda: solver.update(2 * A)):
             clock.set(moment, clock.run_out)
             with pytest.raises(distbp.NotConvergedError):
-                use(solver)
+                solver.update(moment * A)
             clock.step = 0.0
-            again = solver.solve(2 * matrix @ x)
-            assert again.converged
-            assert again.iterations <= 2 * whole.iterations
+            np.testing.assert_allclose(moment * A @ solver.solve(b).x, b, atol=1e-6)
+
+
+def test_levels_that_waited_are_built_again_if_that_was_cut_short(clock):
+    expander, r = gallery.powerlaw(12_000)
+    with distbp.Solver(expander, method="multilevel", **OPTIONS) as solver:
+        assert "aggregates" not in repr(solver)
+        inverse, whole = solver.aspreconditioner(), []
+        readings = clock.readings_of(lambda: whole.append(inverse @ r))
+        for moment in np.linspace(2, readings / 2, 6, dtype=int):
+            solver.update(expander)
+            clock.set(moment, clock.run_out)
+            with pytest.raises(distbp.NotConvergedError):
+                inverse @ r
+            clock.step = 0.0
+            np.testing.assert_array_equal(inverse @ r, whole[0])
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from distbp.gaussian.multilevel.interpolation import Interpolation
 from distbp.gaussian.multilevel.ranges import Numbering
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
+from partitioners.interruption import poll
 
 _DENSE = 200
 # A level is gathered once its exchanges would take longer than its arithmetic.
@@ -105,6 +106,7 @@ class Hierarchy:
         self, block: Block, matrix: BlockMatrix, mass: Vector, size: Summary, steps: int
     ) -> Step[Level]:
         """Build a level with its smoother, after all that lies below it."""
+        poll()
         cut = yield from cut_weights(block, matrix)
         if size.nodes <= _DENSE:
             aggregates = Aggregates(np.arange(matrix.size, dtype=np.uint32), matrix.size)
@@ -116,6 +118,7 @@ class Hierarchy:
             self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))
             return Level(matrix, cut, self._c, steps)
 
+        poll()
         shrinks = numbering.total <= _LEAST_SHRINKING * size.nodes
         weights = (yield from self._smoothing(block, matrix, size)) if shrinks else ()
         kind = "smoothed aggregates" if weights else "aggregates"

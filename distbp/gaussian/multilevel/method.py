@@ -10,6 +10,8 @@ from distbp.gaussian.method import Attempt, Goal, Method
 from distbp.gaussian.multilevel import programs, survey
 from distbp.gaussian.multilevel.hierarchy import Summary
 from distbp.gaussian.multilevel.ranges import THIN_BOUNDARY, Numbering, even_starts
+from distbp.runtime.block import Program
+from distbp.runtime.session import Inputs
 from distbp.runtime.watch import Watch
 
 # One core's time for a typical set-up and solve.
@@ -66,6 +68,7 @@ class Multilevel(Method):
             shares = split(matrix, self._assignment, count)
         self._nodes = [share.nodes for share in shares]
         self._levels = self.session.prepare(programs.set_up, lambda k: (shares[k], c), watch)[0]
+        self._torn = False
 
     def solve(self, goal: Goal) -> Attempt:
         def inputs(k: int) -> programs.Task:
@@ -73,16 +76,23 @@ class Multilevel(Method):
             nodes = self._nodes[k]
             return programs.Task(goal.b[nodes], None if x0 is None else x0[nodes], goal.rule, rules)
 
-        results = self.session.run(programs.solve, inputs, goal.watch)
+        results = self._run(programs.solve, inputs, goal.watch)
         _, verdict, self._levels = results[0]
         assert verdict.stop
         x = assemble(self._nodes, [result[0] for result in results])
         return Attempt(x, verdict.stop, verdict.iteration, {"c": self.options.c} if self.options.c else {})
 
     def precondition(self, r: Vector, watch: Watch) -> Vector:
-        return assemble(
-            self._nodes, self.session.run(programs.precondition, lambda k: r[self._nodes[k]], watch)
-        )
+        return assemble(self._nodes, self._run(programs.precondition, lambda k: r[self._nodes[k]], watch))
+
+    def _run(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]:
+        """Run a program that may build the levels which waited. If it is cut short, only some have them."""
+        if self._torn:
+            self.update(self.matrix, watch)
+        self._torn = len(self._levels) == 1
+        results = self.session.run(program, inputs, watch)
+        self._torn = False
+        return results
 
     def describe(self) -> str:
         return describe(self._levels)
