@@ -119,11 +119,12 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     """
     options = RunOptions.parse(limits)
     options.reject(*sorted(options.given - {"time_limit", "memory_limit", "seed"}), because="to a diagnosis")
-    budget = Budget(options, Deadline(options.time_limit))
+    deadline = Deadline(options.time_limit)
     model = as_model(model)
     given = resolve_evidence(model, evidence)
     with explained(model, given):
         planner = Planner(model, reduce_model(model, given), seed=options.seed)
+    budget = Budget(options, deadline, planner.held)
     width, complete, costs = 0, True, []
     if len(planner.reduced.variables):
         order = planner.order_for_exact(budget.total)
@@ -149,9 +150,9 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
 def _costs(planner: Planner, budget: Budget, most: int) -> list[Prediction]:
     def predict(ibound: int, plan: Plan) -> Prediction:
         work, clusters = plan.cost.work(ITERATIONS), len(plan.visit_work)
-        fits = plan.cost.memory <= budget.memory and work <= budget.total - planner.spent
+        fits = budget.fits(plan) and work <= budget.total - planner.spent
         return Prediction(
-            ibound, plan.exact, clusters, plan.cost.memory, work, work / OPERATIONS_PER_SECOND, fits
+            ibound, plan.exact, clusters, budget.bytes_for(plan), work, work / OPERATIONS_PER_SECOND, fits
         )
 
     costs: list[Prediction] = []

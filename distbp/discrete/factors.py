@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import uint64 as u64
 
 from distbp.discrete.model import pointers
 from partitioners.jit import kernel
@@ -70,6 +71,17 @@ def select(ptr: np.ndarray, items: np.ndarray, chosen: np.ndarray) -> tuple[np.n
     """Return the pointers and items of the chosen segments."""
     counts = ptr[chosen + 1] - ptr[chosen]
     return pointers(counts), items[spans(ptr[chosen], counts)]
+
+
+@kernel(allocates=False)
+def copy_spans(
+    source: np.ndarray, starts: np.ndarray, target: np.ndarray, places: np.ndarray, counts: np.ndarray
+) -> None:
+    """Copy source[starts[k]:][:counts[k]] to target[places[k]:] for each k."""
+    for k in range(len(counts)):
+        at, to = u64(starts[k]), u64(places[k])
+        for j in range(u64(counts[k])):
+            target[to + j] = source[at + j]
 
 
 @kernel

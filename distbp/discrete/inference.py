@@ -1,7 +1,8 @@
 """Marginals and the probability of evidence of Bayesian and Markov networks."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from distbp.discrete.adapters import as_model
 from distbp.discrete.evidence import Evidence, resolve_evidence
 from distbp.discrete.max_product.witness import find_witness
 from distbp.discrete.model import Model
-from distbp.discrete.planning.budget import MEMORY_SHARE
+from distbp.discrete.planning.budget import MEMORY_SHARE, driver_memory
 from distbp.discrete.planning.planner import Planner, observed_states
 from distbp.discrete.simplify import Impossible, Reduced, explained
 from distbp.discrete.sum_product.loops import Ending
@@ -92,6 +93,7 @@ class Inference:
 
     Takes the arguments of `marginals`. Its `evidence` holds for every call, and simplifies the model; later
     evidence only changes tables. Use it in a ``with`` block, or `close` it, when it has workers.
+    Threads may share it: their calls take turns, and a `time_limit` counts from the turn.
 
     Examples
     --------
@@ -108,7 +110,8 @@ class Inference:
         self._joint, self._options = joint, MarginalOptions.parse(options)
         self._evidence = resolve_evidence(model, evidence)
         self._choice: Choice | None = None
-        self._closed = False
+        self._closed = self._busy = False
+        self._lock = threading.RLock()
         with Watch(self._options) as watch, ExitStack() as exits, explained(model, self._evidence):
             self._question = Question(model, self._evidence, joint, open_to_evidence=True)
             self._reduced = self._question.reduced
@@ -120,11 +123,12 @@ class Inference:
 
     def marginals(self, evidence: Mapping[Any, Any] | None = None) -> Marginals:
         """Return the marginals under this evidence and the one given at the start; earlier calls' is gone."""
-        if self._closed:
-            raise InputError("this Inference is closed")
         model, given = self._model, resolve_evidence(self._model, evidence)
-        watch = _watch(model, self._options, self._joint, self._evidence, given)
-        with watch, explained(model, self._evidence, given):
+        with (
+            self._turn(),
+            _watch(model, self._options, self._joint, self._evidence, given) as watch,
+            explained(model, self._evidence, given),
+        ):
             reduced = self._with_evidence(given)
             answer: Answer | None = _settled(reduced)
             if self._choice:
@@ -136,14 +140,29 @@ class Inference:
 
     def close(self) -> None:
         """Free the tables, and stop Ray if this object started it."""
-        self._closed = True
-        self._exits.close()
+        with self._lock:
+            self._closed = True
+            self._exits.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keep the tables, which every call overwrites, to one call at a time."""
+        with self._lock:
+            if self._closed:
+                raise InputError("this Inference is closed")
+            if self._busy:
+                raise InputError("a callback cannot ask the Inference that is running it; use a second one")
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False
 
     def _with_evidence(self, evidence: Evidence) -> Reduced:
         reduced = self._reduced
@@ -192,11 +211,13 @@ def _reason(method: str, answer: Answer, options: MarginalOptions) -> str:
     return "budget" if budgeted and options.method == "auto" else str(answer.ending.stop)
 
 
-def _possible(answer: Answer, options: MarginalOptions, watch: Watch) -> bool | None:
+def _possible(answer: Answer, choice: Choice | None, options: MarginalOptions, watch: Watch) -> bool | None:
     factors = answer.reduced.factors
-    if answer.exact or factors.values.all():
+    if choice is None or answer.exact or factors.values.all():
         return True
-    return None if watch.stopping else find_witness(factors, watch.deadline, options.memory(MEMORY_SHARE))
+    in_use = choice.plan.own_bytes if watch.placement.workers else choice.plan.cost.memory
+    spare = driver_memory(options, MEMORY_SHARE) - in_use
+    return None if watch.stopping else find_witness(factors, watch.deadline, spare)
 
 
 def _result(
@@ -212,7 +233,7 @@ def _result(
     if not (choice and len(choice.plan.loop)):
         watch.handle(Checked(Progress(iterations, residual, watch.deadline.elapsed), stop))
     estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
-    possible = _possible(answer, options, watch)
+    possible = _possible(answer, choice, options, watch)
     result = Marginals(
         probabilities=question.marginals(answer),
         exact=answer.exact,

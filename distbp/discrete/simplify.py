@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distbp.discrete.evidence import Evidence
-from distbp.discrete.factors import Factors, lengths, owners, restrict, spans, transpose
+from distbp.discrete.factors import Factors, lengths, restrict, spans, transpose
 from distbp.discrete.model import Model, pointers
 from distbp.errors import InputError
 from partitioners.jit import kernel
@@ -114,7 +114,7 @@ def _without_constants(factors: Factors) -> tuple[Factors, float]:
     rest = factors._replace(
         scope_ptr=pointers(factors.arities[kept]),
         table_ptr=pointers(lengths(factors.table_ptr)[kept]),
-        values=factors.values[kept[owners(factors.table_ptr)]],
+        values=factors.values[kept.repeat(lengths(factors.table_ptr))],
     )
     return rest, float(np.log(constants).sum())
 

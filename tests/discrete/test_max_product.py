@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from enumeration import ising, log_joint, random_model
 
-from distbp import InputError
+from distbp import InputError, most_probable
 from distbp.discrete.evidence import resolve_evidence
 from distbp.discrete.max_product.search import maximize
 from distbp.discrete.model import Model
@@ -40,6 +40,15 @@ def test_iterating_tightens_the_bound_and_polishing_finds_the_optimum():
     first = history[0].details["lower_bound"]
     assert first + 0.25 * (optimum.energy - first) < best.lower_bound <= optimum.energy + 1e-9
     assert best.energy == pytest.approx(optimum.energy)
+
+
+@pytest.mark.parametrize("ibound", [None, 3])
+def test_maxiter_zero_only_decodes(ibound):
+    model = ising(4, 4, coupling=2.0)
+    result, logs = most_probable(model, method="join-graph", ibound=ibound, maxiter=0), log_joint(model)
+    assert (result.iterations, result.reason, len(result.history)) == (0, "maxiter", 1)
+    assert result.lower_bound < -logs.max() <= result.energy + 1e-12
+    assert result.energy == pytest.approx(-logs[tuple(result.assignment)])
 
 
 def test_backjumping_agrees_with_enumeration_on_satisfiability():

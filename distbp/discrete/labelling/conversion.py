@@ -1,59 +1,87 @@
 """Between tables of probabilities and pairwise costs, and evidence as costs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distbp.discrete.evidence import Evidence
 from distbp.discrete.factors import lengths, owners, spans
+from distbp.discrete.gap import least_costs
 from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.terms import TABLE, Coupling
 from distbp.discrete.model import Model, pointers
 from distbp.errors import InputError
+from partitioners.jit import kernel
 
 # Costs are scaled to this range before they are exponentiated, which changes no assignment's rank.
 _EXPONENT_RANGE = 20.0
-# Beyond this ratio of the range to an ordinary cost, the exponentials would lose the ordinary ones' digits.
-_MOST_CONTRAST = 1e5
+
+
+class Exponentiated(NamedTuple):
+    """Tables whose energy times `unit` is the cost above the terms' least, which rise `least` to `most`."""
+
+    model: Model
+    unit: float
+    least: float
+    most: float
+
+
+def conversion_bytes(model: Model) -> int:
+    """Return the memory of `from_model`, which keeps each table both ways round."""
+    return 2 * model.values.nbytes
 
 
 def from_model(model: Model, evidence: Evidence) -> PairwiseModel:
     """Return the costs, -log of the tables, of a model whose factors have at most two variables."""
     counts, arities = model.cardinalities, lengths(model.scope_ptr)
     label_ptr = pointers(counts)
-    with np.errstate(divide="ignore"):
-        logs = -np.log(model.values)
-        soft = {v: -np.log(likelihood) for v, likelihood in evidence.soft.items()}
     costs, unary = np.zeros(label_ptr[-1]), np.flatnonzero(arities == 1)
     variables = model.scope_vars[model.scope_ptr[unary]]
     sizes = counts[variables]
-    np.add.at(costs, spans(label_ptr[variables], sizes), logs[spans(model.table_ptr[unary], sizes)])
-    costs[: counts[0]] += logs[model.table_ptr[:-1][arities == 0]].sum()
-    for v, extra in soft.items():
-        costs[label_ptr[v] : label_ptr[v + 1]] += extra
+    with np.errstate(divide="ignore"):
+        logs = np.log(model.values[spans(model.table_ptr[unary], sizes)])
+        costs[: counts[0]] -= np.log(model.values[model.table_ptr[:-1][arities == 0]]).sum()
+        for v, likelihood in evidence.soft.items():
+            costs[label_ptr[v] : label_ptr[v + 1]] -= np.log(likelihood)
+    np.subtract.at(costs, spans(label_ptr[variables], sizes), logs)
     observed = np.flatnonzero(evidence.observed >= 0)
     _clamp(costs, label_ptr, observed, evidence.observed[observed])
-    edges, coupling = _merged_pairs(model, np.flatnonzero(arities == 2), logs)
+    edges, coupling = _merged_pairs(model, np.flatnonzero(arities == 2))
     return PairwiseModel((len(counts),), label_ptr, costs, edges, coupling)
 
 
-def _merged_pairs(model: Model, factors: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, Coupling]:
+def _merged_pairs(model: Model, factors: np.ndarray) -> tuple[np.ndarray, Coupling]:
     """Sum the factors of each pair of variables into one edge, which tightens the bound."""
     counts, n = model.cardinalities, model.n_variables
     first, second = (model.scope_vars[model.scope_ptr[factors] + k] for k in (0, 1))
     pairs, edge = np.unique(np.minimum(first, second) * n + np.maximum(first, second), return_inverse=True)
     edges = np.stack(np.divmod(pairs, n), axis=1).astype(np.int32)
     table_ptr = pointers(counts[edges].prod(axis=1).repeat(2))
-    sizes = counts[first] * counts[second]
-    factor, entry = owners(pointers(sizes)), spans(np.zeros_like(sizes), sizes)
-    row, column = np.divmod(entry, counts[second][factor])
-    half, values = 2 * edge + (first > second), logs[model.table_ptr[factors][factor] + entry]
-    tables = np.zeros(table_ptr[-1])
-    np.add.at(tables, table_ptr[half][factor] + entry, values)
-    np.add.at(tables, table_ptr[half ^ 1][factor] + column * counts[first][factor] + row, values)
+    half, tables = 2 * edge + (first > second), np.zeros(table_ptr[-1])
+    shapes, places = (counts[first], counts[second]), (table_ptr[half], table_ptr[half ^ 1])
+    _add_costs(model.values, model.table_ptr[factors], *shapes, *places, tables)
     return edges, Coupling(TABLE, 0, np.ones(len(edges)), tables, table_ptr[:-1].reshape(-1, 2))
+
+
+@kernel(fastmath=False, allocates=False)
+def _add_costs(
+    values: np.ndarray,
+    starts: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    straight: np.ndarray,
+    turned: np.ndarray,
+    tables: np.ndarray,
+) -> None:
+    for f in range(len(starts)):
+        for row in range(rows[f]):
+            for column in range(columns[f]):
+                cost = -math.log(values[starts[f] + row * columns[f] + column])
+                tables[straight[f] + row * columns[f] + column] += cost
+                tables[turned[f] + column * rows[f] + row] += cost
 
 
 def with_evidence(model: PairwiseModel, evidence: Any) -> PairwiseModel:
@@ -79,8 +107,8 @@ def _clamp(costs: np.ndarray, label_ptr: np.ndarray, nodes: np.ndarray, labels: 
     costs[label_ptr[nodes] + labels] = kept
 
 
-def to_model(model: PairwiseModel) -> Model | None:
-    """Return tables with the same best assignments, or None if the costs differ too much in size for that."""
+def to_model(model: PairwiseModel, ceiling: float = math.inf) -> Exponentiated:
+    """Return tables with the same best assignments, less any cost over `ceiling` above its term's least."""
     kind, _, weights, tables, starts = model.coupling
     counts, n = lengths(model.label_ptr), model.n_variables
     sizes = counts[model.edges].prod(axis=1)
@@ -90,11 +118,11 @@ def to_model(model: PairwiseModel) -> Model | None:
     entries, weights = tables[np.broadcast_to(starts[:, 0], len(sizes))[edge] + entry], weights[edge]
     pairs = np.multiply(weights, entries, out=np.zeros(len(edge)), where=(weights != 0) & (entries != 0))
     costs, ptr = np.concatenate([model.costs, pairs]), pointers(np.concatenate([counts, sizes]))
-    floors = np.minimum.reduceat(costs, ptr[:-1])
-    costs -= np.where(floors < np.inf, floors, 0).repeat(lengths(ptr))
-    steps = costs[(costs > 0) & (costs < np.inf)]
-    if len(steps) and steps.max() > _MOST_CONTRAST * np.quantile(steps, 0.05, method="lower"):
-        return None
-    values = np.exp(-costs / (steps.max() if len(steps) else 1.0) * _EXPONENT_RANGE)
+    costs -= least_costs(ptr, costs).repeat(lengths(ptr))
+    costs[costs > ceiling] = np.inf
+    rises = costs[(costs > 0) & (costs < np.inf)]
+    least, most = (float(rises.min()), float(rises.max())) if len(rises) else (1.0, 1.0)
+    unit = most / _EXPONENT_RANGE
     scope_ptr = pointers(np.repeat([1, 2], [n, len(sizes)]))
-    return Model.from_flat(counts, scope_ptr, np.concatenate([np.arange(n), model.edges.reshape(-1)]), values)
+    scopes = np.concatenate([np.arange(n), model.edges.reshape(-1)])
+    return Exponentiated(Model.from_flat(counts, scope_ptr, scopes, np.exp(-costs / unit)), unit, least, most)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from distbp.discrete.factors import lengths, spans
+from distbp.discrete.gap import Yardstick
 from distbp.discrete.labelling.layout import Piece, Pieces
 from distbp.discrete.labelling.min_sum import Outcome, Saved, Settings, label_block
 from distbp.discrete.labelling.options import MapOptions
@@ -14,10 +15,10 @@ from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.labelling.scales import Scales, scales_of
 from distbp.discrete.labelling.terms import TABLE
 from distbp.discrete.model import pointers
+from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError
 from distbp.runtime.coordinator import Rules
 from distbp.runtime.options import Placement
-from distbp.runtime.resources import format_bytes
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
 from partitioners.ranges import geometric
@@ -30,15 +31,15 @@ _COARSE_START_ABOVE = 2000
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 110, 110
 
 
-def run_min_sum(model: PairwiseModel, options: MapOptions, watch: Watch) -> Labelling:
+def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch) -> Labelling:
     """Return the best labelling that reweighted min-sum finds, feasible or not."""
     order = None if model.is_grid else _leaves_first(model)
     earlier = _earlier_ends(model, order)
     forest = np.bincount(earlier, minlength=1).max() <= 1
     c = _reweighting(model, options.c, forest)
-    settings = _settings(model, options, forest)
-    _check_memory(model, settings, options)
+    settings = _settings(model, scales_of(model, yardstick), options, forest)
     placement = options.placement(_SECONDS_PER_WORK * _work(model))
+    _check_memory(model, settings, options, placement.blocks)
     assignment = _blocks(model, options, placement.blocks)
     placement = Placement(placement.workers, int(assignment.max()) + 1)
     pieces = Pieces(model, order, assignment, c)
@@ -100,7 +101,7 @@ def _work(model: PairwiseModel) -> float:
     return (len(model.edges) + model.n_variables / 2) * (_EDGE_WORK + per_edge)
 
 
-def _settings(model: PairwiseModel, options: MapOptions, forest: bool) -> Settings:
+def _settings(model: PairwiseModel, scales: Scales, options: MapOptions, forest: bool) -> Settings:
     sequential = options.sweep == "sequential"
     # Updating both messages of an edge from each other's old values oscillates.
     damping = options.damping if options.damping is not None else 0.0 if sequential else 0.5
@@ -115,7 +116,7 @@ def _settings(model: PairwiseModel, options: MapOptions, forest: bool) -> Settin
     )
     return Settings(
         rules=Rules.of(options),
-        scales=scales_of(model),
+        scales=scales,
         sweep=options.sweep,
         damping=float(damping),
         paired=bool(not sequential or damping or options.min_marginals or forest),
@@ -142,22 +143,23 @@ def _smooths(model: PairwiseModel) -> bool:
     )
 
 
-def _check_memory(model: PairwiseModel, settings: Settings, options: MapOptions) -> None:
+def _check_memory(model: PairwiseModel, settings: Settings, options: MapOptions, blocks: int) -> None:
     labels = (
         lengths(model.label_ptr)[model.edges].mean()
         if model.ragged and len(model.edges)
         else model.label_ptr[1]
     )
     copies = 4 if settings.sweep == "parallel" else 1 + settings.paired + 0.3 * bool(settings.coarse_grid)
-    copies += 3 * (options.checkpoint is not None)
-    entries = copies * labels * len(model.edges) + 2 * settings.min_marginals * len(model.costs)
-    need = entries * np.dtype(settings.scales.dtype).itemsize + model.coupling.tables.nbytes
-    need += _BYTES_PER_EDGE * len(model.edges) + _BYTES_PER_NODE * model.n_variables
-    if need > options.memory():
-        raise InputError(
-            f"min-sum on this model needs about {format_bytes(need)}, "
-            f"and the limit is {format_bytes(options.memory())}"
-        )
+    copies += settings.scales.steep * (1 + settings.paired)
+    item = np.dtype(settings.scales.dtype).itemsize
+    messages, beliefs = item * labels * len(model.edges), item * settings.min_marginals * len(model.costs)
+    # The blocks pad their tables, which copies them, and several blocks are each sent a copy first.
+    tables = model.coupling.tables.nbytes
+    graph = _BYTES_PER_EDGE * len(model.edges) + _BYTES_PER_NODE * model.n_variables
+    on_driver = 3 * (options.checkpoint is not None) * messages + 2 * beliefs + tables
+    on_blocks = copies * messages + (1 + (blocks > 1)) * tables + graph
+    check_memory("min-sum on this model", on_driver + on_blocks, options.memory())
+    check_memory("the driver of min-sum on this model", on_driver + graph / 2, driver_memory(options))
 
 
 def _blocks(model: PairwiseModel, options: MapOptions, count: int) -> np.ndarray:
@@ -202,6 +204,6 @@ def _min_marginals(model: PairwiseModel, outcomes: list[Outcome], scales: Scales
         else:
             table[nodes] = beliefs.reshape(len(nodes), -1)
     # Beliefs that tie at the fixed point are only as equal as the messages have converged.
-    tie = (1e-6 if scales.dtype == np.float64 else 1e-4) * scales.typical
+    tie = (1e-6 if scales.dtype == np.float64 else 1e-4) * scales.fine
     unique = bool(((table <= tie).sum(axis=1) == 1).all())
     return {"min_marginals": table.reshape(*model.shape, -1), "unique": unique}

@@ -6,6 +6,7 @@ import numpy as np
 
 from distbp.discrete.evidence import Evidence, resolve_evidence
 from distbp.discrete.factors import lengths
+from distbp.discrete.gap import Yardstick
 from distbp.discrete.labelling.conversion import to_model
 from distbp.discrete.labelling.options import MapOptions
 from distbp.discrete.labelling.pairwise import PairwiseModel
@@ -22,6 +23,8 @@ CHEAP_ENTRIES, AFFORDABLE_ENTRIES = 1e7, 3e8
 _ENTRIES_PER_SECOND, _BYTES_PER_ENTRY = 5e7, 8
 # The largest model that is converted and ordered for `CHEAP_ENTRIES`; a larger budget raises both alike.
 _MOST_NODES, _MOST_PAIR_COSTS = 1500, 2e5
+# Exponentials keep about eight digits of a cost that is this many times smaller than the largest.
+_MOST_CONTRAST = 1e8
 
 
 def run_join_graph(
@@ -45,22 +48,33 @@ def run_join_graph(
 
 
 def eliminate_within(
-    entries: float, model: PairwiseModel, options: MapOptions, watch: Watch
+    entries: float, model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch
 ) -> Labelling | None:
     """Return the optimum of a pairwise model, or None if that takes more `entries` or breaks a limit."""
     deadline = watch.deadline
     entries = min(entries, options.memory(0.5) / _BYTES_PER_ENTRY, deadline.remaining * _ENTRIES_PER_SECOND)
     tables = to_model(model) if _may_fit(model, entries) else None
-    if tables is None or not _fits(tables, entries, options.seed, deadline):
+    if tables is None or not _fits(tables.model, entries, options.seed, deadline):
         return None
-    # The tables' energies are on another scale, so the caller's history must not see them.
-    limit = None if options.time_limit is None else max(0.0, deadline.remaining)
-    quiet = MapOptions(rtol=0.0, seed=options.seed, time_limit=limit, memory_limit=options.memory_limit)
-    found = run_join_graph(tables, resolve_evidence(tables, None), quiet, Watch(quiet))
-    if found.energy > found.lower_bound:
-        return None
+    while True:
+        # The tables' energies are on another scale, so the caller's history must not see them.
+        limit = None if options.time_limit is None else max(0.0, deadline.remaining)
+        quiet = MapOptions(rtol=0.0, seed=options.seed, time_limit=limit, memory_limit=options.memory_limit)
+        found = run_join_graph(tables.model, resolve_evidence(tables.model, None), quiet, Watch(quiet))
+        if found.energy > found.lower_bound:
+            return None
+        if not found.optimal or tables.most <= _MOST_CONTRAST * tables.least:
+            break
+        # Small costs were blurred. No optimum pays a cost above this energy, so without those they show.
+        ceiling = 2 * found.energy * tables.unit + tables.most / _MOST_CONTRAST
+        if ceiling < tables.most / 10:
+            tables = to_model(model, ceiling)
+        elif tables.most <= _MOST_CONTRAST * yardstick.step:
+            break
+        else:
+            return None
     labels, iteration = found.assignment.reshape(model.shape), len(watch.history) + 1
-    energy = model.energy(labels) if found.optimal else math.inf
+    energy = model.energy(labels) + yardstick.offset if found.optimal else math.inf
     details = {"energy": energy, "lower_bound": energy}
     watch.handle(Checked(Progress(iteration, 0.0, deadline.elapsed, details), Stop.CONVERGED))
     figures = energy, energy, found.optimal, found.reason, "join-graph", iteration, found.ibound

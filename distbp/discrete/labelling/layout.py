@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.discrete.factors import lengths, spans
+from distbp.discrete.factors import copy_spans, lengths, spans
 from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.terms import PAD, TABLE, Coupling
 from distbp.discrete.model import pointers
@@ -155,11 +155,13 @@ def _part_of(
     shared = len(coupling.starts) == 1
     starts = coupling.starts[np.zeros_like(edges) if shared else edges]
     starts[turned] = starts[turned, ::-1]
-    if shared:
+    if shared or len(edges) == len(coupling.starts):
         return coupling._replace(starts=starts)
     sizes = counts[ends].prod(axis=1).repeat(2)
-    tables = coupling.tables[spans(starts.reshape(-1), sizes)]
-    return coupling._replace(tables=tables, starts=pointers(sizes)[:-1].reshape(-1, 2))
+    ptr = pointers(sizes)
+    tables = np.empty(ptr[-1])
+    copy_spans(coupling.tables, starts.reshape(-1), tables, ptr, sizes.astype(np.int64))
+    return coupling._replace(tables=tables, starts=ptr[:-1].reshape(-1, 2))
 
 
 def lay_out(piece: Piece, paired: bool, penalty: float) -> Field:

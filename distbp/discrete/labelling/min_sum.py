@@ -18,6 +18,11 @@ from distbp.runtime.collectives import allreduce, exchange
 from distbp.runtime.coordinator import Measurement, Rules, Stop, Verdict
 from distbp.runtime.relaxation import iterate
 
+# No message of use to the bound is this many times the energy.
+_CAP = 100.0
+# The share of its terms' sizes by which a sum can be off.
+_ROUNDING = 4e-15
+
 
 class Settings(NamedTuple):
     """What all blocks are told."""
@@ -89,7 +94,7 @@ class MinSum:
         self._due = True
         self._assessed = False
         self._change = 0.0  # the largest of a message since the last assessment, where it is measured
-        self._quiet = max(settings.rules.target, 8 * np.finfo(scales.dtype).eps) * scales.typical
+        self._quiet = max(settings.rules.target, 8 * np.finfo(scales.dtype).eps) * scales.fine
 
     def resume(self) -> Step[None]:
         """Take up the snapshot, if there is one."""
@@ -138,19 +143,21 @@ class MinSum:
         if record.stalled and self._settings.rules.maxiter is None:
             stop = stop or Stop.STALLED
         converged = record.optimal and record.last.change <= self._quiet
-        details = {"energy": record.last.energy, "lower_bound": record.last.bound}
+        details = dict(zip(("energy", "lower_bound"), record.reported, strict=True))
         # The gap shrinks in steps, so it must not feed the coordinator's forecast.
         return Measurement(record.gap, converged, distance=2.0, stop=stop, details=details)
 
     def review(self, verdict: Verdict) -> None:
         rules = self._settings.rules
         coming = verdict.iteration + verdict.gap
-        self._due = self._record.due(coming - rules.start) or coming >= (rules.maxiter or math.inf)
+        self._due = self._record.due(coming - rules.start) or (
+            rules.maxiter is not None and coming >= rules.maxiter
+        )
 
     def snapshot(self) -> SavedArrays:
         piece, rows = self._piece, self._saved.rows
         arrays = {"labels": (piece.nodes, self._incumbent.labels.copy())}
-        arrays["bound"] = np.zeros(1, np.intp), np.array([self._record.last.bound])
+        arrays["bound"] = np.zeros(1, np.intp), np.array(self._record.reported[1:])
         if rows is not None:
             owned = np.flatnonzero(piece.ends[:, 0] < len(piece.nodes))
             counts = piece.label_counts[piece.ends[owned, 0]] // self._settings.row_length
@@ -168,7 +175,7 @@ class MinSum:
             beliefs = np.empty(len(self._piece.costs), self._messages.dtype)
             sweeps.beliefs(self._like, self._field, self._scratch, self._messages, beliefs)
         record, labels = self._record, self._incumbent.labels
-        figures = record.last.energy, record.last.bound, record.optimal
+        figures = *record.reported, record.optimal
         return Outcome(
             self._piece.nodes, labels, beliefs, *figures, verdict.stop or Stop.METHOD, verdict.iteration
         )
@@ -207,6 +214,15 @@ class MinSum:
         done, energy, bound, change = yield from allreduce(self._block, mine, _merged)
         self._record.add(done // self._block.count, energy, bound, change)
 
+    def _capped_messages(self) -> np.ndarray:
+        """Return messages to make the bound from. Any will do, and huge ones would cost it its digits."""
+        scales = self._settings.scales
+        if not scales.steep:
+            return self._messages
+        cap = _CAP * (abs(self._record.last.energy) + scales.yardstick.terms * scales.fine)
+        capped = aligned_zeros(len(self._messages), scales.dtype)
+        return np.minimum(self._messages, np.float64(cap), out=capped)
+
     def _lower_bound(self) -> Step[tuple[float, float]]:
         """Return the block's share of the bound, and by how much its copies of messages are out of date."""
         piece, field = self._piece, self._field
@@ -218,15 +234,17 @@ class MinSum:
         pool = aligned_zeros(len(free) * len(scratch.belief), np.float64)
         across = np.zeros(field.message_ptr[len(piece.across)])
         like = lanes_for(self._settings.scales.fewest_labels, np.float64)
-        bound = sweeps.lower_bound(like, field, scratch, self._messages, pool, free, slot, across)
+        messages = self._capped_messages()
+        bound = sweeps.lower_bound(like, field, scratch, messages, pool, free, slot, across)
         # Copied before the first yield, after which an `async` block sweeps on.
-        used = {n: self._messages[link.received] for n, link in self._links.items()}
-        outgoing = {n: (across[link.sent], self.outgoing(n)) for n, link in self._links.items()}
+        used = {n: messages[link.received] for n, link in self._links.items()}
+        outgoing = {n: (across[link.sent], messages[link.sent]) for n, link in self._links.items()}
         lag = 0.0
         for neighbour, (fresh, newest) in (yield from exchange(self._block, outgoing)).items():
             link, copy = self._links[neighbour], used[neighbour]
             excess = np.subtract(fresh, copy, out=np.full(len(copy), np.inf), where=copy < np.inf)
-            bound += np.minimum.reduceat(excess, link.received_ptr)[link.later].sum()
+            terms = np.minimum.reduceat(excess, link.received_ptr)[link.later]
+            bound += (terms * (1 - _ROUNDING * np.sign(terms))).sum()
             lag = max(lag, _distance(newest, copy).max())
         return float(bound), float(lag)
 

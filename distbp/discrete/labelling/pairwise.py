@@ -88,8 +88,11 @@ class PairwiseModel:
             starts[:, 0] + labels[first] * (counts[second] if kind == TABLE else -1) + labels[second]
         ]
         counted = (entries != 0) & (weights != 0)
-        unary = self.costs[self.label_ptr[:-1] + labels].sum(dtype=np.float64)
-        return float(unary + (weights[counted] * entries[counted]).sum())
+        unary = self.costs[self.label_ptr[:-1] + labels]
+        terms = np.concatenate([unary, weights[counted] * entries[counted]], dtype=np.float64)
+        total = float(terms.sum())
+        # Huge terms that cancel take the small ones with them, unless the sum is exact.
+        return math.fsum(terms) if -terms.min() > abs(total) else total
 
     def per_edge(self, given: Any, what: str, item: tuple[int, ...] = ()) -> np.ndarray:
         """Return an `item`-shaped entry for each edge."""

@@ -27,13 +27,6 @@ class Entry(NamedTuple):
         return self.energy - self.bound if self.energy > self.bound else 0.0
 
 
-def relative_gap(energy: float, bound: float, unit: float = 1.0) -> float:
-    """Return the gap over the size of the energy, or over `unit` if the energy is smaller."""
-    if energy <= bound:
-        return 0.0
-    return (energy - bound) / max(abs(energy), unit) if energy < math.inf else math.inf
-
-
 class Record:
     """Every block keeps the same one.
 
@@ -46,6 +39,9 @@ class Record:
         self._entries: list[Entry] = []
         self._first_gap = math.inf
         self._search_began: int | None = None
+        if offset := scales.yardstick.offset:
+            # A saved bound is a reported one, which adding the offset may have rounded up.
+            bound = math.nextafter(bound, -math.inf) - offset
         self.last = Entry(0, math.inf, bound, math.inf)
         self.stalled = False
 
@@ -55,11 +51,17 @@ class Record:
 
     @property
     def gap(self) -> float:
-        return relative_gap(self.last.energy, self.last.bound, min(1.0, self._scales.typical))
+        return self._scales.yardstick.gap(self.last.energy, self.last.bound)
 
     @property
     def optimal(self) -> bool:
         return self.last.energy < math.inf and self.gap <= self._rtol
+
+    @property
+    def reported(self) -> tuple[float, float]:
+        """The energy and the bound in the caller's own costs."""
+        offset = self._scales.yardstick.offset
+        return self.last.energy + offset, self.last.bound + offset
 
     def due(self, iteration: int) -> bool:
         """Say whether to assess after this many iterations of the run."""

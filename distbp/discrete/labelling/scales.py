@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.discrete.factors import lengths
+from distbp.discrete.gap import Yardstick
 from distbp.discrete.labelling.lanes import Like, lanes_for
+from distbp.discrete.labelling.levelling import HUGE
 from distbp.discrete.labelling.pairwise import LARGE, PairwiseModel, holds
 from distbp.discrete.labelling.terms import TABLE, finite_range
 
@@ -17,17 +19,20 @@ _SINGLE_RANGE = 1e4
 
 class Scales(NamedTuple):
     typical: float  # the spread of an ordinary edge's costs
+    fine: float  # the same, but with huge costs left out
+    steep: bool  # messages can be huge, though finite
     penalty: float  # above the energy that breaking a hard constraint could save
     integral: bool  # every energy is a whole number
     dtype: Any  # of the messages
     fewest_labels: int
+    yardstick: Yardstick
 
     @property
     def like(self) -> Like:
         return lanes_for(self.fewest_labels, self.dtype)
 
 
-def scales_of(model: PairwiseModel) -> Scales:
+def scales_of(model: PairwiseModel, yardstick: Yardstick) -> Scales:
     """Measure a model."""
     _, _, weights, tables, _ = model.coupling
     (unary, hard_unary), (weight, hard_weight), (entry, hard_entry) = (
@@ -36,16 +41,20 @@ def scales_of(model: PairwiseModel) -> Scales:
     total = unary * model.n_variables + weight * entry * len(weights)
     hard = hard_unary or hard_weight or hard_entry
     typical = _typical_spread(model)
+    huge = HUGE * yardstick.step
+    fine = typical if typical < huge else yardstick.step
+    steep = weight * entry > huge or (hard and unary > huge)
     single = (
         len(model.costs) > LARGE
-        and typical > 1e-20
+        and fine > 1e-20
         and total < 1e30
-        and max(_typical_offset(model), weight * entry) < _SINGLE_RANGE * typical
+        and max(_typical_offset(model), weight * entry) < _SINGLE_RANGE * fine
     )
     integral = total < 2**52 and all(_whole(array) for array in (weights, tables, model.costs))
     fewest = int(lengths(model.label_ptr).min())
     penalty = 2 * total + 4 * typical if hard else math.inf
-    return Scales(typical, penalty, integral, np.float32 if single else np.float64, fewest)
+    dtype = np.float32 if single else np.float64
+    return Scales(typical, fine, steep, penalty, integral, dtype, fewest, yardstick)
 
 
 def _sample(array: np.ndarray) -> np.ndarray:

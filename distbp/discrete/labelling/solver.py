@@ -8,17 +8,20 @@ from typing import Any
 from distbp.discrete.adapters import as_model
 from distbp.discrete.evidence import Evidence, resolve_evidence
 from distbp.discrete.factors import lengths
-from distbp.discrete.labelling.conversion import from_model, with_evidence
+from distbp.discrete.gap import Yardstick
+from distbp.discrete.labelling.conversion import conversion_bytes, from_model, with_evidence
 from distbp.discrete.labelling.elimination import (
     AFFORDABLE_ENTRIES,
     CHEAP_ENTRIES,
     eliminate_within,
     run_join_graph,
 )
+from distbp.discrete.labelling.levelling import levelled
 from distbp.discrete.labelling.options import MapOptions
 from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
+from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Stop
@@ -46,7 +49,8 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
     ibound : int, optional
         The most variables in a cluster of the join-graph.
     rtol : float
-        The gap between energy and bound, relative to the energy, that counts as optimal.
+        The gap between energy and bound, relative to the energy, that counts as optimal. A large
+        constant or a huge cost in the energy does not widen it.
     **options
         Those of every solver: ``workers``, ``cluster``, ``blocks``, ``partitioner``, ``schedule``,
         ``sweep``, ``damping``, ``max_staleness``, ``maxiter``, ``time_limit``, ``memory_limit``, ``seed``,
@@ -109,6 +113,11 @@ def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]
     observed = bool(given.soft or (given.observed >= 0).any())
     widest = int(lengths(model.scope_ptr).max(initial=0))
     if widest <= 2 and options.method != "join-graph" and options.ibound is None:
+        # Min-sum's blocks copy the costs once more. A join-graph needs half as much.
+        need, limit = conversion_bytes(model) * (1 + (options.cluster is None)), driver_memory(options)
+        if need > limit and options.method == "auto" and not options.for_min_sum():
+            return given, observed
+        check_memory("min-sum on this model", need, limit)
         return from_model(model, given), observed
     why = f"this model has a factor over {widest} variables" if widest > 2 else "a join-graph was asked for"
     if options.method == "min-sum":
@@ -118,13 +127,24 @@ def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]
 
 
 def _solve_pairwise(model: PairwiseModel, options: MapOptions, watch: Watch) -> Labelling:
+    level, yardstick = levelled(model)
+    result = _solve_levelled(level, yardstick, options, watch)
+    if level is model:
+        return result
+    energy = model.energy(result.assignment)
+    return replace(result, energy=energy, lower_bound=min(result.lower_bound, energy))
+
+
+def _solve_levelled(
+    model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch
+) -> Labelling:
     free = options.method == "auto" and not options.for_min_sum() and options.maxiter is None
-    if free and (exact := eliminate_within(CHEAP_ENTRIES, model, options, watch)) is not None:
+    if free and (exact := eliminate_within(CHEAP_ENTRIES, model, yardstick, options, watch)) is not None:
         return exact
     from distbp.discrete.labelling.driver import run_min_sum
 
-    result = run_min_sum(model, options, watch)
+    result = run_min_sum(model, yardstick, options, watch)
     if free and result.reason == Stop.STALLED:
-        exact = eliminate_within(AFFORDABLE_ENTRIES, model, options, watch)
+        exact = eliminate_within(AFFORDABLE_ENTRIES, model, yardstick, options, watch)
         return replace(result, seconds=watch.deadline.elapsed) if exact is None else exact
     return result

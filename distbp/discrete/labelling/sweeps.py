@@ -118,10 +118,16 @@ def beliefs(like: Like, f: Field, s: Scratch, messages: np.ndarray, out: np.ndar
             out[f.label_ptr[i] + x] = s.belief[x] - low if s.belief[x] < np.inf else np.inf
 
 
-@kernel(inline=True, allocates=False, internal=True)
-def _rounded_down(term: float) -> float:
-    # Huge terms of opposite sign can leave rounding errors as large as the true bound.
-    return term * (1 - 2e-15 if term > 0 else 1 + 2e-15)
+@kernel(inline=True, fastmath=False, allocates=False, internal=True)
+def _add_down(total: float, lost: float, term: float) -> tuple[float, float]:
+    # Huge terms of opposite sign can leave rounding errors as large as the true bound. So each is rounded
+    # down, and `lost` keeps what the sum drops (Knuth's two-sum).
+    term *= 1 - 2e-15 if term > 0 else 1 + 2e-15
+    new = total + term
+    if new < np.inf:
+        part = new - total
+        lost += (total - (new - part)) + (term - part)
+    return new, lost
 
 
 @kernel(allocates=False)
@@ -144,12 +150,15 @@ def lower_bound(
     and the pieces are minimised apart. Forward messages M_ij are made afresh, which minimises along whole
     chains, and wait in a slot of `pool` for their node. Those that cross a cut go to `across`, which
     is laid out like `messages`: the other block adds the least by which each exceeds the copy it used.
+    Every share is cut by the relative error of b_i, which M_ji would lay bare where both are huge.
     """
-    nodes, stride, unused, total = len(f.indptr) - 1, len(s.belief), len(free), 0.0
+    nodes, stride, unused = len(f.indptr) - 1, len(s.belief), len(free)
+    total, lost = 0.0, 0.0
     for k in range(unused):
         free[k] = k
     for i in range(nodes):
         size, later, kept = label_count(f, i), 0, 1.0
+        error = 2.0**-52 * (f.indptr[i + 1] - f.indptr[i] + 4)
         copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
         for h in range(f.indptr[i], f.indptr[i + 1]):
             half = int64(f.halves[h])
@@ -171,8 +180,8 @@ def lower_bound(
                 unused -= 1
                 slot[half >> 1] = free[unused]
                 out, at = pool, free[unused] * stride
-            low = fill_cavity(like, s, share, messages, inbox(f, half, size), size)
-            total += _rounded_down(propagate(like, f, s, half, size, far, low, out, at))
-        if kept > 1e-15:
-            total += _rounded_down(kept * s.belief[argmin(like, s.belief, 0, size)])
-    return total
+            low = fill_cavity(like, s, share * (1 - error), messages, inbox(f, half, size), size)
+            total, lost = _add_down(total, lost, propagate(like, f, s, half, size, far, low, out, at))
+        if kept > error:
+            total, lost = _add_down(total, lost, (kept - error) * s.belief[argmin(like, s.belief, 0, size)])
+    return total + lost

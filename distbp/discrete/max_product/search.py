@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.discrete.evidence import Evidence
+from distbp.discrete.factors import Factors
+from distbp.discrete.gap import Yardstick, ordinary_step, sample_tables
 from distbp.discrete.max_product.passes import MaxProduct, log_value, plan_maximum
 from distbp.discrete.max_product.polish import Polisher
 from distbp.discrete.model import Model
-from distbp.discrete.planning.budget import ITERATIONS, Budget, ladder
+from distbp.discrete.planning.budget import ITERATIONS, Budget, at_most, check_memory, ladder
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import Impossible, explained
-from distbp.errors import InputError, Interrupted
+from distbp.errors import Interrupted
 from distbp.runtime.coordinator import Checked, Progress, Stop
 from distbp.runtime.options import RunOptions
 from distbp.runtime.watch import Watch
@@ -60,16 +62,30 @@ def maximize(
         return search.best
 
 
+def _yardstick(factors: Factors) -> Yardstick:
+    ptr, values = sample_tables(factors.table_ptr, factors.values)
+    with np.errstate(divide="ignore"):
+        step = ordinary_step(ptr, -np.log(values))
+    return Yardstick(step if step < math.inf else 1.0, max(1, factors.factor_count))
+
+
 class _Search:
     def __init__(self, planner: Planner, options: RunOptions, watch: Watch) -> None:
         self._planner, self._options, self._watch = planner, options, watch
-        self._budget = Budget(options, watch.deadline)
+        self._budget = Budget(options, watch.deadline, planner.held)
+        self._budget.check_tables(planner.reduced.factors.values)
+        self._yardstick = _yardstick(planner.reduced.factors)
         self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Stop.METHOD)
         self._states: np.ndarray | None = None
         self._polisher: Polisher | None = None
 
     def climb(self, ibound: int | None) -> None:
         planner, budget = self._planner, self._budget
+        if self._options.maxiter == 0:
+            planner.keep_order()
+            self._run_smallest(ibound or 2)
+            self.best = self.best._replace(stop=Stop.CONVERGED if self.best.optimal else Stop.MAXITER)
+            return
         order = planner.order_for_exact(budget.total, self._watch.deadline)
         budget.spent += planner.spent
         count = planner.reduced.factors.variable_count
@@ -89,19 +105,23 @@ class _Search:
             allowed = (
                 int((1 - _POLISH_SHARE) * budget.iterations_for(rung.plan)) if rung.last else 2 * ITERATIONS
             )
-            self._run(rung.ibound, rung.plan, max(1, min(allowed, self._options.maxiter or allowed)))
+            used = self._run(rung.ibound, rung.plan, max(1, at_most(allowed, self._options.maxiter)))
+            if rung.last and used == self._options.maxiter and self.best.stop == Stop.METHOD:
+                self.best = self.best._replace(stop=Stop.MAXITER)
             self._polish(min(max(_POLISH_SHARE * (budget.spent - before), _SLICE), budget.left))
             if self.best.optimal or self.best.stop in (Stop.INTERRUPTED, Stop.TIME_LIMIT):
                 break
         if not self.best.iterations:
-            plan = plan_maximum(factors, min(2, most))
-            if plan.cost.memory > budget.memory:
-                raise InputError(
-                    f"memory_limit is below the {plan.cost.memory:.3g} bytes of the smallest run"
-                )
-            self._run(min(2, most), plan, 1)
+            self._run_smallest(most)
 
-    def _run(self, ibound: int, plan: Plan, iterations: int) -> None:
+    def _run_smallest(self, most: int) -> None:
+        """Make the one pass that any assignment needs."""
+        plan = plan_maximum(self._planner.reduced.factors, min(2, most))
+        check_memory("even the smallest join-graph", *self._budget.tightest(plan))
+        self._run(min(2, most), plan, 1)
+
+    def _run(self, ibound: int, plan: Plan, iterations: int) -> int:
+        """Tighten the bound and decode, and return the iterations made."""
         product, reduced = MaxProduct(plan), self._planner.reduced
         runs, record, step = product.variables_by_work(_SLICE), -math.inf, 1.0
         self._budget.spent += plan.cost.once
@@ -111,7 +131,7 @@ class _Search:
             bound = -product.log_scale - reduced.log_scale
             for run in runs:
                 if self._halted():
-                    return
+                    return iteration
                 bound -= product.inward(run, step)
                 if bound == math.inf:
                     raise Impossible
@@ -122,7 +142,8 @@ class _Search:
                 step /= 2
             record = max(record, bound)
             if plan.exact or self.best.optimal or step < _LEAST_STEP:
-                return
+                return iteration + 1
+        return iterations
 
     def _polish(self, work: float) -> None:
         """Spend about this much on solving neighbourhoods of the best assignment exactly."""
@@ -157,10 +178,11 @@ class _Search:
         if states is not None and energy < best.energy:
             best, self._states = best._replace(assignment=reduced.assignment(states), energy=energy), states
         bound = min(best.energy, max(best.lower_bound, bound))
-        gap = (best.energy - bound) / max(1.0, abs(bound))
+        gap = self._yardstick.gap(best.energy, bound)
         optimal = gap <= self._options.rtol
         stop = Stop.CONVERGED if optimal else best.stop
-        self.best = Maximum(best.assignment, best.energy, bound, optimal, ibound, best.iterations + 1, stop)
+        iterations = best.iterations + (self._options.maxiter != 0)
+        self.best = Maximum(best.assignment, best.energy, bound, optimal, ibound, iterations, stop)
         details: dict[str, Any] = {"energy": best.energy, "lower_bound": bound, "ibound": ibound}
         progress = Progress(self.best.iterations, gap, self._watch.deadline.elapsed, details)
         self._watch.handle(Checked(progress, Stop.CONVERGED if optimal else None))

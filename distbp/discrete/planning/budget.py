@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
+from distbp.errors import InputError
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.options import RunOptions
+from distbp.runtime.resources import format_bytes, usable_memory
 
 # The defaults: seconds of one core's operations, and the share of the memory that the process may use.
 SECONDS, MEMORY_SHARE = 30.0, 0.5
@@ -22,17 +24,40 @@ _FREE_ENTRIES = 32
 _PLAN_WORK = 60
 
 
-class Budget:
-    """Counts operations, so that results repeat; under a `time_limit` it goes by the clock instead."""
+def driver_memory(options: RunOptions, share: float = 1.0) -> float:
+    """Return the bytes allowed to arrays that only this process holds, however large the cluster is."""
+    allowed = options.memory(share)
+    return allowed if options.cluster is None else min(allowed, share * usable_memory())
 
-    def __init__(self, options: RunOptions, deadline: Deadline) -> None:
+
+def check_memory(what: str, need: float, limit: float) -> None:
+    """Raise an `InputError` if `need` is over `limit`."""
+    if need > limit:
+        sizes = f"about {format_bytes(need)}, over the limit of {format_bytes(limit)}"
+        raise InputError(f"{what} needs {sizes}. Raise memory_limit, or give it more memory")
+
+
+def at_most(iterations: int, maxiter: int | None) -> int:
+    """Return `iterations`, or `maxiter` if there is one and it is less."""
+    return iterations if maxiter is None else min(iterations, maxiter)
+
+
+class Budget:
+    """Counts operations, so that results repeat; under a `time_limit` it goes by the clock instead.
+
+    `held` is the bytes of tables that planning keeps, beside those of any plan.
+    """
+
+    def __init__(self, options: RunOptions, deadline: Deadline, held: float = 0.0) -> None:
         self.timed = options.time_limit is not None
         self.total = (deadline.limit if self.timed else SECONDS) * OPERATIONS_PER_SECOND
         self.memory = options.memory(MEMORY_SHARE)
+        self.driver_memory = driver_memory(options, MEMORY_SHARE)
         self.spent = 0.0
+        self._held, self._saves = held, options.checkpoint is not None
         self._deadline = deadline
         self._copies = 1 + (options.sweep == "parallel") + (options.schedule == "async")
-        self._copies += 2 * (options.checkpoint is not None)
+        self._copies += 2 * self._saves
 
     @property
     def left(self) -> float:
@@ -43,12 +68,29 @@ class Budget:
         pace = (self.spent + weight * OPERATIONS_PER_SECOND) / (self._deadline.elapsed + weight)
         return self._deadline.remaining * pace
 
+    def check_tables(self, values: np.ndarray) -> None:
+        """Refuse a model whose tables leave no room for a plan, before they are copied along an order."""
+        check_memory("a join-graph of this model", self._held + 2 * values.nbytes, self.memory)
+        check_memory("planning for this model", self._held + values.nbytes, self.driver_memory)
+
     def bytes_for(self, plan: Plan) -> float:
         """Return a plan's memory, with the copies of its messages that the options call for."""
-        return plan.cost.memory * (self._copies if len(plan.loop) else 1)
+        return self._held + plan.cost.memory * (self._copies if len(plan.loop) else 1)
+
+    def tightest(self, plan: Plan) -> tuple[float, float]:
+        """Return the bytes needed and allowed: on the driver if it is short of them, or else in all."""
+        snapshots = 2 * plan.cost.memory if self._saves and len(plan.loop) else 0.0
+        on_driver = self._held + max(plan.own_bytes, snapshots)
+        if on_driver > self.driver_memory < self.memory:
+            return on_driver, self.driver_memory
+        return self.bytes_for(plan), self.memory
+
+    def fits(self, plan: Plan) -> bool:
+        need, limit = self.tightest(plan)
+        return need <= limit
 
     def allows(self, plan: Plan, iterations: float) -> bool:
-        return self.bytes_for(plan) <= self.memory and plan.cost.work(iterations) <= self.left
+        return self.fits(plan) and plan.cost.work(iterations) <= self.left
 
     def iterations_for(self, plan: Plan) -> int:
         """Return how many iterations of a plan fit in what is left."""
@@ -83,7 +125,7 @@ def ladder(
                 threshold = max(threshold, _GROWTH * work)
                 if not budget.allows(plan, iterations):
                     return
-        if budget.bytes_for(plan) > budget.memory or (held and not budget.allows(plan, iterations)):
+        if not budget.fits(plan) or (held and not budget.allows(plan, iterations)):
             break
         held = Rung(ibound, plan, False)
         if ibound >= most or making + plan.cost.work(iterations) > budget.left:

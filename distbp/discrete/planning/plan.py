@@ -78,6 +78,11 @@ class Plan:
     def ibound(self) -> int:
         return int(lengths(self.wiring.cluster_ptr).max())
 
+    @property
+    def own_bytes(self) -> float:
+        """The memory of the plan itself, and of cutting it into blocks."""
+        return self.factors.values.nbytes + _PORT_BYTES * len(self.wiring.kind)
+
     @cached_property
     def table_sizes(self) -> np.ndarray:
         return joint_sizes(self.wiring.cardinalities, self.wiring.table_ptr, self.wiring.table_variables)

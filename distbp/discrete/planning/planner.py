@@ -74,6 +74,8 @@ class Planner:
         The model, numbered along the order once there is one.
     spent
         The operations that searching for it took.
+    held
+        The bytes of the tables that simplifying has copied.
     """
 
     def __init__(
@@ -90,6 +92,7 @@ class Planner:
         self._order, self._ibound, self._seed = _checked_order(model, reduced, order), ibound, seed
         self.elimination: Elimination | None = None
         self.spent = 0.0
+        self.held = 0 if reduced.factors.values is model.values else reduced.factors.values.nbytes
 
     @cached_property
     def _search(self) -> OrderSearch:
@@ -122,6 +125,8 @@ class Planner:
 
     def _adopt(self, found: Elimination) -> Elimination:
         if found is not self.elimination:
+            # The last numbering's tables go before the next are made.
+            self.reduced = self._given
             self.elimination, self.reduced = found, self._given.renumbered(found.order)
         self.spent = self._search.steps * _STEP_WORK
         return found

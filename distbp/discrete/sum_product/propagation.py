@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete.factors import select, spans
+from distbp.discrete.factors import copy_spans, select, spans
 from distbp.discrete.model import pointers
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.simplify import Impossible, Reduced
@@ -15,7 +15,6 @@ from distbp.discrete.sum_product.loops import Ending, Settings
 from distbp.discrete.sum_product.options import MarginalOptions
 from distbp.discrete.sum_product.program import Job
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, QUERY
-from distbp.discrete.tables.messages import copy_spans
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Rules
 from distbp.runtime.session import Session

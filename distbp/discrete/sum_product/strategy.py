@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from distbp.discrete.planning.budget import ITERATIONS, Budget, ladder
+from distbp.discrete.planning.budget import ITERATIONS, Budget, at_most, ladder
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import USUAL_ITERATIONS, Planner
 from distbp.discrete.sum_product.options import DEFAULT_IBOUND, MarginalOptions
@@ -38,7 +38,8 @@ class Strategy:
 
     def __init__(self, planner: Planner, options: MarginalOptions, watch: Watch, exits: ExitStack) -> None:
         self.planner, self._options, self._watch, self._exits = planner, options, watch, exits
-        self._budget = Budget(options, watch.deadline)
+        self._budget = Budget(options, watch.deadline, planner.held)
+        self._budget.check_tables(planner.reduced.factors.values)
         self._session: Session | None = None
         self._named: Choice | None = None
 
@@ -74,7 +75,8 @@ class Strategy:
         options, plan = self._options, choice.plan
         if self._session is None:
             # Only iterations gain from more cores, and "auto" must give one answer on every machine.
-            iterations = 0 if options.method == "auto" else options.maxiter or USUAL_ITERATIONS
+            iterations = USUAL_ITERATIONS if options.maxiter is None else options.maxiter
+            iterations *= options.method != "auto"
             seconds = min(
                 iterations * plan.cost.iteration / OPERATIONS_PER_SECOND, self._watch.deadline.remaining
             )
@@ -104,14 +106,15 @@ class Strategy:
             if options.method == "ijgp":
                 plan = planner.ijgp(ibound, options.construction)
             else:
-                plan = planner.mini_clustering(ibound, budget.memory)
-        if plan is None or budget.bytes_for(plan) > budget.memory:
+                plan = planner.mini_clustering(ibound, budget.driver_memory)
+        if plan is None or not budget.fits(plan):
             raise self._too_large(plan, ibound)
         return Choice(options.method, ibound, plan, options.maxiter)
 
     def _too_large(self, plan: Plan | None, ibound: int | None) -> InputError:
-        method, limit = self._options.method, f"the limit of {format_bytes(self._budget.memory)}"
-        need = f"about {format_bytes(self._budget.bytes_for(plan))}, over" if plan else "more memory than"
+        size, allowed = self._budget.tightest(plan) if plan else (0.0, self._budget.driver_memory)
+        method, limit = self._options.method, f"the limit of {format_bytes(allowed)}"
+        need = f"about {format_bytes(size)}, over" if plan else "more memory than"
         if method in ("auto", "bp"):
             return InputError(f"even iterative BP needs {need} {limit}. Raise memory_limit")
         clusters = f"clusters of {'at least ' * (plan is None and method == 'exact')}{ibound} variables"
@@ -141,7 +144,7 @@ class Strategy:
             if once > min(2 * OPERATIONS_PER_SECOND, 0.2 * self._budget.left):
                 first = next(self._rungs(reorder=False), None)
                 if first and first.plan.cost.work(ITERATIONS) < 0.1 * once:
-                    yield first._replace(maxiter=min(first.maxiter or ITERATIONS, ITERATIONS))
+                    yield first._replace(maxiter=at_most(ITERATIONS, first.maxiter))
             yield exact
         saved = self._watch.saved
         resumed = saved.arrays["ibound"][0] if saved else 0
@@ -159,7 +162,7 @@ class Strategy:
         # A run too short to matter is never given up for a worse one that takes as long.
         work = max(budget.left, 0.02 * OPERATIONS_PER_SECOND)
         plan = planner.exact() if order.entries <= work and order.width < (ibound or 64) else None
-        if plan and plan.cost.memory <= budget.memory and plan.cost.once <= work:
+        if plan and budget.fits(plan) and plan.cost.once <= work:
             return Choice("exact", order.width + 1, plan, None)
         return None
 
@@ -174,7 +177,7 @@ class Strategy:
             options.ibound or (64 if options.method == "auto" else DEFAULT_IBOUND),
             max(1, order.width) if order.complete else 64,
         )
-        wanted = min(options.maxiter or ITERATIONS, ITERATIONS)
+        wanted = at_most(ITERATIONS, options.maxiter)
         states = self.planner.reduced.factors.cardinalities
         for count, (ibound, plan, last) in enumerate(ladder(self.planner.ijgp, budget, states, most, wanted)):
             limits = [] if options.maxiter is None else [options.maxiter]
@@ -186,7 +189,7 @@ class Strategy:
 
     def _smallest(self) -> Choice:
         plan = self.planner.bp()
-        if self._budget.bytes_for(plan) > self._budget.memory:
+        if not self._budget.fits(plan):
             raise self._too_large(plan, None)
         maxiter = self._options.maxiter
         if not self._budget.timed and maxiter is None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import uint64 as u64
 
-from distbp.discrete.factors import spans
+from distbp.discrete.factors import copy_spans, spans
 from distbp.discrete.model import pointers
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Wiring, compile_circuit
 from distbp.discrete.tables.contraction import propagate, scratch_for
@@ -65,17 +65,6 @@ class Messages:
     def log_overlap(self) -> float:
         """Return the sum, over edges whose FORWARD port is here, of log sum m_uv m_vu."""
         return _log_overlap(self.circuit.ports, self.values)
-
-
-@kernel(allocates=False)
-def copy_spans(
-    source: np.ndarray, starts: np.ndarray, target: np.ndarray, places: np.ndarray, counts: np.ndarray
-) -> None:
-    """Copy source[starts[k]:][:counts[k]] to target[places[k]:] for each k."""
-    for k in range(len(counts)):
-        at, to = u64(starts[k]), u64(places[k])
-        for j in range(u64(counts[k])):
-            target[to + j] = source[at + j]
 
 
 @kernel(allocates=False)

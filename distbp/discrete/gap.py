@@ -1,0 +1,59 @@
+"""The size of the gap between an energy and its bound, on a scale that huge costs do not stretch."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.discrete.factors import lengths, spans
+from distbp.discrete.model import pointers
+
+_SAMPLED_ENTRIES, _FEWEST_SAMPLED = 1 << 16, 32
+
+
+class Yardstick(NamedTuple):
+    """A model has this many `terms`, and leaving a term's best entry ordinarily costs `step` or more.
+
+    `offset` is a constant that was taken out of the costs, and so of the energies measured here.
+    """
+
+    step: float
+    terms: int
+    offset: float = 0.0
+
+    def gap(self, energy: float, bound: float) -> float:
+        """Return the gap over the size of the energy, which counts as at most one step for each term."""
+        if energy <= bound:
+            return 0.0
+        size = max(min(abs(energy), abs(energy + self.offset)), min(1.0, self.step))
+        return (energy - bound) / min(size, self.terms * self.step)
+
+
+def sample_tables(ptr: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pointers and entries of evenly spaced tables, with only the start of a huge one."""
+    count = len(ptr) - 1
+    # An odd stride does not fall in step with rows of a grid.
+    chosen = np.arange(0, count, min(len(entries) // _SAMPLED_ENTRIES, count // _FEWEST_SAMPLED) | 1)
+    sizes = np.minimum(ptr[chosen + 1] - ptr[chosen], _SAMPLED_ENTRIES)
+    return pointers(sizes), entries[spans(ptr[chosen], sizes)].astype(np.float64)
+
+
+def least_costs(ptr: np.ndarray, costs: np.ndarray) -> np.ndarray:
+    """Return the least cost of each table, or 0 if it has no finite one."""
+    least = np.minimum.reduceat(costs, ptr[:-1]).astype(np.float64)
+    return np.where(least < np.inf, least, 0.0)
+
+
+def ordinary_step(ptr: np.ndarray, costs: np.ndarray) -> float:
+    """Return the lower quartile of the tables' rises from best to next best cost, or inf if all are flat."""
+    least = least_costs(ptr, costs).repeat(lengths(ptr))
+    rises = costs - least
+    # Costs that differ only by rounding are a tie.
+    rises[rises <= 4 * np.spacing(np.abs(least))] = np.inf
+    return lower_quartile(np.minimum.reduceat(rises, ptr[:-1]))
+
+
+def lower_quartile(sizes: np.ndarray) -> float:
+    """Return that of the positive, finite sizes, or inf if there are none."""
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
+    return float(sizes[len(sizes) // 4]) if len(sizes) else math.inf
