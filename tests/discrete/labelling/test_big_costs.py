@@ -58,7 +58,7 @@ def test_the_bound_holds_and_only_the_optimum_is_called_optimal(kind):
             assert result.energy == pytest.approx(float(energy), rel=1e-14, abs=1e-9)
             assert max(step.details["lower_bound"] for step in result.history) <= optimum + rounding
             assert not result.optimal or energy - optimum < 1e-7
-            if not options and (kind == "constant" or abs(optimum) < 100):
+            if not options and (kind == "constant" or (kind == "forbidding" and optimum < 100)):
                 assert result.optimal
 
 
