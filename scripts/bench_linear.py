@@ -1,4 +1,4 @@
-"""Time the default linear solver beside hypre, PETSc's ICC and PyAMG, and measure how it scales.
+"""Time the default linear solver beside hypre, AMGCL, CHOLMOD, ICC, Jacobi-CG and PyAMG; and its scaling.
 
 Times cover set-up and solve to a relative residual of 1e-8, without compilation. Each peer runs in a process
 of its own, and is stopped once it is slower than the best peer so far.
@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from measuring import PeakMemory, best_of, geometric_mean, print_table, timed
 
 # isort: split
 import numpy as np
+import scipy.sparse as sp
 
 import distbp
 from distbp import gallery
@@ -34,13 +36,17 @@ FAMILIES = (
     "mesh",
     "shuffled2d",
 )
-PEERS = ("hypre-aggressive", "hypre", "petsc-icc", "pyamg-rs", "pyamg-sa")
+HYPRE = ("hypre-aggressive", "hypre")
+PEERS = ("amgcl", "cholmod-amd", "cholmod", *HYPRE, "petsc-icc", "petsc-jacobi", "pyamg-rs", "pyamg-sa")
 PARTS = ("families", "workers", "growth", "blocks")
 _PEER_SCRIPT = str(Path(__file__).with_name("linear_peer.py"))
-_FIRST_LIMIT = 30.0
+# No peer runs for longer than this many times distbp's time.
+_PATIENCE = 10
 # The ranks talk through shared memory. mpiexec listens on every interface, so it gets a network namespace
 # with loopback alone, in which it is root.
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# CHOLMOD asks OpenMP for threads whatever OMP_NUM_THREADS says.
+_ONE_THREAD = {"OMP_THREAD_LIMIT": "1"}
 _MPI = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,sm",
@@ -65,47 +71,43 @@ def checked(A: Any, b: np.ndarray, result: Any) -> Any:
 class Peers:
     """Runs the peers that are installed."""
 
-    def __init__(self, petsc_python: str, folder: Path) -> None:
+    def __init__(self, python: str, folder: Path) -> None:
         self._folder = folder
-        self._python = {peer: sys.executable if "pyamg" in peer else petsc_python for peer in PEERS}
-        self._mpiexec = Path(petsc_python).with_name("mpiexec")
-        for module, python in (("petsc4py", petsc_python), ("pyamg", sys.executable)):
-            if subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode:
-                print(f"{module} is absent, so its solvers are skipped.\n")
-                self._python = {
-                    p: at for p, at in self._python.items() if ("pyamg" in p) != (module == "pyamg")
-                }
+        self._python = python
+        self._mpiexec = Path(python).with_name("mpiexec")
 
     def run(
-        self, A: Any, b: np.ndarray, peers: tuple[str, ...], repeats: int, ranks: int = 1
+        self, A: Any, b: np.ndarray, peers: Sequence[str], own: float, repeats: int, ranks: int = 1
     ) -> dict[str, Any]:
-        """Return each peer's best seconds, or why it has none."""
-        for name, array in {"indptr": A.indptr, "indices": A.indices, "data": A.data, "b": b}.items():
-            np.save(self._folder / f"{name}.npy", array)
+        """Return each peer's best seconds, or why it has none, where distbp takes `own` seconds."""
+        sp.save_npz(self._folder / "A.npz", A, compressed=False)
+        np.save(self._folder / "b.npy", b)
         figures: dict[str, Any] = {}
         for peer in peers:
-            figures[peer] = self._once(peer, fastest(figures) or _FIRST_LIMIT, ranks)
+            figures[peer] = self._once(peer, fastest(figures) or _PATIENCE * own, ranks)
         winner = next((peer for peer in peers if figures[peer] == fastest(figures)), None)
         for _ in range(repeats - 1 if winner else 0):
             figures[winner] = fastest({0: figures[winner], 1: self._once(winner, figures[winner], ranks)})
         return figures
 
     def _once(self, peer: str, limit: float, ranks: int) -> float | str:
-        if peer not in self._python or (
+        if not shutil.which(self._python) or (
             ranks > 1 and not (self._mpiexec.exists() and shutil.which("unshare"))
         ):
             return "absent"
         launcher = [*_ISOLATED, str(self._mpiexec), "-n", str(ranks), "--oversubscribe"] if ranks > 1 else []
-        command = [*launcher, self._python[peer], _PEER_SCRIPT, peer, str(self._folder), str(limit)]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | _MPI)
+        command = [*launcher, self._python, _PEER_SCRIPT, peer, str(self._folder), str(limit)]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | _MPI | _ONE_THREAD)
         if done.returncode in (-signal.SIGALRM, 128 + signal.SIGALRM):
             return f"> {limit:.3g}"
         if done.returncode:
             print(done.stderr[-500:], file=sys.stderr)
             return "failed"
-        figures = json.loads(done.stdout.splitlines()[-1])
+        figures = json.loads((self._folder / "figures.json").read_text())
+        if not figures:
+            return "absent"
         # The peers stop on their updated residual, which rounding may leave a little below the true one.
-        return figures["seconds"] if figures["residual"] < 1e-7 else "failed"
+        return figures["seconds"] if figures["error"] < 1e-7 else f"off by {figures['error']:.0e}"
 
 
 def fastest(figures: dict[Any, Any]) -> float | None:
@@ -118,7 +120,7 @@ def families(peers: Peers, arguments: argparse.Namespace) -> None:
     for family in arguments.families:
         A, b = system(family, arguments.unknowns)
         seconds, result = best_of(arguments.repeats, lambda A=A, b=b: distbp.solve(A, b))
-        figures = peers.run(A, b, PEERS, arguments.repeats)
+        figures = peers.run(A, b, arguments.peers, seconds, arguments.repeats)
         best = fastest(figures)
         ratios += [best / seconds] if best else []
         rows.append(
@@ -130,10 +132,10 @@ def families(peers: Peers, arguments: argparse.Namespace) -> None:
                 best / seconds if best else "-",
             ]
         )
-    print_table(["family", "distbp", "iterations", *PEERS, "best peer / distbp"], rows)
+    print_table(["family", "distbp", "iterations", *arguments.peers, "best peer / distbp"], rows)
     if ratios:
         mean, least = geometric_mean(ratios), min(ratios)
-        print(f"Geometric mean {mean:.2f}x (target 2x), least {least:.2f}x (target 1x).\n")
+        print(f"Geometric mean {mean:.2f}x, least {least:.2f}x.\n")
 
 
 def workers(peers: Peers, arguments: argparse.Namespace) -> None:
@@ -153,7 +155,7 @@ def workers(peers: Peers, arguments: argparse.Namespace) -> None:
     with distbp.Cluster(workers=2) as cluster:
         distbp.solve(A, b, cluster=cluster)
         two = phases(cluster=cluster)
-    hypre = fastest(peers.run(A, b, PEERS[:2], arguments.repeats, ranks=2))
+    hypre = fastest(peers.run(A, b, HYPRE, two[1], arguments.repeats, ranks=2))
     rows = [["one core", *one], ["two workers", *two], ["hypre, two ranks", "-", hypre or "absent", "-"]]
     print_table(["", "solve phase", "with partitioning and set-up", "iterations"], rows)
     against = f"{hypre / two[1]:.2f}x" if hypre else "not measured"
@@ -190,7 +192,8 @@ def blocks(_: Peers, arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has petsc4py with hypre")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--unknowns", type=float, default=1e6)
     parser.add_argument("--repeats", type=int, default=2, help="runs of distbp and of the best peer")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)

@@ -1,8 +1,7 @@
-"""Time `most_probable` on stereo beside PyMaxflow's alpha-expansion, and on the public MAP problems.
+"""Time `most_probable` on images beside PyMaxflow: max-flow for two labels, alpha-expansion for stereo.
 
-Targets: within 1% of the energy of three expansion cycles in a tenth of their time, and at or below it in
-half; two workers 1.6 times as fast an iteration; peak memory at most 4 float32 cost volumes; the proved
-optima found, and toulbar2's 25 s figures beaten within 5 s.
+Targets on stereo: within 1% of the energy of three expansion cycles in a tenth of their time, and at or below
+it in half; two workers 1.6 times as fast an iteration; peak memory at most 4 float32 cost volumes.
 """
 
 import argparse
@@ -23,8 +22,7 @@ import numpy as np
 import distbp
 
 SMOOTHNESS = ((6, 3), (20, 2), (2, 8), (10, 10))
-# log10 of the unnormalised probability: proved optima, and what toulbar2 reaches in 25 s.
-REFERENCE = {"Promedas_70": -4.1216, "Segmentation_12": -22.2144, "Grids_19": 1169.96, "Grids_20": 4589.00}
+PARTS = ("binary", "expansion", "defaults", "workers")
 
 
 def stereo_costs(disparities: int = 64) -> np.ndarray:
@@ -109,40 +107,68 @@ def two_workers(costs: np.ndarray) -> None:
     print_table(("44 iterations", "s an iteration", "speed-up (1.6)", "whole call s", "energy"), rows)
 
 
-def public_problems(folder: Path) -> None:
+def binary_problems() -> dict[str, tuple[np.ndarray, tuple[np.ndarray, ...]]]:
+    """Return the costs, and the Potts weights along each axis, of two labellings of a photograph."""
+    from skimage.data import camera
+
+    image = camera() / 255
+    steps = [np.diff(image, axis=axis) for axis in (0, 1)]
+    noisy = (image > 0.4) + np.random.default_rng(0).normal(0, 0.7, image.shape)
+    strokes = np.zeros((*image.shape, 2))
+    strokes[220:400, 60:80, 0] = 1000
+    strokes[10:25, 10:500, 1] = strokes[250:500, 480:495, 1] = 1000
+    return {
+        "denoising": (np.stack([noisy, noisy - 1], -1) ** 2, tuple(np.ones_like(step) for step in steps)),
+        "strokes": (strokes, tuple(0.02 + np.exp(-((step / 0.03) ** 2)) for step in steps)),
+    }
+
+
+def minimum_cut(costs: np.ndarray, weights: tuple[np.ndarray, ...]) -> np.ndarray:
+    from maxflow import GraphFloat
+
+    graph = GraphFloat(costs.size // 2, costs.size)
+    nodes = graph.add_grid_nodes(costs.shape[:2])
+    for tails, heads, weight in (
+        (nodes[:-1], nodes[1:], weights[0]),
+        (nodes[:, :-1], nodes[:, 1:], weights[1]),
+    ):
+        graph.add_edges(tails.ravel(), heads.ravel(), weight.ravel(), weight.ravel())
+    graph.add_grid_tedges(nodes, costs[..., 1], costs[..., 0])
+    graph.maxflow()
+    return graph.get_grid_segments(nodes).astype(int)
+
+
+def against_max_flow(limit: float) -> None:
+    def solve(costs: np.ndarray, weights: tuple[np.ndarray, ...], **options: Any) -> Any:
+        return distbp.most_probable(distbp.grid_model(costs, distbp.Potts(weights)), workers=0, **options)
+
     rows = []
-    for name, reference in REFERENCE.items():
-        path = folder / "networks" / "map" / f"{name}.uai"
-        problem = distbp.read_model(path), distbp.read_evidence(f"{path}.evid")
-        distbp.most_probable(*problem, time_limit=0.5)
-        seconds, result = timed(partial(distbp.most_probable, *problem, time_limit=4.9))
-        found = f"{-result.energy / math.log(10):.4f}"
-        rows.append((name, found, f"{reference:.4f}", seconds, result.method, result.reason))
-    print_table(("problem", "log10 probability", "reference", "seconds", "method", "end"), rows)
+    for name, (costs, weights) in binary_problems().items():
+        solve(costs, weights, maxiter=2)
+        peer, labels = timed(partial(minimum_cut, costs, weights))
+        optimum = distbp.grid_model(costs, distbp.Potts(weights)).energy(labels)
+        seconds, result = timed(partial(solve, costs, weights, time_limit=limit))
+        rows.append((name, peer, f"{optimum:.3f}", seconds, f"{result.energy:.3f}", result.reason))
+    print_table(("two labels", "max-flow s", "optimum", "distbp s", "energy", "end"), rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="the folder of public data")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--settings", type=int, default=3, help="how many weights and caps, up to 4")
-    parser.add_argument("--skip", nargs="*", default=[], choices=["peer", "defaults", "workers"])
+    parser.add_argument("--seconds", type=float, default=10, help="distbp's time limit on two labels")
     arguments = parser.parse_args()
-    if arguments.data:
-        public_problems(arguments.data)
-    else:
-        print("Skipped the public problems: no --data.\n")
-    if not find_spec("skimage"):
-        print("Skipped stereo: scikit-image is not installed.")
-        return
+    if not (find_spec("skimage") and find_spec("maxflow")):
+        raise SystemExit('This needs scikit-image and PyMaxflow: pip install -e ".[bench]"')
+    if "binary" in arguments.parts:
+        against_max_flow(arguments.seconds)
     costs = stereo_costs()
     warm_up(costs)
-    if not find_spec("maxflow"):
-        print("Skipped alpha-expansion: PyMaxflow is not installed.\n")
-    elif "peer" not in arguments.skip:
+    if "expansion" in arguments.parts:
         against_alpha_expansion(costs, arguments.settings)
-    if "defaults" not in arguments.skip:
+    if "defaults" in arguments.parts:
         with_defaults(costs)
-    if "workers" not in arguments.skip:
+    if "workers" in arguments.parts:
         two_workers(costs)
 
 

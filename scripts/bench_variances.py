@@ -1,13 +1,13 @@
-"""Exact variances beside CHOLMOD's factor and solve, on one core and two workers; and the estimator.
+"""Exact variances beside selected inversion, on one core and two workers; and the estimator.
 
     python scripts/bench_variances.py --peer-python ENV/bin/python --data FOLDER
 
-The peer's Python needs scikit-sparse. Every time includes validation, ordering and set-up.
+The peer's Python needs selinv and scikit-sparse. SelInv is timed in the best of three orderings. CHOLMOD's
+factor and solve, in the better of two, gives no variances and is a floor for methods that start from it.
+Every time includes validation, ordering and set-up.
 """
 
 import argparse
-import shutil
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -18,37 +18,13 @@ from measuring import best_of, print_table, timed
 # isort: split
 import numpy as np
 import scipy.sparse as sp
+from bench_linear import Peers, fastest
+from linear_peer import CHOLMOD, SELINV
 
 import distbp
 from distbp import gallery
 
 PARTS = ("accuracy", "exact", "estimate")
-
-CHOLMOD = """
-import sys, time, numpy, scipy.sparse
-from sksparse.cholmod import cholesky
-A = scipy.sparse.csc_matrix(scipy.sparse.load_npz(sys.argv[1]))
-times = []
-for _ in range(int(sys.argv[2])):
-    start = time.perf_counter()
-    cholesky(A)(numpy.ones(A.shape[0]))
-    times.append(time.perf_counter() - start)
-print(min(times))
-"""
-
-
-def cholmod_seconds(python: str, A: sp.csr_array, repeats: int) -> float:
-    if not shutil.which(python):
-        print(f"CHOLMOD skipped: there is no {python}")
-        return np.nan
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "A.npz")
-        sp.save_npz(path, A, compressed=False)
-        run = subprocess.run([python, "-c", CHOLMOD, path, str(repeats)], capture_output=True, text=True)
-    if run.returncode:
-        print(f"CHOLMOD skipped: {run.stderr.strip().splitlines()[-1:]}")
-        return np.nan
-    return float(run.stdout)
 
 
 def probed_error(A: sp.csr_array, values: np.ndarray, probes: int) -> float:
@@ -78,29 +54,24 @@ def accuracy(data: Path | None) -> None:
     print_table(["L + 0.01 I", "nodes", "against", "largest relative error (target 1e-6)"], rows)
 
 
-def exact(families: list[str], side: int, python: str) -> None:
+def exact(families: list[str], side: int, repeats: int, peers: Peers) -> None:
     rows = []
     with distbp.Cluster(workers=2) as cluster:
         for where in ({"workers": 0}, {"cluster": cluster}):
             distbp.variances(gallery.thinplate((400, 400)), **where)
         for family in families:
-            A = gallery.linear_problem(family, f"{side}x{side}", 0).matrix()
-            repeats = 3 if A.nnz < 6e6 else 1
-            peer = cholmod_seconds(python, A, repeats)
+            A, b = gallery.linear_problem(family, f"{side}x{side}", 0)
             one, v = best_of(repeats, partial(distbp.variances, A, method="exact", workers=0))
             two, w = best_of(repeats, partial(distbp.variances, A, method="exact", cluster=cluster))
             error = max(probed_error(A, v.values, 1), float(np.abs(w.values / v.values - 1).max()))
-            rows.append([f"{family} {side}^2", peer, one, one / peer, two, one / two, error])
-    header = [
-        "exact",
-        "CHOLMOD s",
-        "one core s",
-        "/ CHOLMOD (at most 4)",
-        "two workers s",
-        "speed-up (1.4)",
-        "error",
-    ]
-    print_table(header, rows)
+            row = [f"{family} {side}^2", one, two, error]
+            for names, vector in ((SELINV, v.values), (CHOLMOD, b)):
+                figures = peers.run(A, vector, list(names), one, repeats)
+                best = fastest(figures)
+                row += [*figures.values(), one / best if best else "-"]
+            rows.append(row)
+    ours = ["exact, seconds", "one core", "two workers", "error"]
+    print_table([*ours, *SELINV, "one core / SelInv", *CHOLMOD, "one core / CHOLMOD"], rows)
 
 
 def poisson3d_variances(side: int) -> np.ndarray:
@@ -160,6 +131,7 @@ def main() -> None:
     parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
     parser.add_argument("--families", nargs="+", default=["membrane", "thinplate"])
     parser.add_argument("--side", type=int, default=1000, help="of the grids for exact variances")
+    parser.add_argument("--repeats", type=int, default=2, help="runs of distbp and of the best peer")
     parser.add_argument("--cube", type=int, default=100, help="the side of the estimator's largest grid")
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--data", type=Path, help="the folder that holds matrices/graphs")
@@ -167,7 +139,9 @@ def main() -> None:
     if "accuracy" in arguments.only:
         accuracy(arguments.data)
     if "exact" in arguments.only:
-        exact(arguments.families, arguments.side, arguments.peer_python)
+        with tempfile.TemporaryDirectory() as folder:
+            peers = Peers(arguments.peer_python, Path(folder))
+            exact(arguments.families, arguments.side, arguments.repeats, peers)
     if "estimate" in arguments.only:
         estimate(arguments.cube)
 

@@ -1,18 +1,23 @@
-"""Time one peer's set-up and solve of a saved system, and print the result as JSON.
+"""Time one peer's set-up and solve of a saved system, and write the result to figures.json beside it.
 
-Usage: linear_peer.py PEER FOLDER LIMIT. It needs only NumPy and the peer, so that it runs in the peers' own
+Usage: linear_peer.py PEER FOLDER LIMIT. It needs only SciPy and the peer, so that it runs in the peers' own
 environment, and under mpiexec. The process ends by SIGALRM once the peer has used LIMIT seconds.
+Selected inversion takes the saved vector as the inverse's expected diagonal, and reports its relative error.
 """
 
 import json
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.io
+import scipy.sparse as sp
 
 RTOL = 1e-8
 _HYPRE = {
@@ -28,8 +33,20 @@ PETSC = {
     "hypre": _HYPRE,
     "hypre-aggressive": {**_HYPRE, "pc_hypre_boomeramg_agg_nl": 1},
     "petsc-icc": {"pc_type": "icc"},
+    "petsc-jacobi": {"pc_type": "jacobi"},
 }
 PYAMG = {"pyamg-rs": "ruge_stuben_solver", "pyamg-sa": "smoothed_aggregation_solver"}
+CHOLMOD = {"cholmod-amd": "amd", "cholmod": "default"}
+# SelInv orders by minimum degree, unless it is given one of CHOLMOD's orderings.
+SELINV = {"selinv": None, "selinv-amd": "amd", "selinv-metis": "metis"}
+_AMGCL = {
+    "krylov_type": "cg",
+    "coarsening_type": "smoothed_aggregation",
+    "smoother_type": "spai0",
+    "tolerance": RTOL,
+    "max_iteration": 100_000,
+    "verbosity": 0,
+}
 
 
 def timed(work: Callable[[], Any], limit: float) -> tuple[float, Any]:
@@ -41,10 +58,10 @@ def timed(work: Callable[[], Any], limit: float) -> tuple[float, Any]:
     return seconds, result
 
 
-def run_petsc(peer: str, arrays: list[np.ndarray], limit: float) -> dict[str, float] | None:
+def run_petsc(peer: str, matrix: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float] | None:
     from petsc4py import PETSc
 
-    indptr, indices, data, b = arrays
+    indptr, indices, data = matrix.indptr, matrix.indices, matrix.data
     world = PETSc.COMM_WORLD
     start, stop = (len(b) * rank // world.size for rank in (world.rank, world.rank + 1))
     entries, sizes = slice(indptr[start], indptr[stop]), (stop - start, len(b))
@@ -64,26 +81,71 @@ def run_petsc(peer: str, arrays: list[np.ndarray], limit: float) -> dict[str, fl
     world.barrier()
     seconds, _ = timed(lambda: ksp.solve(rhs, x), limit)
     residual = (rhs - A * x).norm() / rhs.norm()
-    return None if world.rank else {"seconds": seconds, "iterations": ksp.its, "residual": residual}
+    return None if world.rank else {"seconds": seconds, "error": residual}
 
 
-def run_pyamg(peer: str, arrays: list[np.ndarray], limit: float) -> dict[str, float]:
+def solved(A: sp.csr_array, b: np.ndarray, seconds: float, x: np.ndarray) -> dict[str, float]:
+    return {"seconds": seconds, "error": float(np.linalg.norm(b - A @ x) / np.linalg.norm(b))}
+
+
+def run_pyamg(peer: str, A: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float]:
     import pyamg
-    import scipy.sparse as sp
 
-    indptr, indices, data, b = arrays
-    A, history = sp.csr_array((data, indices, indptr)), []
     build = getattr(pyamg, PYAMG[peer])
-    seconds, x = timed(
-        lambda: build(A).solve(b, tol=RTOL, maxiter=1000, accel="cg", residuals=history), limit
-    )
-    residual = float(np.linalg.norm(b - A @ x) / np.linalg.norm(b))
-    return {"seconds": seconds, "iterations": len(history) - 1, "residual": residual}
+    return solved(A, b, *timed(lambda: build(A).solve(b, tol=RTOL, maxiter=1000, accel="cg"), limit))
+
+
+def run_amgcl(_: str, A: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float]:
+    import KratosMultiphysics as kratos
+
+    matrix, rhs, x = kratos.CompressedMatrix(), kratos.Vector(b), kratos.Vector(len(b), 0.0)
+    with tempfile.NamedTemporaryFile(suffix=".mtx") as file:
+        scipy.io.mmwrite(file.name, A, symmetry="general")
+        kratos.ReadMatrixMarketMatrix(file.name, matrix)
+    solver = kratos.AMGCLSolver(kratos.Parameters(json.dumps(_AMGCL)))
+    seconds, _ = timed(lambda: solver.Solve(matrix, x, rhs), limit)
+    return solved(A, b, seconds, np.array(x))
+
+
+def run_cholmod(peer: str, A: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float]:
+    from sksparse.cholmod import cholesky
+
+    columns = sp.csc_matrix(A)
+    return solved(A, b, *timed(lambda: cholesky(columns, ordering_method=CHOLMOD[peer])(b), limit))
+
+
+def run_selinv(peer: str, A: sp.csr_array, expected: np.ndarray, limit: float) -> dict[str, float]:
+    from selinv import selinv
+    from sksparse.cholmod import analyze
+
+    lower = sp.csc_matrix(sp.tril(A))
+
+    def invert() -> np.ndarray:
+        order = SELINV[peer] and analyze(lower, mode="simplicial", ordering_method=SELINV[peer]).P()
+        return selinv(lower, order)
+
+    seconds, diagonal = timed(invert, limit)
+    return {"seconds": seconds, "error": float(np.abs(diagonal / expected - 1).max())}
+
+
+# Each peer's runner, and the modules that it needs.
+RUNNERS = {
+    **dict.fromkeys(PETSC, (run_petsc, ["petsc4py"])),
+    **dict.fromkeys(PYAMG, (run_pyamg, ["pyamg"])),
+    **dict.fromkeys(CHOLMOD, (run_cholmod, ["sksparse"])),
+    **dict.fromkeys(SELINV, (run_selinv, ["selinv", "sksparse"])),
+    "amgcl": (run_amgcl, ["KratosMultiphysics"]),
+}
+
+
+def main(peer: str, folder: str, limit: str) -> dict[str, Any] | None:
+    run, modules = RUNNERS[peer]
+    if not all(map(find_spec, modules)):
+        return {}
+    return run(peer, sp.load_npz(Path(folder, "A.npz")), np.load(Path(folder, "b.npy")), float(limit))
 
 
 if __name__ == "__main__":
-    name, folder, seconds = sys.argv[1:]
-    saved = [np.load(Path(folder) / f"{part}.npy") for part in ("indptr", "indices", "data", "b")]
-    figures = (run_petsc if name in PETSC else run_pyamg)(name, saved, float(seconds))
-    if figures:
-        print(json.dumps(figures))
+    figures = main(*sys.argv[1:])
+    if figures is not None:
+        Path(sys.argv[2], "figures.json").write_text(json.dumps(figures))
