@@ -57,9 +57,9 @@ def accuracy(data: Path | None) -> None:
 def exact(families: list[str], side: int, repeats: int, peers: Peers) -> None:
     rows = []
     with distbp.Cluster(workers=2) as cluster:
-        for where in ({"workers": 0}, {"cluster": cluster}):
-            distbp.variances(gallery.thinplate((400, 400)), **where)
         for family in families:
+            for where in ({"workers": 0}, {"cluster": cluster}):
+                distbp.variances(gallery.linear_problem(family, "400x400", 0), method="exact", **where)
             A, b = gallery.linear_problem(family, f"{side}x{side}", 0)
             one, v = best_of(repeats, partial(distbp.variances, A, method="exact", workers=0))
             two, w = best_of(repeats, partial(distbp.variances, A, method="exact", cluster=cluster))
