@@ -1,13 +1,22 @@
 """Greedy elimination by least fill, for graphs whose nodes are variables with several states."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numba import int64
 from numba import uint64 as u64
 
 from partitioners.heap import sift
+from partitioners.interruption import checking, poll, supervised
 from partitioners.jit import kernel
+
+T = TypeVar("T")
+
+# From this many pairs of neighbours on, an elimination can take a tenth of a second.
+_LONG = 2e6
 
 
 class Rule(NamedTuple):
@@ -70,19 +79,33 @@ class _Nodes(NamedTuple):
 
 
 def eliminate(
-    indptr: np.ndarray, indices: np.ndarray, bits: np.ndarray, rule: Rule, widest: int, most_entries: float
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    bits: np.ndarray,
+    rule: Rule,
+    widest: int,
+    most_entries: float,
+    hurried: Callable[[], bool],
 ) -> tuple[Elimination, int]:
     """Eliminate the node of least score until none is left or a limit is met; also return the steps taken.
 
     The graph is symmetric, without a diagonal, in int64; `bits` is log2 of each node's number of states.
+    A long elimination also ends, as at a limit, once `hurried()`.
     """
     room = 8 * len(indices) + 64 * len(bits) + 64
+    long = (np.diff(indptr) ** 2.0).sum() > _LONG
     while True:
         nodes = _Nodes(*np.empty((12, len(bits) + 1), np.int64), *np.empty((2, len(bits))))
         pool = np.empty(room, np.int32)
-        done, width, entries, steps = _eliminate(
-            indptr, indices, bits, rule, widest, float(most_entries), pool, nodes
-        )
+        arguments = indptr, indices, bits, rule, widest, float(most_entries), pool, nodes
+        halt = np.zeros(1, np.uint8)
+        if long:
+            # Compile on this thread, where Ctrl-C can end that.
+            _eliminate(
+                halt, indptr[:1], indices, bits[:0], rule._replace(weight=rule.weight[:0]), *arguments[4:]
+            )
+        work = partial(_eliminate, halt, *arguments)
+        done, width, entries, steps = _until(hurried, halt, work) if long else work()
         if done >= 0:
             break
         room *= 4
@@ -93,9 +116,26 @@ def eliminate(
     return Elimination(order, width, entries, done), steps
 
 
+def _until(hurried: Callable[[], bool], halt: np.ndarray, work: Callable[[], T]) -> T:
+    """Return what `work` has reached when it ends, or is halted for the hurry."""
+    outer = copy_context()
+
+    def check() -> None:
+        outer.run(poll)
+        halt[0] = hurried()
+
+    with checking(check):
+        return supervised(work, partial(halt.fill, 1))
+
+
 @kernel(allocates=False, internal=True)
 def _first_fill(
-    indptr: np.ndarray, indices: np.ndarray, weight: np.ndarray, fill: np.ndarray, mark: np.ndarray
+    halt: np.ndarray,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    weight: np.ndarray,
+    fill: np.ndarray,
+    mark: np.ndarray,
 ) -> int:
     # fill_v = sum of w_a w_b over pairs of neighbours, less those that close a triangle. Each edge is
     # scanned from its end of lower degree, so a hub costs no more than its edges.
@@ -107,6 +147,8 @@ def _first_fill(
             seen += weight[indices[k]]
     steps = 0
     for a in range(n):
+        if halt[0]:
+            break
         for k in range(indptr[a], indptr[a + 1]):
             mark[indices[k]] = a
         for k in range(indptr[a], indptr[a + 1]):
@@ -189,6 +231,7 @@ def _fill_in(
 
 @kernel(allocates=False)
 def _eliminate(
+    halt: np.ndarray,
     indptr: np.ndarray,
     indices: np.ndarray,
     bits: np.ndarray,
@@ -207,7 +250,7 @@ def _eliminate(
         nodes.heap,
         nodes.key,
     )
-    steps, used = _first_fill(indptr, indices, weight, nodes.fill, nodes.mark), int64(0)
+    steps, used = _first_fill(halt, indptr, indices, weight, nodes.fill, nodes.mark), int64(0)
     for v in range(n):
         degree[v], nodes.around[v], nodes.bits[v] = indptr[v + 1] - indptr[v], 0, bits[v]
         for k in range(degree[v]):
@@ -219,6 +262,8 @@ def _eliminate(
         heap[v], nodes.place[v], stale[v], nodes.stale_at[v], nodes.mark[v], key[v] = v, v, v, -1, -1, np.inf
     stale_count, width, entries = n, 0, 0.0
     for done in range(n):
+        if halt[0]:
+            return done, width, entries, steps
         for k in range(stale_count):
             a = stale[k]
             score = rule.noise[a] * (nodes.fill[a] + rule.by_size * nodes.bits[a])

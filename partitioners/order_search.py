@@ -33,6 +33,11 @@ class OrderSearch:
         Fill is followed up to this width only, which keeps large graphs near-linear.
     seed : int
 
+    Attributes
+    ----------
+    hurried : callable
+        Set it to end a long trial, whose order is then incomplete, once it returns True.
+
     Examples
     --------
     >>> ring = np.array([1, 3, 0, 2, 1, 3, 0, 2])
@@ -51,6 +56,7 @@ class OrderSearch:
         self._seed = seed
         self._random: np.random.Generator | None = None
         self._winner = HEURISTICS[0]
+        self.hurried: Callable[[], bool] = lambda: False
         self.trials = 0
         self.steps = 0
 
@@ -94,7 +100,7 @@ class OrderSearch:
         return best
 
     def _run(self, rule: Rule, to_beat: float) -> Elimination:
-        found, steps = eliminate(*self._graph, self._bits, rule, self._widest, to_beat)
+        found, steps = eliminate(*self._graph, self._bits, rule, self._widest, to_beat, self.hurried)
         self.steps += steps + _TRIAL_STEPS
         self.trials += 1
         return found

@@ -11,10 +11,11 @@ from distbp.discrete.planning.budget import ITERATIONS, Budget
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
-from distbp.runtime.deadline import Deadline
+from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.options import RunOptions
 from distbp.runtime.resources import format_bytes
 from distbp.runtime.result import Result
+from distbp.runtime.watch import Watch
 
 # The table ends at the first cluster size that needs this many times the memory allowed.
 _BEYOND = 1000
@@ -108,7 +109,8 @@ class ModelDiagnosis(Result):
 def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **limits: Any) -> ModelDiagnosis:
     """Return a model's induced width, and the memory and work of each cluster size.
 
-    `time_limit`, `memory_limit` and `seed` are those of the run to be judged.
+    `time_limit`, `memory_limit` and `seed` are those of the run to be judged. The diagnosis keeps to the
+    time limit too: on a large model, its table ends where the time ran out.
 
     Examples
     --------
@@ -119,17 +121,17 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     """
     options = RunOptions.parse(limits)
     options.reject(*sorted(options.given - {"time_limit", "memory_limit", "seed"}), because="to a diagnosis")
-    deadline = Deadline(options.time_limit)
     model = as_model(model)
     given = resolve_evidence(model, evidence)
-    with explained(model, given):
+    with Watch(options) as watch, explained(model, given):
+        watch.deadline.reprieve(GRACE_SECONDS)
         planner = Planner(model, reduce_model(model, given), seed=options.seed)
-    budget = Budget(options, deadline, planner.held)
-    width, complete, costs = 0, True, []
-    if len(planner.reduced.variables):
-        order = planner.order_for_exact(budget.total)
-        width, complete = order.width, order.complete
-        costs = _costs(planner, budget, width + 1 if complete else 64)
+        budget = Budget(options, watch.deadline, planner.held)
+        width, complete, costs = 0, True, []
+        if len(planner.reduced.variables):
+            order = planner.order_for_exact(budget.total, watch.deadline)
+            width, complete = order.width, order.complete
+            costs = _costs(planner, budget, width + 1 if complete else 64)
     fitting = [row for row in costs if row.fits]
     top = fitting[-1] if fitting else next((row for row in costs if row.memory <= budget.memory), None)
     return ModelDiagnosis(
@@ -156,10 +158,14 @@ def _costs(planner: Planner, budget: Budget, most: int) -> list[Prediction]:
         )
 
     costs: list[Prediction] = []
-    for ibound in range(min(2, most), most + 1):
-        costs.append(predict(ibound, planner.ijgp(ibound)))
-        if costs[-1].exact or costs[-1].memory > _BEYOND * budget.memory:
-            break
-    if not costs[-1].exact and (exact := planner.exact()):
-        costs.append(predict(most, exact))
+    try:
+        for ibound in range(min(2, most), most + 1):
+            costs.append(predict(ibound, planner.ijgp(ibound)))
+            if costs[-1].exact or costs[-1].memory > _BEYOND * budget.memory:
+                break
+        if not costs[-1].exact and (exact := planner.exact()):
+            costs.append(predict(most, exact))
+    except LimitReached:
+        if not costs:
+            raise
     return costs

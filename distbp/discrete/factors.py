@@ -6,6 +6,7 @@ import numpy as np
 from numba import uint64 as u64
 
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import poll_before
 from partitioners.jit import kernel
 
 
@@ -114,6 +115,7 @@ def transpose(ptr: np.ndarray, items: np.ndarray, count: int) -> tuple[np.ndarra
 
 def primal_graph(count: int, ptr: np.ndarray, scopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the adjacency of the graph that joins variables which share a scope."""
+    poll_before(len(scopes))
     indptr, indices = np.zeros(count + 1, np.int64), np.empty(int((lengths(ptr) ** 2).sum()), np.int64)
     _join_scopes(ptr, scopes, *transpose(ptr, scopes, count), np.full(count, -1), indptr, indices)
     return indptr, indices[: indptr[-1]]
@@ -146,6 +148,7 @@ def restrict(factors: Factors, allowed: np.ndarray, names: np.ndarray, cardinali
     An entry named -1 is dropped: its variable is held at its first allowed state. `cardinalities` are
     those of the new variables.
     """
+    poll_before(len(names), len(factors.values))
     kept = names >= 0
     scope_ptr = pointers(kept)[factors.scope_ptr]
     scopes = names[kept]

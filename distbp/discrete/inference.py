@@ -21,9 +21,10 @@ from distbp.discrete.sum_product.propagation import Answer
 from distbp.discrete.sum_product.question import Question
 from distbp.discrete.sum_product.result import Marginals
 from distbp.discrete.sum_product.strategy import Choice, Strategy
-from distbp.errors import InputError, NotConvergedError
+from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.watch import Watch
 
 
@@ -187,7 +188,9 @@ def _watch(model: Model, options: MarginalOptions, joint: Any, *evidence: Eviden
         graph = options.method, options.ibound, options.construction, options.seed, options.order, joint
         return fingerprint(*arrays, *given, *graph)
 
-    return Watch(options, problem)
+    watch = Watch(options, problem)
+    watch.deadline.reprieve(GRACE_SECONDS)
+    return watch
 
 
 def _strategy(
@@ -217,7 +220,10 @@ def _possible(answer: Answer, choice: Choice | None, options: MarginalOptions, w
         return True
     in_use = choice.plan.own_bytes if watch.placement.workers else choice.plan.cost.memory
     spare = driver_memory(options, MEMORY_SHARE) - in_use
-    return None if watch.stopping else find_witness(factors, watch.deadline, spare)
+    try:
+        return None if watch.stopping else find_witness(factors, watch.deadline, spare)
+    except (Interrupted, LimitReached):
+        return None
 
 
 def _result(
@@ -232,6 +238,7 @@ def _result(
     stop, iterations, residual = answer.ending
     if not (choice and len(choice.plan.loop)):
         watch.handle(Checked(Progress(iterations, residual, watch.deadline.elapsed), stop))
+        watch.end()
     estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
     possible = _possible(answer, choice, options, watch)
     result = Marginals(

@@ -9,7 +9,9 @@ import numpy as np
 from distbp.discrete.evidence import Evidence
 from distbp.discrete.factors import Factors, lengths, restrict, spans, transpose
 from distbp.discrete.model import Model, pointers
+from distbp.discrete.pacing import LONG_ENTRIES, poll_before
 from distbp.errors import InputError
+from partitioners.interruption import haltable
 from partitioners.jit import kernel
 
 
@@ -88,7 +90,10 @@ def simplify(factors: Factors, allowed: np.ndarray) -> Reduced:
         holders = transpose(factors.scope_ptr, factors.scopes, count)
         queue = np.arange(factors.factor_count), np.ones(factors.factor_count, bool)
         scratch = np.empty_like(allowed), np.empty_like(factors.scopes)
-        _make_consistent(factors, state_ptr, *holders, allowed, *queue, *scratch)
+        arguments = factors, state_ptr, *holders, allowed, *queue, *scratch
+        # A table is read again whenever one of its variables loses a state.
+        reads = len(factors.values) * factors.cardinalities.max()
+        haltable(_make_consistent, *arguments, long=reads > LONG_ENTRIES)
     remaining = lengths(pointers(allowed)[state_ptr])
     if not remaining.all():
         raise Impossible(int(remaining.argmin()))
@@ -96,6 +101,7 @@ def simplify(factors: Factors, allowed: np.ndarray) -> Reduced:
     if len(variables) < count or not allowed.all():
         names = np.where(remaining > 1, np.cumsum(remaining > 1) - 1, -1)
         factors = restrict(factors, allowed, names[factors.scopes], remaining[variables])
+    poll_before(len(factors.scopes), len(factors.values))
     names = np.empty_like(factors.scopes)
     _name_live_axes(factors, names)
     if (names < 0).any():
@@ -138,6 +144,7 @@ def _name_live_axes(factors: Factors, names: np.ndarray) -> None:
 
 @kernel(allocates=False)
 def _make_consistent(
+    halt: np.ndarray,
     factors: Factors,
     state_ptr: np.ndarray,
     holder_ptr: np.ndarray,
@@ -150,7 +157,7 @@ def _make_consistent(
 ) -> None:
     # A state stays while each of its factors has a positive entry with it and with allowed states only.
     head, tail, count = 0, len(queue), len(queue)
-    while head < tail:
+    while head < tail and not halt[0]:
         f = queue[head % count]
         head += 1
         first, last = factors.scope_ptr[f], factors.scope_ptr[f + 1]

@@ -7,6 +7,7 @@ from distbp.discrete.factors import Factors, lengths, spans
 from distbp.discrete.graphs.clusters import ClusterGraph
 from distbp.discrete.graphs.packing import take_group, widest_first
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import poll_before
 from partitioners.jit import kernel
 
 
@@ -18,6 +19,7 @@ def mini_buckets(factors: Factors, ibound: int, *, chained: bool = True) -> Clus
     """
     n, count = factors.variable_count, factors.factor_count
     scope_ptr, scopes, into = eliminate_scopes(n, factors.scope_ptr, factors.scopes, ibound)
+    poll_before(len(scopes))
     sizes, bucket = lengths(scope_ptr), scopes[scope_ptr[:-1]]
     senders = np.flatnonzero(sizes > 1)
     # A chain edge carries the bucket's variable alone: a longer label would count evidence twice.
@@ -43,6 +45,7 @@ def eliminate_scopes(n: int, ptr: np.ndarray, scopes: np.ndarray, ibound: int) -
     starts[:count], stops[:count] = ptr[:-1], ptr[1:]
     room, made = 16 * (used + n), -1
     while made < 0:
+        poll_before(used)
         pool = np.empty(room, np.int64)
         pool[:used] = scopes
         lists = *np.full((2, n), -1), *np.empty((3, len(into)), np.int64)

@@ -11,6 +11,7 @@ from distbp.discrete.factors import Factors, lengths, owners, select, spans, tra
 from distbp.discrete.graphs.clusters import ClusterGraph
 from distbp.discrete.graphs.packing import take_group, widest_first
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import poll_before
 from distbp.errors import InputError
 from partitioners.jit import kernel
 
@@ -32,6 +33,7 @@ def dual_graph(factors: Factors, ibound: int | None, labels: str) -> ClusterGrap
     home = np.arange(len(ptr) - 1)
     if ibound is not None:
         ptr, scopes, home = _grouped(n, ptr, scopes, ibound)
+    poll_before(len(scopes))
     order = np.argsort(scopes[ptr[:-1]], kind="stable")
     ptr, scopes = select(ptr, scopes, order)
     holder_ptr, holders = transpose(ptr, scopes, n)
@@ -107,6 +109,7 @@ def _labelled(
 ) -> tuple[np.ndarray, ...]:
     # A seat is one variable in one cluster. A label's variable joins two seats, so a spanning forest of the
     # seats is a tree for every variable. Widest overlaps go first, which keeps their labels whole.
+    poll_before(len(tails))
     seats = owners(ptr) * n + scopes
     counts = lengths(ptr)[tails]
     edge, near = np.arange(len(tails)).repeat(counts), spans(ptr[tails], counts)
@@ -116,6 +119,7 @@ def _labelled(
     edge, near, far = edge[shared], near[shared], far[shared]
     kept = np.ones(len(edge), bool)
     if labels != "full" and len(edge):
+        poll_before(len(edge))
         by_width = np.argsort(-np.bincount(edge)[edge], kind="stable")
         weights = np.arange(1.0, len(edge) + 1)
         ends = near[by_width].astype(np.int32), far[by_width].astype(np.int32)

@@ -5,7 +5,9 @@ from numba import int64
 
 from distbp.discrete.factors import Factors, select, transpose
 from distbp.discrete.graphs.packing import take_group, widest_first
+from distbp.discrete.pacing import LONG_ITEMS
 from distbp.discrete.tables.circuit import DOWN, INPUT, QUERY, UP, Wiring
+from partitioners.interruption import haltable
 from partitioners.jit import kernel
 
 # What the kernel and the compiled circuit hold for each unit of room.
@@ -30,7 +32,8 @@ def mini_clusters(
         ptr, pool = np.empty(room, np.int64), np.empty(room, np.int64)
         ports, splits = np.empty((3, room), np.int64), np.full(n, -1)
         ptr[: len(given)], pool[: given[-1]] = given, np.concatenate([factors.scopes, queries])
-        tables, used = _wire(*buckets, len(given) - 1, ibound, ptr, pool, ports, splits)
+        arguments = *buckets, len(given) - 1, ibound, ptr, pool, ports, splits
+        tables, used = haltable(_wire, *arguments, long=room > 10 * LONG_ITEMS)
         if used >= 0:
             break
         room *= 4
@@ -58,6 +61,7 @@ def _connect(ports: np.ndarray, used: int, group: int, table: int, kind: int) ->
 
 @kernel
 def _wire(
+    halt: np.ndarray,
     bucket_ptr: np.ndarray,
     bucket: np.ndarray,
     made: int,
@@ -79,6 +83,8 @@ def _wire(
     child[:], keep[:], mark[:], sent_ptr[0] = -1, -1, -1, 0
     used = listed = 0
     for m in range(2 * n + queries):
+        if halt[0]:
+            break
         inward, query, to = m < n, len(bucket) + m - 2 * n, 2 * n - 1 - m
         v = m if inward else parent[to] if to >= 0 else pool[ptr[query]]
         count = total = done = fillers = int64(0)

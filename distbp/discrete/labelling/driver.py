@@ -15,6 +15,7 @@ from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.labelling.scales import Scales, scales_of
 from distbp.discrete.labelling.terms import TABLE
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError
 from distbp.runtime.coordinator import Rules
@@ -34,6 +35,7 @@ _BYTES_PER_EDGE, _BYTES_PER_NODE = 110, 110
 def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch) -> Labelling:
     """Return the best labelling that reweighted min-sum finds, feasible or not."""
     order = None if model.is_grid else _leaves_first(model)
+    poll_before(len(model.edges))
     earlier = _earlier_ends(model, order)
     forest = np.bincount(earlier, minlength=1).max() <= 1
     c = _reweighting(model, options.c, forest)
@@ -42,6 +44,7 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
     _check_memory(model, settings, options, placement.blocks)
     assignment = _blocks(model, options, placement.blocks)
     placement = Placement(placement.workers, int(assignment.max()) + 1)
+    poll_before(len(model.edges))
     pieces = Pieces(model, order, assignment, c)
     # Without a checkpoint, a large run recovers from a lost actor by making its messages again.
     saves = options.checkpoint is not None or (placement.workers and len(model.costs) <= LARGE)
@@ -49,6 +52,7 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
     del earlier, assignment
 
     def inputs(block: int) -> tuple[Piece, Settings, Saved]:
+        poll_before(len(model.edges))
         piece, start = pieces[block], watch.saved.iteration if watch.saved else 0
         first_check = int(options.maxiter is None or options.maxiter > start)
         rules = replace(settings.rules, start=start, first_check=first_check)

@@ -1,6 +1,6 @@
 """The best assignment so far, which takes from every candidate the patches where that is better."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,17 @@ class Incumbent:
     """One block's labels. `best` agrees between blocks; `explore` works on a copy whose ghosts stay put."""
 
     def __init__(
-        self, block: Block, like: Like, field: Field, scratch: Scratch, links: Mapping[int, Link], seed: int
+        self,
+        block: Block,
+        like: Like,
+        field: Field,
+        scratch: Scratch,
+        links: Mapping[int, Link],
+        seed: int,
+        attempt: Callable[..., Any],
     ) -> None:
         self._block, self._links, self._field = block, links, field
+        self._attempt = attempt
         self._room = like, field, scratch
         self._trees = Trees.make(field, scratch)
         self._random = np.random.default_rng([seed, block.index])
@@ -71,7 +79,8 @@ class Incumbent:
         self._adopt(self._explored, candidate, patch, gains >= 0)
 
     def _descend(self, labels: np.ndarray, movable: np.ndarray, noise: float = 0.0) -> None:
-        resolve_trees(*self._room, self._trees, labels, movable, noise, int(self._random.integers(1 << 62)))
+        seed = int(self._random.integers(1 << 62))
+        self._attempt(None, resolve_trees, *self._room, self._trees, labels, movable, noise, seed)
 
     def _share(self, labels: np.ndarray) -> Step[None]:
         outgoing = {neighbour: labels[link.own] for neighbour, link in self._links.items()}

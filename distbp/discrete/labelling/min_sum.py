@@ -1,6 +1,7 @@
 """Reweighted min-sum on one block of a pairwise model, as a relaxation of the runtime."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from distbp.discrete.labelling.lanes import lanes_for
 from distbp.discrete.labelling.layout import Piece, Scratch, aligned_zeros, lay_out, links
 from distbp.discrete.labelling.record import Record
 from distbp.discrete.labelling.scales import Scales
+from distbp.discrete.labelling.terms import TABLE
 from distbp.discrete.labelling.warm_start import BOOSTED_SWEEPS, FINE_BOOST, boosted, first_messages
+from distbp.discrete.pacing import LONG_ENTRIES, Patience
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
 from distbp.runtime.coordinator import Measurement, Rules, Stop, Verdict
@@ -77,13 +80,17 @@ class MinSum:
         scales = settings.scales
         self._like = scales.like
         self._field = field = lay_out(piece, settings.paired, scales.penalty)
+        entries = len(piece.edges) * float(piece.label_counts.max()) ** (1 + (field.kind == TABLE))
+        self._attempt = partial(Patience(block.control).attempt, entries > LONG_ENTRIES)
         grid = settings.coarse_grid if saved.messages is None else None
-        self._messages = first_messages(self._like, piece, field, grid, self._hurried)
+        self._messages = first_messages(self._like, piece, field, grid, self._hurried, self._attempt)
         self._sweeping = boosted(field, FINE_BOOST) if grid else field
         self._scratch = Scratch.make(field, scales.dtype)
         self._links = links(piece, field)
         self.neighbours = list(self._links)
-        self._incumbent = Incumbent(block, self._like, field, self._scratch, self._links, settings.seed)
+        self._incumbent = Incumbent(
+            block, self._like, field, self._scratch, self._links, settings.seed, self._attempt
+        )
         self._record = Record(scales, settings.rules.target, settings.search_rounds, saved.bound)
         if settings.sweep == "parallel":
             self._next = aligned_zeros(len(self._messages), scales.dtype)
@@ -194,15 +201,17 @@ class MinSum:
         settings, messages = self._settings, self._messages
         room = self._like, self._sweeping, self._scratch
         if settings.sweep == "residual":
-            return sweeps.residual_pass(*room, messages, self._priority, self._winners, settings.damping)
+            queue = self._priority, self._winners
+            return self._attempt(math.inf, sweeps.residual_pass, *room, messages, *queue, settings.damping)
+        ordered_pass = partial(self._attempt, math.inf, sweeps.ordered_pass, *room, messages)
         if settings.sweep == "parallel":
             for link in self._links.values():
                 self._next[link.received] = messages[link.received]
             self._messages, self._next = self._next, messages
-            return sweeps.ordered_pass(*room, messages, self._messages, sweeps.BOTH, settings.damping)
+            return ordered_pass(self._messages, sweeps.BOTH, settings.damping)
         damping = settings.damping if settings.paired else sweeps.OVERWRITE
         ways = sweeps.FORWARD, sweeps.BACKWARD
-        return max(sweeps.ordered_pass(*room, messages, messages, towards, damping) for towards in ways)
+        return max(ordered_pass(messages, towards, damping) for towards in ways)
 
     def _assess(self) -> Step[None]:
         """Enter the energy and the bound in the record. All blocks do so together."""
@@ -212,7 +221,8 @@ class MinSum:
         change = max(change, lag) if self._settings.min_marginals else 0.0
         mine = self._sweeps, energy, bound, change
         done, energy, bound, change = yield from allreduce(self._block, mine, _merged)
-        self._record.add(done // self._block.count, energy, bound, change)
+        # One block's share may be cut short, while another's rests on what that left unwritten.
+        self._record.add(done // self._block.count, energy, -math.inf if math.isnan(bound) else bound, change)
 
     def _capped_messages(self) -> np.ndarray:
         """Return messages to make the bound from. Any will do, and huge ones would cost it its digits."""
@@ -235,7 +245,9 @@ class MinSum:
         across = np.zeros(field.message_ptr[len(piece.across)])
         like = lanes_for(self._settings.scales.fewest_labels, np.float64)
         messages = self._capped_messages()
-        bound = sweeps.lower_bound(like, field, scratch, messages, pool, free, slot, across)
+        bound = self._attempt(
+            -math.inf, sweeps.lower_bound, like, field, scratch, messages, pool, free, slot, across
+        )
         # Copied before the first yield, after which an `async` block sweeps on.
         used = {n: messages[link.received] for n, link in self._links.items()}
         outgoing = {n: (across[link.sent], messages[link.sent]) for n, link in self._links.items()}

@@ -106,6 +106,7 @@ def energy(f: Field, labels: np.ndarray) -> float:
 
 @kernel(allocates=False)
 def resolve_trees(
+    halt: np.ndarray,
     like: Like,
     f: Field,
     s: Scratch,
@@ -127,7 +128,7 @@ def resolve_trees(
     first = _below(state, len(movable))
     for k in range(len(movable)):
         root = int64(movable[k + first - (len(movable) if k + first >= len(movable) else 0)])
-        if t.tree_of[root] < 0:
+        if t.tree_of[root] < 0 and not halt[0]:
             count, state = _grow(like, f, t, root, state)
             state = _solve(like, f, s, t, labels, count, noise, state)
 

@@ -1,6 +1,7 @@
 """`most_probable`: choose the route, run it, and refuse to return an infeasible answer."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -22,9 +23,10 @@ from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.discrete.planning.budget import check_memory, driver_memory
-from distbp.errors import InputError, NotConvergedError
+from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Stop
+from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.watch import Watch
 
 
@@ -79,6 +81,7 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
     model = model if isinstance(model, PairwiseModel) else as_model(model)
     prepared = cache(partial(_problem, model, evidence, chosen))
     with Watch(chosen, lambda: _fingerprint(prepared()[0])) as watch:
+        watch.deadline.reprieve(GRACE_SECONDS)
         problem, observed = prepared()
         if isinstance(problem, PairwiseModel):
             result = _solve_pairwise(problem, chosen, watch)
@@ -145,6 +148,7 @@ def _solve_levelled(
 
     result = run_min_sum(model, yardstick, options, watch)
     if free and result.reason == Stop.STALLED:
-        exact = eliminate_within(AFFORDABLE_ENTRIES, model, yardstick, options, watch)
-        return replace(result, seconds=watch.deadline.elapsed) if exact is None else exact
+        with suppress(Interrupted, LimitReached):
+            result = eliminate_within(AFFORDABLE_ENTRIES, model, yardstick, options, watch) or result
+        return replace(result, seconds=watch.deadline.elapsed)
     return result

@@ -58,11 +58,20 @@ def _visit(
 
 @kernel(allocates=False)
 def ordered_pass(
-    like: Like, f: Field, s: Scratch, old: np.ndarray, new: np.ndarray, towards: int, damping: float
+    halt: np.ndarray,
+    like: Like,
+    f: Field,
+    s: Scratch,
+    old: np.ndarray,
+    new: np.ndarray,
+    towards: int,
+    damping: float,
 ) -> float:
     """Send each node's messages to its later, earlier or all neighbours; return the largest change."""
     nodes, change = len(f.indptr) - 1, 0.0
     for k in range(nodes):
+        if halt[0]:
+            break
         i = nodes - 1 - k if towards == BACKWARD else k
         change = max(change, _visit(like, f, s, old, new, i, towards, damping))
     return change
@@ -80,6 +89,7 @@ def _promote(priority: np.ndarray, winners: np.ndarray, i: int) -> None:
 
 @kernel(allocates=False)
 def residual_pass(
+    halt: np.ndarray,
     like: Like,
     f: Field,
     s: Scratch,
@@ -95,7 +105,7 @@ def residual_pass(
         winners[k] = left if priority[left] >= priority[right] else right
     for _ in range(nodes):
         i = winners[1]
-        if priority[i] == 0:
+        if priority[i] == 0 or halt[0]:
             break
         sent = _visit(like, f, s, messages, messages, i, BOTH, damping)
         change, priority[i] = max(change, sent), damping * sent if sent < np.inf else sent
@@ -132,6 +142,7 @@ def _add_down(total: float, lost: float, term: float) -> tuple[float, float]:
 
 @kernel(allocates=False)
 def lower_bound(
+    halt: np.ndarray,
     like: Like,
     f: Field,
     s: Scratch,
@@ -157,6 +168,8 @@ def lower_bound(
     for k in range(unused):
         free[k] = k
     for i in range(nodes):
+        if halt[0]:
+            return -np.inf
         size, later, kept = label_count(f, i), 0, 1.0
         error = 2.0**-52 * (f.indptr[i + 1] - f.indptr[i] + 4)
         copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)

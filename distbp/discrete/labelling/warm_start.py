@@ -5,6 +5,7 @@ take hundreds of sweeps to settle. On a grid whose points stand for 2 x 2 cells 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,7 @@ def first_messages(
     field: Field,
     shape: tuple[int, ...] | None,
     hurried: Callable[[], bool],
+    attempt: Callable[..., Any],
     sweeps: int = _FIRST_SWEEPS,
 ) -> np.ndarray:
     """Return messages for a block of a grid of this `shape` whose edges share one table; with none, zeros."""
@@ -42,12 +44,14 @@ def first_messages(
     # The coarse costs borrow the room of the messages, which are not needed until those have been used.
     coarse, source = _coarsened(like, piece, field, shape, coarse_shape, messages)
     coarse_field = boosted(lay_out(coarse, False, field.penalty), _COARSE_BOOST)
-    found = first_messages(like, coarse, coarse_field, coarse_shape, hurried, min(2 * sweeps, _MOST_SWEEPS))
+    found = first_messages(
+        like, coarse, coarse_field, coarse_shape, hurried, attempt, min(2 * sweeps, _MOST_SWEEPS)
+    )
     scratch = Scratch.make(coarse_field, dtype)
     for towards in (FORWARD, BACKWARD) * sweeps:
         if towards == FORWARD and hurried():
             break
-        ordered_pass(like, coarse_field, scratch, found, found, towards, OVERWRITE)
+        attempt(0.0, ordered_pass, like, coarse_field, scratch, found, found, towards, OVERWRITE)
     coarse.costs[:] = 0
     _interpolate(like, field, int(piece.label_counts[0]), source, coarse.coupling.weights, found, messages)
     return messages

@@ -17,6 +17,7 @@ from distbp.discrete.factors import Factors, lengths, owners
 from distbp.discrete.graphs.buckets import mini_buckets
 from distbp.discrete.max_product.decoding import MOST_BLAMED, decode
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.plan import Plan
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, INPUT, TOTAL, UP, Circuit, Wiring
 from distbp.discrete.tables.contraction import Scratch, propagate
@@ -38,6 +39,7 @@ class Decoded(NamedTuple):
 def plan_maximum(factors: Factors, ibound: int) -> Plan:
     """Plan the passes over the mini-bucket tree with at most `ibound` variables in a cluster."""
     graph, count = mini_buckets(factors, ibound, chained=False), factors.factor_count
+    poll_before(len(graph.scopes))
     clusters, bucket = np.arange(graph.cluster_count), graph.scopes[graph.scope_ptr[:-1]]
     split = np.flatnonzero(np.bincount(bucket)[bucket] > 1)
     roots, edges = np.flatnonzero(lengths(graph.scope_ptr) == 1), count + np.arange(len(graph.tails))
@@ -88,10 +90,13 @@ class MaxProduct:
         Mini-buckets go this fraction of the way towards agreement.
         """
         messages = self.messages
-        return _inward(
+        bucket_ptr = self._bucket_ptr[variables.start : variables.stop + 1]
+        return messages.run(
+            self._plan.inward[bucket_ptr[0] : bucket_ptr[-1]],
+            _inward,
             messages.circuit,
             self._plan.inward,
-            self._bucket_ptr[variables.start : variables.stop + 1],
+            bucket_ptr,
             self._shift,
             messages.values,
             messages.scratch,
@@ -165,6 +170,7 @@ def _match(ports: np.ndarray, shifts: np.ndarray, values: np.ndarray, logs: np.n
 
 @kernel(allocates=False)
 def _inward(
+    halt: np.ndarray,
     circuit: Circuit,
     clusters: np.ndarray,
     bucket_ptr: np.ndarray,
@@ -178,7 +184,9 @@ def _inward(
         first, last = bucket_ptr[v], bucket_ptr[v + 1]
         for sending in range(int64(last - first == 1), 2):
             update = Update(int64(UP | TOTAL if sending else _SHIFT), boolean(True), 0.0, np.inf)
-            bound += propagate(circuit, clusters[first:last], values, values, work, update)[0]
+            bound += propagate(halt, circuit, clusters[first:last], values, values, work, update)[0]
+            if halt[0]:
+                return bound
             if bound > -np.inf and not sending:
                 bound += _match(circuit.ports, shift[first:last], values, work.sums, step)
             if bound == -np.inf:

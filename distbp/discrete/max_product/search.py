@@ -11,12 +11,14 @@ from distbp.discrete.gap import Yardstick, ordinary_step, sample_tables
 from distbp.discrete.max_product.passes import MaxProduct, log_value, plan_maximum
 from distbp.discrete.max_product.polish import Polisher
 from distbp.discrete.model import Model
+from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.budget import ITERATIONS, Budget, at_most, check_memory, ladder
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import Impossible, explained
 from distbp.errors import Interrupted
 from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
 from distbp.runtime.watch import Watch
 
@@ -59,6 +61,10 @@ def maximize(
             search.climb(ibound)
         except Interrupted:
             search.best = search.best._replace(stop=Stop.INTERRUPTED)
+        except LimitReached:
+            if not search.best.iterations:
+                raise
+            search.best = search.best._replace(stop=Stop.TIME_LIMIT)
         return search.best
 
 
@@ -92,6 +98,10 @@ class _Search:
         if order.complete and order.width < (ibound or count) and order.entries < budget.left:
             plan = plan_maximum(planner.reduced.factors, count)
             if budget.allows(plan, 0) and plan.cost.once < (0.5 if budget.timed else 1) * budget.left:
+                # A long exact run is preceded by a quick answer, in case time runs out.
+                quick = 4 * len(planner.reduced.factors.values)
+                if budget.timed and plan.cost.once > max(0.1 * budget.left, _SLICE, 10 * quick):
+                    self._run_smallest(order.width + 1)
                 self._run(order.width + 1, plan, 1)
                 return
         budget.spent -= planner.spent
@@ -132,16 +142,17 @@ class _Search:
             for run in runs:
                 if self._halted():
                     return iteration
+                poll_before(0, plan.cost.once)
                 bound -= product.inward(run, step)
                 if bound == math.inf:
                     raise Impossible
-            self._budget.spent += plan.cost.iteration
+            self._budget.charge(plan.cost.iteration, product.messages.surcharge())
             self._record(ibound, plan, product, bound)
             # All buckets trade on the same old news, so a full step can overshoot.
             if bound - record < _LEAST_GAIN * min(self.best.energy - bound, max(1.0, abs(bound))):
                 step /= 2
             record = max(record, bound)
-            if plan.exact or self.best.optimal or step < _LEAST_STEP:
+            if plan.exact or self.best.optimal or step < _LEAST_STEP or self._budget.overdrawn:
                 return iteration + 1
         return iterations
 
@@ -158,7 +169,7 @@ class _Search:
         self._report(states, self.best.lower_bound, self.best.ibound)
 
     def _halted(self) -> bool:
-        """Say whether to stop; the very first pass always ends, so that there is an answer."""
+        """Say whether to stop; the very first pass goes on, so that there is an answer."""
         late = self._watch.deadline.remaining < _SLICE / OPERATIONS_PER_SECOND and self._budget.timed
         if self.best.iterations and (late or self._watch.stopping):
             self.best = self.best._replace(stop=Stop.INTERRUPTED if self._watch.stopping else Stop.TIME_LIMIT)
@@ -186,3 +197,5 @@ class _Search:
         details: dict[str, Any] = {"energy": best.energy, "lower_bound": bound, "ibound": ibound}
         progress = Progress(self.best.iterations, gap, self._watch.deadline.elapsed, details)
         self._watch.handle(Checked(progress, Stop.CONVERGED if optimal else None))
+        # The best is kept here, so Ctrl-C need not wait for the next report.
+        self._watch.end()

@@ -14,6 +14,8 @@ from distbp.runtime.resources import format_bytes, usable_memory
 
 # The defaults: seconds of one core's operations, and the share of the memory that the process may use.
 SECONDS, MEMORY_SHARE = 30.0, 0.5
+# A run that logarithms have made longer than its plan may take this multiple of the budget.
+_OVERDRAFT = 1.2
 # A rung is worth starting if this many iterations fit; all but the last are cut off at three times that.
 ITERATIONS = 10
 # The first rung that is run costs about this much, and each later one about `_GROWTH` times the one before.
@@ -54,6 +56,7 @@ class Budget:
         self.memory = options.memory(MEMORY_SHARE)
         self.driver_memory = driver_memory(options, MEMORY_SHARE)
         self.spent = 0.0
+        self._slowdown = 1.0
         self._held, self._saves = held, options.checkpoint is not None
         self._deadline = deadline
         self._copies = 1 + (options.sweep == "parallel") + (options.schedule == "async")
@@ -61,12 +64,27 @@ class Budget:
 
     @property
     def left(self) -> float:
+        """The planned operations that still fit, if logarithms slow them as they did the last ones."""
         if not self.timed:
-            return self.total - self.spent
+            return (self.total - self.spent) / self._slowdown
         # The pace so far, drawn towards the nominal one while little has been measured.
         weight = 0.1 * self._deadline.limit + 1e-9
         pace = (self.spent + weight * OPERATIONS_PER_SECOND) / (self._deadline.elapsed + weight)
-        return self._deadline.remaining * pace
+        return self._deadline.remaining * pace / self._slowdown
+
+    @property
+    def allowance(self) -> float:
+        """The operations after which a run is cut off, though its plan promised fewer."""
+        return math.inf if self.timed else _OVERDRAFT * self.total - self.spent
+
+    @property
+    def overdrawn(self) -> bool:
+        return self.allowance < 0
+
+    def charge(self, planned: float, surcharge: float) -> None:
+        """Count the operations of a run: those of its plan, and those that logarithms added."""
+        self.spent += planned + surcharge
+        self._slowdown = 1 + surcharge / max(planned, 1.0)
 
     def check_tables(self, values: np.ndarray) -> None:
         """Refuse a model whose tables leave no room for a plan, before they are copied along an order."""

@@ -13,6 +13,7 @@ import numpy as np
 from distbp.discrete.factors import Factors, joint_sizes, lengths, transpose
 from distbp.discrete.graphs.clusters import ClusterGraph
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import poll_before
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, FORWARD, INPUT, QUERY, TOTAL, UP, Wiring
 from partitioners.jit import kernel
 
@@ -114,6 +115,7 @@ class Plan:
 
 def plan_graph(factors: Factors, graph: ClusterGraph, queries: Queries) -> Plan:
     """Plan the propagation over a join-graph."""
+    poll_before(len(graph.scopes))
     edges, given = len(graph.tails), factors.factor_count + len(queries.ptr) - 1
     ends = np.concatenate([graph.tails, graph.heads])
     kinds = np.repeat([FORWARD, BACKWARD], edges)
@@ -140,6 +142,7 @@ def plan_graph(factors: Factors, graph: ClusterGraph, queries: Queries) -> Plan:
             ]
         ),
     )
+    poll_before(len(wiring.kind))
     loop = np.flatnonzero(degree > 0)
     return Plan(factors, wiring, inward, loop, np.concatenate([rest, inward[::-1]]), exact=not len(loop))
 

@@ -105,7 +105,9 @@ class Planner:
             widest = max(2 * self._ibound + 4, _WIDEST_IF_LARGE)
         return OrderSearch(*graph, factors.cardinalities, int(min(widest, _WIDEST)), self._seed)
 
-    def _first_order(self) -> Elimination:
+    def _first_order(self, deadline: Deadline | None = None) -> Elimination:
+        if deadline and self._order is None:
+            self._search.hurried = lambda: deadline.elapsed > 1.5 * _SEARCH_SHARE * deadline.limit
         if isinstance(self._order, np.ndarray):
             return self.elimination or self._search.follow(self._order)
         return self.elimination or self._search.attempt(self._order or HEURISTICS[0])
@@ -114,12 +116,11 @@ class Planner:
         self,
         best: Elimination,
         work: Callable[[Elimination], float],
-        deadline: Deadline | None,
         score: Callable[[Elimination], float] | None = None,
     ) -> Elimination:
         def worth(found: Elimination) -> float:
-            hurried = deadline is not None and deadline.elapsed > 1.5 * _SEARCH_SHARE * deadline.limit
-            return 0.0 if hurried or (found.complete and found.width <= 1) else work(found) / _STEP_WORK
+            done = self._search.hurried() or (found.complete and found.width <= 1)
+            return 0.0 if done else work(found) / _STEP_WORK
 
         return self._search.improve(best, worth, score) if self._order is None else best
 
@@ -131,14 +132,21 @@ class Planner:
         self.spent = self._search.steps * _STEP_WORK
         return found
 
-    def order_for_exact(self, budget: float, deadline: Deadline | None = None) -> Elimination:
-        """Find an order with few entries, searching hardest where exact is within reach of `budget`."""
+    def order_for_exact(
+        self, budget: float, deadline: Deadline | None = None, needed: bool = False
+    ) -> Elimination:
+        """Find an order with few entries, searching hardest where exact is within reach of `budget`.
+
+        If exact is `needed`, the first order is followed to its end even when time is short.
+        """
 
         def work(found: Elimination) -> float:
             needed = _ENTRY_WORK * found.entries if found.complete else math.inf
             return _SEARCH_SHARE * min(needed, budget, max(budget / 30, 100 * budget * budget / needed))
 
-        return self._adopt(self._improve(self._first_order(), work, deadline))
+        if needed:
+            self._adopt(self._first_order())
+        return self._adopt(self._improve(self._first_order(deadline), work))
 
     def order_for_bound(
         self, ibound: int, iterations: int, deadline: Deadline | None = None, budget: float = _DEFAULT_BUDGET
@@ -171,13 +179,13 @@ class Planner:
             splits, iteration = judge(found)
             return (splits + 0.1) * (iteration + _CHEAP_ITERATION) ** 0.25
 
-        return self._adopt(self._improve(self._first_order(), work, deadline, score))
+        return self._adopt(self._improve(self._first_order(deadline), work, score))
 
     def order_for_ladder(self, budget: float, deadline: Deadline | None = None) -> Elimination:
         """Exchange the order for one that suits the largest clusters that `budget` is likely to allow."""
         states = self._given.factors.cardinalities
         entries = max(budget / (USUAL_ITERATIONS * _ENTRY_WORK * len(states)), 4.0)
-        ibound = min(math.log(entries) / np.log(states).mean() + 2, self._first_order().width)
+        ibound = min(math.log(entries) / np.log(states).mean() + 2, self._first_order(deadline).width)
         return self.order_for_bound(max(2, int(ibound)), USUAL_ITERATIONS, deadline, budget)
 
     def order_for(self, ibound: int | None) -> Elimination:

@@ -1,13 +1,17 @@
 """A block's sense of time: work in slices, and a forecast of whether the rest will be in time."""
 
-from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from distbp.discrete.pacing import Patience, poll_before
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND
 from distbp.discrete.sum_product.parts import Stage
+from distbp.discrete.tables.messages import Messages
+from distbp.discrete.tables.storage import Update
 from distbp.runtime.block import Block
+from distbp.runtime.deadline import GRACE_SECONDS
 
 # Operations between two looks at the clock, which is also when a signal is seen.
 _SLICE = 2e7
@@ -15,14 +19,38 @@ _SLICE = 2e7
 _CLOSING = 0.02
 
 
-class Clock:
-    """Hands out clusters in slices, and foresees from the pace so far whether the rest will be in time."""
+class Limits(NamedTuple):
+    """What ends a run early.
 
-    def __init__(self, block: Block, visit_work: np.ndarray, punctual: bool) -> None:
+    With `punctual`, a pass that would end too late, or beyond the `allowance` of operations, is given up.
+    With `impatient`, so is a long one after a request to stop.
+    """
+
+    punctual: bool
+    allowance: float
+    impatient: bool
+
+
+class Slice(NamedTuple):
+    clusters: np.ndarray
+    operations: float
+
+
+class Clock:
+    """Visits clusters in slices, and foresees from the pace so far whether the rest will be in time.
+
+    `planned` counts the operations made as the plan does, and `surcharge` those that logarithms added.
+    """
+
+    def __init__(self, block: Block, visit_work: np.ndarray, limits: Limits) -> None:
         self._deadline, self._work = block.control.deadline, visit_work
-        self._punctual = punctual
-        self._operations, self._seconds = _SLICE, _SLICE / OPERATIONS_PER_SECOND
+        self._messages: Messages = block.store["messages"]
+        self._limits = limits
+        self.patience = Patience(block.control, limits.impatient)
+        self.planned = self.surcharge = 0.0
+        self._seconds = _SLICE / OPERATIONS_PER_SECOND
         self._owed = 0.0
+        self._deadline.reprieve(GRACE_SECONDS)
 
     def expect(self, stages: list[Stage]) -> None:
         """Note visits that must be made before there is an answer."""
@@ -33,23 +61,45 @@ class Clock:
 
         The `margin` on what is owed covers the gathering of the answer.
         """
-        needed = (margin * self._owed + operations) * self._seconds / self._operations
+        needed = (margin * self._owed + operations) * self._seconds / (self.planned + _SLICE)
         return self._deadline.remaining - needed - (margin - 1) * _CLOSING * self._deadline.elapsed
+
+    def overspent(self, operations: float = 0.0) -> bool:
+        """Say whether logarithms will take the visits still owed, and this much more, over the allowance."""
+        slowdown = 1 + self.surcharge / (self.planned + _SLICE)
+        foreseen = self.planned + self.surcharge + slowdown * (self._owed + operations)
+        return self.surcharge > _SLICE and foreseen > self._limits.allowance
 
     @property
     def late(self) -> bool:
-        return self._punctual and self._owed > _SLICE and self.spare(margin=1.0) < 0
+        if not self._limits.punctual or self._owed <= _SLICE:
+            return False
+        return self.spare(margin=1.0) < 0 or self.overspent()
 
-    def split(self, clusters: np.ndarray) -> list[tuple[np.ndarray, float]]:
+    def split(self, clusters: np.ndarray) -> list[Slice]:
         """Return runs of the clusters, each with its operations."""
         done = np.concatenate([[0.0], np.cumsum(self._work[clusters])])
         ends = [0, *(np.flatnonzero(np.diff(done[1:] // _SLICE)) + 1).tolist(), len(clusters)]
-        return [(clusters[a:b], done[b] - done[a]) for a, b in pairwise(ends)]
+        return [Slice(clusters[a:b], done[b] - done[a]) for a, b in pairwise(ends)]
 
-    def timed(self, slices: list[tuple[np.ndarray, float]], owed: bool) -> Iterator[np.ndarray]:
-        for clusters, operations in slices:
-            start = self._deadline.elapsed
-            yield clusters
-            self._seconds += self._deadline.elapsed - start
-            self._operations += operations
-            self._owed -= operations * owed
+    def visit(
+        self, piece: Slice, update: Update, new: np.ndarray | None = None, owed: bool = False
+    ) -> tuple[float, float]:
+        """Visit a slice as `Messages.visit` does, and count it."""
+        start = self._deadline.elapsed
+        with self.patience.watching():
+            poll_before(0, piece.operations)
+            figures = self._messages.visit(piece.clusters, update, new)
+        self.count(piece.operations, start)
+        self._owed -= piece.operations * owed
+        return figures
+
+    def count(self, operations: float, start: float) -> None:
+        """Note work that began at this reading of the deadline."""
+        self._seconds += self._deadline.elapsed - start
+        self.planned += operations
+        self.surcharge += self._messages.surcharge()
+
+    def settle(self) -> None:
+        """Let the last pass end whatever it counts: after iterations, giving it up would waste them."""
+        self._limits = self._limits._replace(allowance=np.inf)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distbp.discrete.model import pointers
-from distbp.discrete.sum_product.clock import Clock
+from distbp.discrete.sum_product.clock import Clock, Slice
 from distbp.discrete.sum_product.parts import Part
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD
 from distbp.discrete.tables.messages import Messages
@@ -48,6 +48,7 @@ class _Figures(NamedTuple):
     change: float
     impossible: bool
     late: bool
+    overspent: bool
 
 
 class Loops:
@@ -59,7 +60,7 @@ class Loops:
         self._messages: Messages = block.store["messages"]
         self._update = Update(FORWARD | BACKWARD, False, float(settings.damping or 0), max(_FLOOR, 2 * depth))
         self._forward = clock.split(part.loop.clusters)
-        self._backward = [(clusters[::-1].copy(), work) for clusters, work in reversed(self._forward)]
+        self._backward = [Slice(clusters[::-1].copy(), work) for clusters, work in reversed(self._forward)]
         self._work = 2 * sum(work for _, work in self._forward)
         self._unsynchronised = settings.rules.schedule == "async" and block.count > 1
         self.neighbours = sorted(part.loop.sends)
@@ -108,19 +109,22 @@ class Loops:
             self._visit(self._forward, update._replace(kinds=FORWARD), None)
             self._visit(self._backward, update._replace(kinds=BACKWARD), None)
         elif self._settings.sweep == "residual":
-            self._note(*self._priorities.sweep(update))
+            start = self._block.control.deadline.elapsed
+            with self._clock.patience.watching():
+                self._note(*self._priorities.sweep(update))
+            self._clock.count(self._work, start)
         else:
             np.copyto(self._spare, messages.values)
             self._visit(self._forward, update, self._spare)
             messages.values, self._spare = self._spare, messages.values
         return self._settings.rules.target < self._change < math.inf
 
-    def _visit(self, slices: list[tuple[np.ndarray, float]], update: Update, new: np.ndarray | None) -> None:
-        for turn, clusters in enumerate(self._clock.timed(slices, owed=False)):
-            if turn and self._clock.spare() < 0:
+    def _visit(self, slices: list[Slice], update: Update, new: np.ndarray | None) -> None:
+        for turn, piece in enumerate(slices):
+            if turn and (self._clock.spare() < 0 or self._block.control.stop):
                 self._change = math.inf
                 return
-            self._note(*self._messages.visit(clusters, update, new))
+            self._note(*self._clock.visit(piece, update, new))
 
     def _note(self, log_scale: float, change: float) -> None:
         self._impossible |= log_scale == -math.inf
@@ -144,7 +148,8 @@ class Loops:
                 lag[pointers(sizes)[:-1]] = 0
                 change = max(change, float(lag.max()))
         block.stats.residual = change
-        return _Figures(change, self._impossible, self._clock.spare(self._work / 2) < 0)
+        late = self._clock.spare(self._work / 2) < 0
+        return _Figures(change, self._impossible, late, self._clock.overspent(self._work))
 
     def combine(self, first: _Figures, second: _Figures) -> _Figures:
         return _Figures._make(map(max, first, second))
@@ -154,6 +159,7 @@ class Loops:
         # The driver spaces snapshots by what the last one took, which says nothing about the first.
         control.save &= control.deadline.elapsed - self._began >= self._messages.values.nbytes / _SAVED_BYTES
         stop = Stop.METHOD if total.impossible else Stop.TIME_LIMIT if total.late else None
+        stop = stop or (Stop.MAXITER if total.overspent else None)
         details = {"ibound": self._settings.ibound}
         return Measurement(
             total.change, total.change <= self._settings.rules.target, stop=stop, details=details

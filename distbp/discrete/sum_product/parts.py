@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.factors import select, transpose
+from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.plan import Plan
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, FORWARD, QUERY, TOTAL, UP, Wiring
 from distbp.runtime.options import RunOptions
@@ -78,6 +79,7 @@ def cut(plan: Plan, block_of: np.ndarray, blocks: int) -> list[Part]:
     )
     parts = []
     for k in range(blocks):
+        poll_before(len(wiring.kind))
         own, port_ids = clusters[cluster_ptr[k] : cluster_ptr[k + 1]], ports[port_ptr[k] : port_ptr[k + 1]]
         table_ids, table = np.unique(wiring.table[port_ids], return_inverse=True)
         local = Wiring(
@@ -122,6 +124,7 @@ def _stages(
     local_cluster: np.ndarray,
     local_port: np.ndarray,
 ) -> list[list[Stage]]:
+    poll_before(len(wiring.kind))
     writers, readers = _transfers(wiring, kinds)
     sender, receiver = wiring.cluster[writers], wiring.cluster[readers]
     stage = np.zeros(len(block_of), np.int64)

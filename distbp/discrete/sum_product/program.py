@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete.sum_product.clock import Clock
+from distbp.discrete.sum_product.clock import Clock, Limits
 from distbp.discrete.sum_product.loops import Ending, Loops, Settings
 from distbp.discrete.sum_product.parts import Part, Stage
 from distbp.discrete.tables.circuit import DOWN, QUERY, TOTAL, UP
@@ -18,14 +18,14 @@ from distbp.runtime.collectives import allreduce
 class Job(NamedTuple):
     """One run's input to a block: `tables[starts[k]:]` is the factor that `ports[k]` reads.
 
-    `loops` is None if the plan has none. With `punctual`, a pass that would end too late is given up.
+    `loops` is None if the plan has none.
     """
 
     ports: np.ndarray
     starts: np.ndarray
     tables: np.ndarray
     loops: Settings | None
-    punctual: bool
+    limits: Limits
 
 
 class Share(NamedTuple):
@@ -35,6 +35,8 @@ class Share(NamedTuple):
     factor_logs: np.ndarray
     probabilities: np.ndarray
     ending: Ending
+    planned: float
+    surcharge: float
 
 
 def set_up(block: Block, part: Part) -> None:
@@ -51,7 +53,7 @@ def infer(block: Block, job: Job) -> Step[Share]:
     """
     part, messages = block.store["part"], block.store["messages"]
     factor_logs, ending = messages.load(job.ports, job.starts, job.tables), Ending()
-    clock = Clock(block, part.visit_work, job.punctual)
+    clock = Clock(block, part.visit_work, job.limits)
     clock.expect(part.inward + part.outward)
     log_z = -math.inf if (factor_logs == -np.inf).any() else 0.0
     log_z = yield from _tree_pass(block, messages, part.inward, UP, clock, log_z)
@@ -60,11 +62,12 @@ def infer(block: Block, job: Job) -> Step[Share]:
         failure, depth = yield from allreduce(block, (min(log_z, 0.0), depth), _worst)
         if math.isfinite(failure):
             ending, failure = yield from Loops(block, job.loops, clock, depth).run()
+        clock.settle()
         log_z = log_z - messages.log_overlap() if math.isfinite(failure) else failure
         log_z = -math.inf if log_z == math.inf else log_z
     log_z = yield from _tree_pass(block, messages, part.outward, DOWN | QUERY | TOTAL, clock, log_z)
     queries = np.flatnonzero(part.wiring.kind == QUERY) if math.isfinite(log_z) else part.port_ids[:0]
-    return Share(log_z, factor_logs, messages.probabilities(queries), ending)
+    return Share(log_z, factor_logs, messages.probabilities(queries), ending, clock.planned, clock.surcharge)
 
 
 def _worst(first: tuple[float, float], second: tuple[float, float]) -> tuple[float, float]:
@@ -76,9 +79,9 @@ def _tree_pass(
 ) -> Step[float]:
     # A block that has failed sends its log Z in place of tables, so the failure reaches all who depend on it.
     for stage in stages:
-        for clusters in clock.timed(clock.split(stage.clusters), owed=True):
+        for piece in clock.split(stage.clusters):
             if math.isfinite(log_z):
-                log_z += math.nan if clock.late else messages.visit(clusters, Update(kinds))[0]
+                log_z += math.nan if clock.late else clock.visit(piece, Update(kinds), owed=True)[0]
         for target, ports in stage.sends.items():
             block.send(target, messages.pack(ports) if math.isfinite(log_z) else log_z)
         for source, ports in stage.receives.items():

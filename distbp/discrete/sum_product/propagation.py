@@ -8,9 +8,11 @@ import numpy as np
 
 from distbp.discrete.factors import copy_spans, select, spans
 from distbp.discrete.model import pointers
+from distbp.discrete.planning.budget import Budget
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.simplify import Impossible, Reduced
 from distbp.discrete.sum_product import parts, program
+from distbp.discrete.sum_product.clock import Limits
 from distbp.discrete.sum_product.loops import Ending, Settings
 from distbp.discrete.sum_product.options import MarginalOptions
 from distbp.discrete.sum_product.program import Job
@@ -52,14 +54,26 @@ class Propagation:
         session.prepare(program.set_up, self._parts.__getitem__, watch)
 
     def run(
-        self, watch: Watch, maxiter: int | None, reduced: Reduced | None = None, punctual: bool = True
+        self,
+        watch: Watch,
+        maxiter: int | None,
+        reduced: Reduced | None = None,
+        punctual: bool = True,
+        budget: Budget | None = None,
     ) -> Answer | None:
-        """Propagate, with the tables of `reduced` if given. Returns None if it could not end in time."""
+        """Propagate, with the tables of `reduced` if given. Returns None if it could not end in time.
+
+        A `budget` limits the run, and is charged for it.
+        """
         plan, reduced = self.plan, reduced or self._reduced
         tables = reduced.factors.values
+        # Without a callback, only a signal asks for a stop, and then nobody waits long for the answer.
+        limits = Limits(punctual, budget.allowance if budget else math.inf, self._options.callback is None)
         shares = self._session.run(
-            program.infer, lambda k: self._job(k, tables, maxiter, punctual, watch), watch
+            program.infer, lambda k: self._job(k, tables, maxiter, limits, watch), watch
         )
+        if budget:
+            budget.charge(sum(share.planned for share in shares), sum(share.surcharge for share in shares))
         if any(share.log_z == -math.inf for share in shares):
             raise Impossible
         log_z = sum(share.log_z for share in shares)
@@ -87,12 +101,12 @@ class Propagation:
         """What snapshots of this wiring are filed under, so that no other takes them for its own."""
         return f"places {fingerprint(self._reduced.variables, self.plan.wiring.cluster_variables)[:16]}"
 
-    def _job(self, k: int, tables: np.ndarray, maxiter: int | None, punctual: bool, watch: Watch) -> Job:
+    def _job(self, k: int, tables: np.ndarray, maxiter: int | None, limits: Limits, watch: Watch) -> Job:
         starts, (factors, ports) = self.plan.factors.table_ptr, self._readers[k]
         if len(self._parts) > 1:
             starts, tables = select(starts, tables, factors)
         loops = self._settings(self._parts[k], maxiter, watch) if len(self.plan.loop) else None
-        return Job(ports, starts, tables, loops, punctual)
+        return Job(ports, starts, tables, loops, limits)
 
     def _settings(self, part: parts.Part, maxiter: int | None, watch: Watch) -> Settings:
         plan, options = self.plan, self._options

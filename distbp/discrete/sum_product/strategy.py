@@ -12,6 +12,7 @@ from distbp.discrete.sum_product.options import DEFAULT_IBOUND, MarginalOptions
 from distbp.discrete.sum_product.propagation import Answer, Propagation
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.coordinator import Stop
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import MOST_BLOCKS
 from distbp.runtime.resources import format_bytes
 from distbp.runtime.session import Session
@@ -51,12 +52,12 @@ class Strategy:
                 answer = self._run(choice)
                 if answer is None:
                     continue
-                cut_off = answer.ending.stop in (Stop.TIME_LIMIT, Stop.INTERRUPTED)
+                cut_off = answer.ending.stop in (Stop.TIME_LIMIT, Stop.INTERRUPTED) or self._overspent(answer)
                 if not (best and cut_off and answer.ending.iterations < _TRUSTED_ITERATIONS):
                     best = choice, answer
-                if answer.exact or self._watch.stopping or choice is self._named:
+                if answer.exact or self._watch.stopping or choice is self._named or self._budget.overdrawn:
                     break
-        except Interrupted:
+        except (Interrupted, LimitReached):
             if best is None:
                 raise
         return best or self._last_resort()
@@ -93,7 +94,7 @@ class Strategy:
         options, planner, budget = self._options, self.planner, self._budget
         ibound: int | None = None
         if options.method == "exact":
-            order = planner.order_for_exact(budget.total, self._watch.deadline)
+            order = planner.order_for_exact(budget.total, self._watch.deadline, needed=True)
             plan, ibound = planner.exact(), order.width + 1
         elif options.method == "bp":
             plan = planner.bp()
@@ -124,10 +125,21 @@ class Strategy:
     def _run(self, choice: Choice) -> Answer | None:
         if choice.punctual and choice.plan.cost.once > 4 * max(self._budget.left, 1e7) and self._budget.timed:
             return None
-        answer = self.compile(choice).run(self._watch, choice.maxiter, punctual=choice.punctual)
-        if answer:
-            self._budget.spent += choice.plan.cost.work(answer.ending.iterations)
+        plan, budget = (
+            choice.plan,
+            self._budget if self._options.method == "auto" or self._budget.timed else None,
+        )
+        answer = self.compile(choice).run(
+            self._watch, choice.maxiter, punctual=choice.punctual, budget=budget
+        )
+        # The run has charged its visits, and this is what making its tables took.
+        self._budget.spent += (
+            plan.cost.once - plan.visit_work[plan.inward].sum() - plan.visit_work[plan.outward].sum()
+        )
         return answer
+
+    def _overspent(self, answer: Answer) -> bool:
+        return answer.ending.stop == Stop.MAXITER and answer.ending.iterations != self._options.maxiter
 
     def _as_named(self) -> Iterator[Choice]:
         self._named = self.named()

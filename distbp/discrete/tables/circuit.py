@@ -11,6 +11,7 @@ from numba import int64
 from numba import uint64 as u64
 
 from distbp.discrete.factors import lengths, owners, transpose
+from distbp.discrete.pacing import poll_before
 from partitioners.jit import kernel
 
 # Kinds of port, as bits so that a visit can name several to write. An edge of a tree keeps one table, which
@@ -87,11 +88,13 @@ def compile_circuit(wiring: Wiring) -> Compiled:
     clusters["dims"] = wiring.cluster_ptr[:-1]
     dims = wiring.cardinalities[wiring.cluster_variables]
     offsets, keys = np.full(len(wiring.table_ptr) - 1, -1), np.empty(total, np.int64)
+    poll_before(total)
     length = _describe_ports(wiring, dims, by_cluster, clusters, ports, offsets, keys)
     if clusters["outer"].any():
         # Ports that change least often come first, so that their product is reused from tile to tile.
         order = np.argsort(owners(port_ptr) * 128 + ports["level"] * 2 + (ports["span"] > 1), kind="stable")
         ports, keys, by_cluster = ports.take(order), keys[order], by_cluster[order]
+    poll_before(total)
     place = np.empty_like(by_cluster)
     place[by_cluster] = np.arange(total)
     maps = np.empty(_number_patterns(clusters, ports, keys), np.uint16)

@@ -20,18 +20,24 @@ _START = 2.0**_HEADROOM
 # A large message down a tree is floored if the one that came up is shallow. That moves no probability by
 # more than 2**(_SHALLOW - _DOWN_FLOOR) < 1e-100, and keeps the clusters below it out of logarithms.
 _LARGE, _SHALLOW, _DOWN_FLOOR = 4096, 590.0, 930.0
+# In logarithms an entry costs this many more operations: for each table read, each sum, and storing it.
+_LOG_READ, _LOG_SUM, _LOG_STORE = 1.0, 6.0, 16.0
 # Columns of `Scratch.marks`. Rows are a cluster's ports, its targets, or its outer variables.
 _STAGE, _OFFSET, _TARGET, _SUMS, _DIGIT = range(5)
 
 
 class Scratch(NamedTuple):
-    """Working space for one visit at a time. `changes` gets the change of each port that it writes."""
+    """Working space for one visit at a time. `changes` gets the change of each port that it writes.
+
+    `surcharge[0]` counts the operations that visits in logarithms took beyond those planned.
+    """
 
     sums: np.ndarray
     tiles: np.ndarray
     marks: np.ndarray
     scales: np.ndarray
     changes: np.ndarray
+    surcharge: np.ndarray
 
 
 def scratch_for(circuit: Circuit) -> Scratch:
@@ -42,7 +48,8 @@ def scratch_for(circuit: Circuit) -> Scratch:
     tiles = np.zeros((3 * outer + 4, int(clusters["tile"].max(initial=0)) + 8))
     tiles[0] = _START
     sums = np.empty(np.add.reduceat(ports["size"], clusters["first"]).max(initial=0) * 2)
-    return Scratch(sums, tiles, np.zeros((max(rows, outer), 5), np.int64), np.empty(rows), np.empty(rows))
+    marks = np.zeros((max(rows, outer), 5), np.int64)
+    return Scratch(sums, tiles, marks, np.empty(rows), np.empty(rows), np.zeros(1))
 
 
 @kernel(inline=True, allocates=False, internal=True)
@@ -126,7 +133,14 @@ def _fold(
 
 @kernel(inline=True, allocates=False, internal=True)
 def _contract(
-    circuit: Circuit, cluster: Any, values: np.ndarray, work: Scratch, count: int, skip: int, maximize: bool
+    halt: np.ndarray,
+    circuit: Circuit,
+    cluster: Any,
+    values: np.ndarray,
+    work: Scratch,
+    count: int,
+    skip: int,
+    maximize: bool,
 ) -> None:
     # Ports are sorted by level. The product of those that did not move is kept from the last tile, and a
     # port with no variable inside the tile only scales it. Likewise a target that does not move gathers
@@ -170,7 +184,7 @@ def _contract(
         if gathered:
             for j in range(n):
                 tiles[u64(stage), j] = 0.0
-        if moved == 0:
+        if moved == 0 or halt[0]:
             return
         start = int64(cluster.ports)
         while start and ports[u64(cluster.first + start - 1)].level >= moved:
@@ -184,7 +198,14 @@ def _entry(port: Any, maps: np.ndarray, n: int, j: int) -> int:
 
 @kernel(fastmath=False, allocates=False, internal=True)
 def _contract_logs(
-    circuit: Circuit, cluster: Any, values: np.ndarray, work: Scratch, count: int, skip: int, maximize: bool
+    halt: np.ndarray,
+    circuit: Circuit,
+    cluster: Any,
+    values: np.ndarray,
+    work: Scratch,
+    count: int,
+    skip: int,
+    maximize: bool,
 ) -> None:
     tiles, marks, maps, n = work.tiles, work.marks, circuit.maps, cluster.tile
     while True:
@@ -211,7 +232,8 @@ def _contract_logs(
                 # A term 40 nats below the sum so far cannot change it.
                 if term > old - 40:
                     work.sums[at] = max(old, term) if maximize else log_add(old, term)
-        if _advance(cluster, circuit.dims, marks) == 0:
+        work.surcharge[0] += n * (_LOG_READ * cluster.ports + _LOG_SUM * count)
+        if _advance(cluster, circuit.dims, marks) == 0 or halt[0]:
             return
 
 
@@ -224,17 +246,25 @@ def _divide(sums: np.ndarray, at: Any, size: Any, values: np.ndarray, source: An
 
 @kernel(allocates=False)
 def propagate(
-    circuit: Circuit, sequence: np.ndarray, values: np.ndarray, new: np.ndarray, work: Scratch, update: Update
+    halt: np.ndarray,
+    circuit: Circuit,
+    sequence: np.ndarray,
+    values: np.ndarray,
+    new: np.ndarray,
+    work: Scratch,
+    update: Update,
 ) -> tuple[float, float]:
     """Visit the clusters in `sequence`, reading `values` and writing `new`: the same array, or a copy.
 
     Each port of the given kinds gets m(label) = sum or max of the product of the cluster's other tables.
     Returns the summed log normalisers of the UP and TOTAL ports, which is -inf as soon as any table is all
-    zero, and the largest change.
+    zero, and the largest change. A halted visit leaves `work` unfit for another.
     """
     ports, marks, sums = circuit.ports, work.marks, work.sums
     log_scale, largest = 0.0, 0.0
     for c in sequence:
+        if halt[0]:
+            break
         cluster = circuit.clusters[c]
         count, used, skip = 0, 0, -1
         for k in range(cluster.ports):
@@ -259,10 +289,10 @@ def propagate(
         for j in range(u64(used)):
             sums[j] = empty
         if linear:
-            _contract(circuit, cluster, values, work, count, skip, update.maximize)
+            _contract(halt, circuit, cluster, values, work, count, skip, update.maximize)
         else:
-            _contract_logs(circuit, cluster, values, work, count, skip, update.maximize)
-        for t in range(count):
+            _contract_logs(halt, circuit, cluster, values, work, count, skip, update.maximize)
+        for t in range(0 if halt[0] else count):
             port, at = ports[u64(cluster.first + marks[u64(t), _TARGET])], marks[u64(t), _SUMS]
             shared, total, change = count > 1 and port.source >= 0, -1.0, 0.0
             rule = update
@@ -273,6 +303,7 @@ def propagate(
                     _divide(sums, u64(at), u64(port.size), values, u64(port.source))
                 total, change = store(sums, u64(at), u64(port.size), new, u64(port.target), rule)
             if total < 0:
+                work.surcharge[0] += _LOG_STORE * port.size
                 for j in range(port.size):
                     if linear:
                         sums[at + j] = math.log(sums[at + j]) - _HEADROOM * LN2

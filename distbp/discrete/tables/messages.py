@@ -1,28 +1,37 @@
 """The tables of one compiled wiring, and everything that is done to them outside a visit."""
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import uint64 as u64
 
-from distbp.discrete.factors import copy_spans, spans
+from distbp.discrete.factors import copy_spans, joint_sizes, spans
 from distbp.discrete.model import pointers
+from distbp.discrete.pacing import LONG_ENTRIES, poll_before
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Wiring, compile_circuit
 from distbp.discrete.tables.contraction import propagate, scratch_for
 from distbp.discrete.tables.storage import DEEPEST, Update, as_log, load, log_add
+from partitioners.interruption import haltable
 from partitioners.jit import kernel
+
+T = TypeVar("T")
 
 
 class Messages:
     """Holds the values of every table. Ports are numbered as in the wiring."""
 
     def __init__(self, wiring: Wiring) -> None:
+        poll_before(len(wiring.kind))
         self.circuit, self.place, length = compile_circuit(wiring)
         self.values = np.empty(length)
         self.scratch = scratch_for(self.circuit)
+        self._sizes = joint_sizes(wiring.cardinalities, wiring.cluster_ptr, wiring.cluster_variables)
 
     def load(self, ports: np.ndarray, starts: np.ndarray, tables: np.ndarray) -> np.ndarray:
         """Store tables[starts[k]:] for ports[k] to read, and return the log normalisers."""
+        poll_before(len(ports), len(tables))
         logs = np.empty(len(ports))
         load(self.circuit.ports, self.place[ports], starts, tables, self.values, self.scratch.sums, logs)
         return logs
@@ -32,7 +41,20 @@ class Messages:
     ) -> tuple[float, float]:
         """Run `propagate`, writing to `new` if it is given."""
         new = self.values if new is None else new
-        return propagate(self.circuit, clusters, self.values, new, self.scratch, update)
+        return self.run(clusters, propagate, self.circuit, clusters, self.values, new, self.scratch, update)
+
+    def run(self, clusters: np.ndarray, visits: Callable[..., T], *arguments: Any) -> T:
+        """Run a haltable kernel that visits these clusters."""
+        try:
+            return haltable(visits, *arguments, long=self._sizes[clusters].sum() > LONG_ENTRIES)
+        except BaseException:
+            self.scratch = scratch_for(self.circuit)
+            raise
+
+    def surcharge(self) -> float:
+        """Return the operations that logarithms have added since the last call."""
+        operations, self.scratch.surcharge[0] = self.scratch.surcharge[0], 0.0
+        return float(operations)
 
     def reset(self, kinds: int = FORWARD | BACKWARD) -> float:
         """Make the tables of these kinds of port uniform, and return the greatest depth of the others."""

@@ -32,7 +32,9 @@ class Priorities:
         """
         messages, largest = self._messages, 0.0
         for by_priority in (True, False):
-            log_scale, largest = _visit(
+            log_scale, largest = messages.run(
+                self._clusters,
+                _visit,
                 messages.circuit,
                 self._clusters,
                 messages.values,
@@ -51,6 +53,7 @@ class Priorities:
 
 @kernel
 def _visit(
+    halt: np.ndarray,
     circuit: Circuit,
     clusters: np.ndarray,
     values: np.ndarray,
@@ -65,9 +68,9 @@ def _visit(
     chosen, largest = np.empty(1, np.int64), 0.0
     for turn in range(len(clusters)):
         c = chosen[0] = heap[0] if by_priority else clusters[turn]
-        if by_priority and key[c] == 0:
+        if halt[0] or (by_priority and key[c] == 0):
             break
-        log_scale, change = propagate(circuit, chosen, values, values, work, update)
+        log_scale, change = propagate(halt, circuit, chosen, values, values, work, update)
         if log_scale == -np.inf:
             return log_scale, largest
         largest, key[c] = max(largest, change), -update.damping * change
