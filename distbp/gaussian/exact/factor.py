@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distbp.gaussian.exact import inward, outward, substitution
+from distbp.gaussian.exact.tiles import TILE
 from distbp.gaussian.exact.tree import LONG_WORK, ClusterTree, analyse
 from distbp.gaussian.matrix import Rows, Vector
 from partitioners.fill_reducing import fill_reducing
@@ -21,6 +22,15 @@ _WORK_PER_NODE = 2000
 def balancing(diagonal: Vector) -> Vector:
     """Return the powers of two s that bring s^2 times a positive diagonal between 1/2 and 2."""
     return np.ldexp(1.0, -(np.frexp(diagonal)[1] >> 1))
+
+
+def _copied(message: Vector, target: Vector | None = None) -> Vector:
+    """Copy a message, which can hold gigabytes, in bands between which the call can end."""
+    target = np.empty(message.shape) if target is None else target
+    for first in range(0, len(message), TILE):
+        poll()
+        target[first : first + TILE] = message[first : first + TILE]
+    return target
 
 
 class Factor:
@@ -52,10 +62,10 @@ class Factor:
         self.scale, self._panels = scale, np.empty(0)
         self._panels, self.pivots, stack = np.zeros(tree.entries), np.empty(self.free), np.empty(tree.stack)
         for child, message in enumerate(messages):
-            tree.message(stack, child)[:] = message
+            _copied(message, tree.message(stack, child))
         arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
         self._pass(inward.eliminate, *rows, scale, tree.clusters, tree.given, *arrays, self.pivots)
-        return tree.message(stack, -1).copy()
+        return _copied(tree.message(stack, -1))
 
     def ranked(self, b: Vector) -> Vector:
         """Return a copy of `b` with its rows in the order of elimination."""
@@ -91,12 +101,13 @@ class Factor:
         """
         tree = self.tree
         stack, scratch, diagonal = map(np.empty, (tree.stack, 2 * tree.largest_panel, len(tree.order)))
-        tree.message(stack, -1)[:], diagonal[self.free :] = message, message.diagonal()
+        _copied(message, tree.message(stack, -1))
+        diagonal[self.free :] = message.diagonal()
         arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
         self._pass(
             outward.invert, *rows[:2], tree.clusters, tree.given, *arrays, scratch, diagonal, covariances
         )
-        messages = [tree.message(stack, child).copy() for child in range(tree.given)]
+        messages = [_copied(tree.message(stack, child)) for child in range(tree.given)]
         return self.scaled(self.restored(diagonal)), messages
 
     def _pass(self, kernel: Callable[..., None], *arguments: Any) -> None:
