@@ -53,7 +53,10 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A checked matrix: finite, exactly symmetric, columns sorted, no duplicates and no stored zeros."""
+    """A checked matrix: finite, exactly symmetric, columns sorted, no duplicates.
+
+    It stores zeros only where its pattern matters: see `validation.with_stored_zeros`.
+    """
 
     rows: Rows
     diagonal: Vector

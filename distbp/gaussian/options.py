@@ -7,6 +7,7 @@ from typing import Any
 
 from distbp.errors import InputError
 from distbp.runtime.options import RunOptions, check_choice, check_number
+from distbp.runtime.resources import usable_memory
 
 METHODS = ("auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel")
 
@@ -17,6 +18,11 @@ _INAPPLICABLE = {
     "jacobi": ("c", "sweep"),
     "gauss-seidel": ("c", "sweep"),
 }
+
+
+def driver_memory(options: RunOptions, share: float = 1.0) -> float:
+    """Return the bytes allowed for arrays that only this process holds, however large the cluster is."""
+    return share * usable_memory() if options.memory_limit is None else options.memory_limit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Run methods on one right-hand side until its true residual settles the matter.
 
-Whatever a method reports, only the residual of the returned vector on the caller's own matrix counts.
+Whatever a method reports, the residual of the returned vector on the caller's own matrix must meet the rule.
+The vector must also be *trusted*: its estimated error is small, or no smaller residual could be told from it.
 """
 
 import math
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from distbp.errors import Interrupted, NotConvergedError
+from distbp.gaussian.accuracy import ERROR_PER_RTOL, relative_error
 from distbp.gaussian.choice import Choice
 from distbp.gaussian.matrix import EPSILON, Vector
-from distbp.gaussian.method import Goal
+from distbp.gaussian.method import Attempt, Goal
 from distbp.gaussian.result import FLOAT64_LIMIT
 from distbp.gaussian.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError, System
@@ -42,19 +44,25 @@ class Answer:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def refine(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> Answer:
-    """Solve for one right-hand side, from the call's checkpoint if it has one, else from `x0`."""
+def refine(choice: Choice, b: Vector, x0: Vector | None, watch: Watch, rtol: float | None = None) -> Answer:
+    """Solve for one right-hand side, from the call's checkpoint if it has one, else from `x0`.
+
+    `rtol` replaces the tolerances of the options.
+    """
     if watch.history:
         watch.saved = None  # of the column before
     if not b.any():
         return Answer(np.zeros(len(b)), Stop.CONVERGED)
-    return _Refinement(choice, b, x0, watch).run()
+    return _Refinement(choice, b, x0, watch, rtol).run()
 
 
 class _Refinement:
-    def __init__(self, choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> None:
+    def __init__(
+        self, choice: Choice, b: Vector, x0: Vector | None, watch: Watch, rtol: float | None
+    ) -> None:
         self.choice, self.watch, self.options = choice, watch, choice.options
-        self.system = System(choice.conditioned, b, self.options.rtol, self.options.atol)
+        tolerances = (self.options.rtol, self.options.atol) if rtol is None else (rtol, 0.0)
+        self.system = System(choice.conditioned, b, *tolerances)
         self.rule = self.system.rule
         self.x = None if x0 is None else self.system.from_caller(x0)
         self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
@@ -62,6 +70,7 @@ class _Refinement:
             self._resume()
         self.error = math.inf  # of the last round
         self.best: tuple[Vector, Vector] | None = None
+        self.trusted = False  # of the best
 
     def run(self) -> Answer:
         try:
@@ -96,8 +105,8 @@ class _Refinement:
         if self.x is not None and (x is not self.x or self.rule.error(sums) > _USELESS_START):
             self.x = None
             x, sums = self._measured(None)
-        self.best = x, sums
-        reason = Stop.CONVERGED if self.rule.met(sums) else self._spent()
+        self.best, self.trusted = (x, sums), self._evident(sums)
+        reason = Stop.CONVERGED if self.trusted and self.rule.met(sums) else self._spent()
         if reason:
             self._record(sums, reason)
         return reason
@@ -107,24 +116,45 @@ class _Refinement:
         self.choice.set_up(self.watch)
         method, checks = self.choice.method, len(self.watch.history)
         if method.name == "multilevel" and method.matrix.scale is None and self.system.pinned:
-            self.margin = _PINNED_MARGIN
+            self.margin = min(self.margin, _PINNED_MARGIN)
         b, x0, rule = self.system.for_method(method.matrix, self.x, self.margin)
         attempt = method.solve(Goal(b, x0, rule, self.watch, self.iterations, self.choice.patience))
         self.iterations, self.settings = attempt.iterations, attempt.settings
         self.x, sums = self._measured(self.system.from_method(attempt.x, method.matrix.scale))
-        met, error = self.rule.met(sums), self.rule.error(sums)
+        trusted = self._evident(sums) or self._estimated_well(attempt, b, sums)
+        met, error = trusted and self.rule.met(sums), self.rule.error(sums)
         if len(self.watch.history) == checks:
             self._record(sums, Stop.CONVERGED if met else Stop.METHOD)
-        if self.best is None or self._rank(sums) < self._rank(self.best[1]):
-            self.best = self.x, sums
+        if self.best is None or self._rank(sums, trusted) < self._rank(self.best[1], self.trusted):
+            self.best, self.trusted = (self.x, sums), trusted
         gained, self.error = error < self.error / 2, error
-        return (
-            Stop.CONVERGED if met else self._verdict(attempt.stop, self.rule.at_floor(self.best[1]), gained)
-        )
+        floor = self.rule.at_floor(self.best[1]) and (self.trusted or not self.rule.met(self.best[1]))
+        return Stop.CONVERGED if met else self._verdict(attempt.stop, floor, gained)
 
-    def _rank(self, sums: Vector) -> tuple[bool, bool, float]:
+    def _evident(self, sums: Vector) -> bool:
+        return self.rule.conclusive(sums) or self.rule.backward_stable(sums)
+
+    def _estimated_well(self, attempt: Attempt, b: Vector, sums: Vector) -> bool:
+        """Say whether the error is small. If a method's own test missed that it is not, aim lower."""
+        method = self.choice.method
+        if method.name in ("multilevel", "exact"):
+            return attempt.stop == Stop.CONVERGED
+        if not self.rule.met(sums):
+            return False
+        allowed, steps = ERROR_PER_RTOL * self.rule.rtol, iter(range(1000 + 2 * self.iterations))
+
+        def go_on() -> bool:
+            return next(steps, None) is not None and self._spent() in (None, Stop.MAXITER)
+
+        error = relative_error(method.matrix, b, attempt.x, allowed, go_on)
+        if error > allowed:
+            self.margin = self.rule.error(sums) / self.rule.rtol * max(allowed / error / 3, 1e-3)
+        return error <= allowed
+
+    def _rank(self, sums: Vector, trusted: bool) -> tuple[bool, bool, bool, float]:
         # On a badly scaled system, even zero can have a smaller residual than the backward-stable answer.
-        return not self.rule.met(sums), not self.rule.at_floor(sums), self.rule.error(sums)
+        rule = self.rule
+        return not (trusted and rule.met(sums)), not rule.met(sums), not rule.at_floor(sums), rule.error(sums)
 
     def _measured(self, x: Vector | None) -> tuple[Vector, Vector]:
         """Return `x` and its residual's sums; those of zero if `x` is None or has overflowed."""
@@ -142,7 +172,7 @@ class _Refinement:
         if spent:
             return spent
         if gained and (floor or stop == Stop.CONVERGED):
-            self.margin = 0.3
+            self.margin = min(self.margin, 0.3)
             return None
         if not self.choice.reconsider(self.watch, slow=stop in (Stop.STALLED, Stop.MAXITER)):
             return Stop.DIVERGED if stop == Stop.DIVERGED else Stop.STALLED

@@ -23,7 +23,7 @@ class SolveResult(RunResult):
     x : numpy.ndarray
         The solution, in the shape of b.
     converged : bool
-        Whether the true residual of this very `x` meets the stopping rule.
+        Whether the true residual of this very `x` meets the stopping rule, and its estimated error is small.
     reason : str
         "converged", "as accurate as float64 allows", "diverged", "stalled", "maxiter", "time limit" or
         "interrupted".
@@ -78,9 +78,12 @@ def failure_message(result: SolveResult, error: float, options: SolveOptions, re
         Stop.MAXITER: "reached maxiter",
         Stop.TIME_LIMIT: "reached the time limit",
     }[Stop(result.reason)]
+    verdict = f"against rtol={options.rtol:g}"
+    if error <= options.rtol:
+        verdict = f"which meets rtol={options.rtol:g}, but the error of x may still be large"
     return (
         f"{result.method} {ending}: after {result.iterations:,} iteration{'s' * (result.iterations != 1)} "
-        f"the best iterate has {reached}, against rtol={options.rtol:g}. {remedy or _remedy(result, options)}"
+        f"the best iterate has {reached}, {verdict}. {remedy or _remedy(result, options)}"
     )
 
 

@@ -13,11 +13,11 @@ from distbp.gaussian.choice import Choice
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix, Vector
 from distbp.gaussian.method import Method
-from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.refinement import Answer, refine
 from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
 from distbp.gaussian.sharded.sources import as_source
-from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern
+from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern, with_stored_zeros
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Stop
 from distbp.runtime.resources import format_bytes
@@ -42,7 +42,8 @@ def solve(A: Any, b: Any = None, *, x0: Any = None, **options: Any) -> SolveResu
     """Solve A x = b for a symmetric positive definite A; that is, minimise x'Ax/2 - b'x.
 
     A run has converged when the true residual r = b - A x has both ``|r| <= rtol |b|`` and
-    ``|r / D| <= rtol |b / D|``, where D is the diagonal of A, or else ``|r| <= atol``.
+    ``|r / D| <= rtol |b / D|``, where D is the diagonal of A, and the estimated relative error of x is
+    below ``1000 rtol``; or else when ``|r| <= atol``.
 
     Parameters
     ----------
@@ -120,10 +121,10 @@ def solve(A: Any, b: Any = None, *, x0: Any = None, **options: Any) -> SolveResu
     matrix = check_matrix(A)
     b, x0 = _check_system(matrix, b, x0, settings)
     with (
-        Watch(settings, _fingerprint(matrix, b)) as watch,
+        Watch(settings, system_fingerprint(matrix, b)) as watch,
         closing(Choice(Conditioned(matrix), settings, b.size // len(b))) as choice,
     ):
-        return _solve(choice, b, x0, watch)
+        return solve_columns(choice, b, x0, watch)
 
 
 class Solver:
@@ -150,7 +151,7 @@ class Solver:
 
     def __init__(self, A: Any, **options: Any) -> None:
         self.options = SolveOptions.parse(options)
-        matrix = check_matrix(A, copy=True)
+        matrix = with_stored_zeros(check_matrix(A, copy=True), A)
         self.shape = (matrix.size, matrix.size)
         self._closed = False
         self._turn = threading.RLock()  # Calls share the blocks' work vectors.
@@ -165,15 +166,16 @@ class Solver:
     @property
     def method(self) -> str:
         """The name of the method in use."""
-        return self._choice.method.name
+        with self._turn:
+            return self._choice.method.name
 
     def solve(self, b: Any, x0: Any = None) -> SolveResult:
         """Solve for one right-hand side, or one in each column, starting from `x0`. See `distbp.solve`."""
         with self._turn:
             matrix = self._open().conditioned.original
             b, x0 = _check_system(matrix, b, x0, self.options)
-            with Watch(self.options, _fingerprint(matrix, b)) as watch:
-                return _solve(self._choice, b, x0, watch)
+            with Watch(self.options, system_fingerprint(matrix, b)) as watch:
+                return solve_columns(self._choice, b, x0, watch)
 
     def update(self, A: Any) -> None:
         """Take new values on the same pattern, without partitioning or ordering again.
@@ -181,11 +183,11 @@ class Solver:
         Raises
         ------
         InputError
-            If `A` has an entry where the first matrix had none.
+            If `A` has an entry where the first matrix stored none. A stored zero counts as an entry.
         """
-        choice = self._open()
-        matrix = on_pattern(check_matrix(A, copy=True), choice.conditioned.original)
         with self._turn, Watch(self.options) as watch:
+            choice = self._open()
+            matrix = on_pattern(check_matrix(A, copy=True), choice.conditioned.original)
             choice.update(Conditioned(matrix), watch)
 
     def aspreconditioner(self) -> "LinearOperator":
@@ -203,10 +205,11 @@ class Solver:
         """
         from scipy.sparse.linalg import LinearOperator
 
-        method = self._open().lent or self._choice.method
-        if type(method).precondition is Method.precondition:
-            raise InputError(f"method {method.name!r} has no preconditioner; use 'multilevel' or 'exact'")
-        self._choice.lent = method
+        with self._turn:
+            method = self._open().lent or self._choice.method
+            if type(method).precondition is Method.precondition:
+                raise InputError(f"method {method.name!r} has no preconditioner; use 'multilevel' or 'exact'")
+            self._choice.lent = method
 
         def apply(r: Any) -> Vector:
             if np.iscomplexobj(r):
@@ -219,9 +222,10 @@ class Solver:
         return LinearOperator(self.shape, matvec=apply, rmatvec=apply, dtype=np.float64)
 
     def close(self) -> None:
-        """Free the blocks, and stop Ray if this solver started it."""
-        self._closed = True
-        self._choice.close()
+        """Free the blocks, and stop Ray if this solver started it. A call in another thread ends first."""
+        with self._turn:
+            self._closed = True
+            self._choice.close()
 
     def __enter__(self) -> Self:
         return self
@@ -230,13 +234,14 @@ class Solver:
         self.close()
 
     def __repr__(self) -> str:
-        method = self._choice.method
-        workers, blocks = method.session.placement
-        head = (
-            f"Solver(method={method.name!r}, unknowns={self.shape[0]}, entries={method.matrix.nnz}, "
-            f"blocks={blocks}, workers={workers})"
-        )
-        return head if self._closed else f"{head}\n{method.describe()}"
+        with self._turn:
+            method = self._choice.method
+            workers, blocks = method.session.placement
+            head = (
+                f"Solver(method={method.name!r}, unknowns={self.shape[0]}, entries={method.matrix.nnz}, "
+                f"blocks={blocks}, workers={workers})"
+            )
+            return head if self._closed else f"{head}\n{method.describe()}"
 
     def _open(self) -> Choice:
         if self._closed:
@@ -251,10 +256,10 @@ def _check_system(matrix: Matrix, b: Any, x0: Any, options: SolveOptions) -> tup
     if b.size > matrix.size:
         options.reject("checkpoint", because="to several right-hand sides at once")
         # The columns are kept until they are stacked.
-        if 2 * b.nbytes > options.memory():
+        if 2 * b.nbytes > driver_memory(options):
             raise InputError(
                 f"the solutions alone need about {format_bytes(2 * b.nbytes)} of memory, but only "
-                f"{format_bytes(options.memory())} are allowed; give a Solver fewer columns at a time"
+                f"{format_bytes(driver_memory(options))} are allowed; give a Solver fewer columns at a time"
             )
     if x0 is not None:
         x0 = check_vectors(x0, matrix.size, "x0")
@@ -263,11 +268,18 @@ def _check_system(matrix: Matrix, b: Any, x0: Any, options: SolveOptions) -> tup
     return b, x0
 
 
-def _fingerprint(matrix: Matrix, b: Vector) -> Callable[[], str]:
-    return lambda: fingerprint("linear system", *(matrix.given or matrix.rows), b.ravel())
+def system_fingerprint(matrix: Matrix, b: Vector) -> Callable[[], str]:
+    """Return what computes the name of a system in its checkpoint. Stored zeros make no difference to it."""
+
+    def digest() -> str:
+        rows = matrix.given or (matrix if matrix.rows.data.all() else check_matrix(matrix.to_scipy())).rows
+        return fingerprint("linear system", *rows, b.ravel())
+
+    return digest
 
 
-def _solve(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> SolveResult:
+def solve_columns(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> SolveResult:
+    """Solve for each column of a checked `b`, and return the result or raise with it."""
     columns = b.reshape(len(b), -1).T
     starts = [None] * len(columns) if x0 is None else x0.reshape(len(b), -1).T
     answers = [refine(choice, column, start, watch) for column, start in zip(columns, starts, strict=True)]

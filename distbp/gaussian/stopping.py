@@ -1,4 +1,4 @@
-"""The one stopping rule of the linear solvers, on the true residual r = b - Ax."""
+"""The linear solvers' test of the true residual r = b - Ax. The error of x has its own; see `accuracy`."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from distbp.gaussian.matrix import EPSILON, Vector
 
 # A backward-stable answer leaves a residual of a few roundings of |A||x| + |b|.
 _FLOOR = 4 * EPSILON
+# A residual this far below `rtol` leaves x as good as elimination would, by default.
+_CONCLUSIVE = 1e-7
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,19 @@ class StopRule:
     def met(self, sums: Vector) -> bool:
         """Say whether the residual is small enough. NaN never is."""
         return self.error(sums) <= self.rtol or math.sqrt(sums[0]) <= self.atol
+
+    @property
+    def conclusive_error(self) -> float:
+        """The `error` below which the error of x itself needs no estimate."""
+        return max(_CONCLUSIVE * self.rtol, EPSILON)
+
+    def conclusive(self, sums: Vector) -> bool:
+        """Say whether the residual meets `atol`, or is so small that x needs no further test."""
+        return self.error(sums) <= self.conclusive_error or math.sqrt(sums[0]) <= self.atol
+
+    def backward_stable(self, sums: Vector) -> bool:
+        """Say whether the residual is as near its own rounding as elimination would leave it."""
+        return math.sqrt(sums[1]) <= 2 * _FLOOR * math.sqrt(sums[3]) < math.inf
 
     def at_floor(self, sums: Vector) -> bool:
         """Say whether each test that fails does so only by the rounding of the residual itself."""

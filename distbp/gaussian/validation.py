@@ -59,6 +59,21 @@ def check_matrix(A: Any, copy: bool = False, minors: bool = True) -> Matrix:
     return replace(matrix, given=Rows.of(given.indptr, given.indices, given.data))
 
 
+def with_stored_zeros(matrix: Matrix, A: Any) -> Matrix:
+    """Return the checked form of `A` with the zeros that `A` stores, and their mirror images, put back."""
+    if not sp.issparse(A):
+        return matrix
+    given = A.tocsr()
+    if given.nnz == matrix.nnz and given.data[: given.nnz].all() and given.has_canonical_format:
+        return matrix
+    stored = sp.csr_array(
+        (np.ones(given.nnz), given.indices[: given.nnz], given.indptr), given.shape, copy=True
+    )
+    stored.sum_duplicates()
+    pattern = stored + stored.T
+    return on_pattern(matrix, replace(matrix, rows=Rows.of(pattern.indptr, pattern.indices, pattern.data)))
+
+
 def on_pattern(matrix: Matrix, pattern: Matrix) -> Matrix:
     """Return `matrix` with the entries of `pattern`, storing zeros where it has none of its own."""
     if matrix.size != pattern.size:
@@ -69,7 +84,9 @@ def on_pattern(matrix: Matrix, pattern: Matrix) -> Matrix:
     outside = np.flatnonzero(~np.isin(new, old, assume_unique=True))
     if outside.size:
         entry = _entry(matrix.to_scipy(), *divmod(int(new[outside[0]]), matrix.size))
-        raise InputError(f"the new matrix has another pattern: {entry}, which was zero; make a new Solver")
+        raise InputError(
+            f"the new matrix has another pattern: {entry}, which was not stored; make a new Solver"
+        )
     values = np.zeros(len(old))
     values[np.searchsorted(old, new)] = matrix.rows.data
     return replace(matrix, rows=Rows.of(*pattern.rows[:2], values))

@@ -114,8 +114,8 @@ class Level:
         self._energy = energy + beta * with_product
         return with_residual / self._energy if self._energy > 0 else 0.0, beta, self._energy
 
-    def advance(self, x: Vector, alpha: float, beta: float) -> tuple[float, float]:
-        """Move `x` along the next direction, and return this block's sums of squares of the new residual."""
+    def advance(self, x: Vector, alpha: float, beta: float) -> tuple[float, float, float, float]:
+        """Move `x` along the next direction, and return the sums of squares from `passes.inward`."""
         self._coarse.fill(0.0)
         vectors = self.p, self._q, self._y, self.z, self._s, self._coarse
         return passes.inward(*self._arrays, self.matrix.scale, alpha, beta, x, *vectors)

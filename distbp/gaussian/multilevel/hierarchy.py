@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.gaussian.accuracy import lightest_patch
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Vector
 from distbp.gaussian.multilevel import survey
@@ -58,6 +59,7 @@ class Hierarchy:
         self._order: Indices | None = None
         self._waiting: BlockMatrix | None = matrix
         self._smoothed = False
+        self.lightest = lightest_patch(matrix.own, matrix.diagonal)
 
     @property
     def shallow(self) -> bool:
@@ -68,6 +70,7 @@ class Hierarchy:
         """Build the finest level, and the others unless they can wait."""
         matrix = self._waiting
         assert matrix is not None
+        self.lightest = yield from allreduce(block, self.lightest, min)
         own_votes = survey.smoothing_votes(matrix.own, matrix.diagonal)
         counts = np.array([survey.expands(matrix.own), matrix.size, _entries(matrix), *own_votes])
         expanding, nodes, entries, *votes = (yield from allreduce(block, counts)).tolist()

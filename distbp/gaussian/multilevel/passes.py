@@ -100,11 +100,14 @@ def inward(
     z: Vector,
     s: Vector,
     coarse: Vector,
-) -> tuple[float, float]:
-    """Take a step along p = z + beta p, do as `inward_first`, and return `BlockMatrix.squares` of r."""
+) -> tuple[float, float, float, float]:
+    """Take a step along p = z + beta p and do as `inward_first`.
+
+    Return `BlockMatrix.squares` of r, and the squares of the step and of x in the caller's units.
+    """
     # A z = (E + U) z + s, so q = z + (E + U)^-1 s + beta q. Then x += alpha p, y -= alpha q, r = (E + U) y.
     restrict = len(aggregate) > 0
-    plain = scaled = 0.0
+    plain = scaled = moved = size = 0.0
     for step in range(len(y)):
         i = np.uint64(len(y) - 1 - step)
         start, stop = indptr[i], indptr[i + _ONE]
@@ -117,20 +120,24 @@ def inward(
         total *= weight
         direction, product = change + beta * p[i], change + total + beta * q[i]
         value = y[i] - alpha * product
-        x[i] += alpha * direction
+        move = alpha * direction
+        x[i] = position = x[i] + move
         s[i], p[i], q[i], y[i], z[i] = total, direction, product, value, 0.0
         own = value / weight
         residual = own + later
         relative = residual / diagonal[i]
         if len(scale):
             residual, relative = residual / scale[i], relative * scale[i]
+            move, position = move * scale[i], position * scale[i]
+        moved += move * move
+        size += position * position
         plain += residual * residual
         scaled += relative * relative
         if restrict:
             coarse[aggregate[i]] += own - diagonal[i] * value
             for k in range(start, stop):
                 coarse[aggregate[indices[k]]] -= data[k] * value
-    return plain, scaled
+    return plain, scaled, moved, size
 
 
 @kernel(fastmath=False)

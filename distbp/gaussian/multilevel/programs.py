@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.gaussian.accuracy import ERROR_PER_RTOL
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import EPSILON, Rows, Vector, read_only
 from distbp.gaussian.method import measurement
@@ -23,6 +24,8 @@ from distbp.runtime.coordinator import Coordinator, Measurement, Rules, Stop, Ve
 _TRIAL, _TOO_MANY = 16, 40
 # The updated residual goes on falling after the true one has stopped, so it is not followed below this.
 _DEEPEST = EPSILON / 100
+# The steps over this last share of the iterations, and at least the last two, stand for the error.
+_RECENT = 0.1
 
 
 class Task(NamedTuple):
@@ -116,36 +119,58 @@ class _Iteration:
         self.x = np.zeros(len(task.b)) if task.x0 is None else hierarchy.inside(task.x0).copy()
         self._stop: Stop | None = None
         self._verified = math.inf
+        self._moves: list[float] = []  # the squares of this block's steps
+        self._steps = np.array([math.inf, 1.0])
 
     def restart(self, zero: bool = False) -> Step[Vector]:
-        """Begin again from the true residual, and return this block's sums of its squares."""
+        """Begin again from the true residual, and return this block's sums for `judge`."""
         top, r = self._hierarchy.top, self._hierarchy.inside(self._task.b)
         if not zero:
             r = yield from top.residual(self._block, self.x, r)
         top.start(r)
-        return top.matrix.squares(r)
+        return np.append(top.matrix.squares(r), self._steps)
 
     def step(self, sums: Vector) -> Step[Vector]:
-        """Take one step, and return this block's sums of squares of the residual, which were `sums`."""
+        """Take one step, and return this block's sums for `judge`, which were `sums`."""
         top = self._hierarchy.top
         alpha, beta, energy = yield from top.direction(self._block)
         if not energy > 0:
             yield from self._break_down(beta, energy)
             return sums
-        sums = np.array(top.advance(self.x, alpha, beta))
+        plain, scaled, moved, size = top.advance(self.x, alpha, beta)
+        self._moves.append(moved)
+        count = max(2, int(_RECENT * len(self._moves)))
+        recent = count * sum(self._moves[-count:]) if len(self._moves) >= count else math.inf
+        self._steps = np.array([recent, size])
+        sums = np.append([plain, scaled], self._steps)
         return (yield from self._verify(sums)) if self._task.verify else sums
 
     def judge(self, sums: Vector) -> Measurement:
-        """Apply the stopping rule to the sums over all blocks."""
-        rule = self._task.rule
-        return measurement(rule, sums)._replace(
-            stop=Stop.STALLED if rule.error(sums) < _DEEPEST else self._stop
+        """Judge the squares, over all blocks, of r, r / D, the recent steps and x."""
+        rule, doubt = self._task.rule, self._doubt(sums)
+        found = measurement(rule, sums)
+        assert found.distance is not None
+        return found._replace(
+            converged=found.converged and doubt <= 1,
+            distance=max(found.distance, doubt),
+            stop=Stop.STALLED if rule.error(sums) < _DEEPEST else self._stop,
         )
+
+    def _doubt(self, sums: Vector) -> float:
+        """Return the factor by which the estimated error of x is too large."""
+        rule = self._task.rule
+        if self._verified < math.inf or rule.conclusive(sums):
+            return 0.0
+        steps = math.sqrt(sums[2] / sums[3]) if sums[2] < sums[3] else 1.0
+        # Light directions move x only once the residual has come down to their level.
+        hidden = rule.error(sums) / max(self._hierarchy.lightest, EPSILON)
+        doubt = max(steps, hidden) / (ERROR_PER_RTOL * max(rule.rtol, EPSILON))
+        return min(doubt, rule.error(sums) / rule.conclusive_error)
 
     def _verify(self, sums: Vector) -> Step[Vector]:
         """Where the updated residual would end the run, go on from the true one while that still falls."""
         rule, total = self._task.rule, (yield from allreduce(self._block, sums))
-        if not (rule.met(total) or rule.error(total) < EPSILON):
+        if not ((rule.met(total) and self._doubt(total) <= 1) or rule.error(total) < EPSILON):
             return sums
         sums = yield from self.restart()
         error = rule.error((yield from allreduce(self._block, sums)))
@@ -156,11 +181,14 @@ class _Iteration:
 
     def _break_down(self, beta: float, energy: float) -> Step[None]:
         top = self._hierarchy.top
+        self._stop = Stop.STALLED if math.isfinite(energy) else Stop.DIVERGED
+        # The recurrence for the energy may have cancelled, so only a product with A is evidence.
         p = top.z + beta * top.p
-        weights = np.array([v @ (top.matrix.diagonal * v) for v in (p, top.z)])
-        weight = (yield from allreduce(self._block, weights)).max()
+        product = -(yield from top.residual(self._block, p, np.zeros(len(p))))
+        energy, weight = yield from allreduce(
+            self._block, np.array([p @ product, p @ (top.matrix.diagonal * p)])
+        )
         if energy < NEGATIVE * weight:
             raise IndefiniteError(
                 f"conjugate gradients met a direction p with p'Ap = {energy / weight:.3g} p'Dp"
             )
-        self._stop = Stop.STALLED if math.isfinite(energy) else Stop.DIVERGED

@@ -13,6 +13,7 @@ class Budget(NamedTuple):
     """What a solve of `size` unknowns may use. `vectors` counts those that the driver holds whole."""
 
     allowed: float
+    on_driver: float
     size: int
     workers: int
     vectors: int = 0
@@ -26,20 +27,22 @@ class Budget(NamedTuple):
             peak = max(peak + rows, (3 + 8 * boundary) * rows)
         return peak + 16 * self.size * self.vectors + _ACTOR_BYTES * self.workers
 
-    def whole(self, entries: float) -> float:
-        """Estimate what it takes to build the system on the driver, before any method has its share."""
-        return 24 * entries + 32 * self.size
+    def check_whole(self, entries: float, remedy: str) -> None:
+        """Raise an `InputError` if the driver cannot build the system, before any method has its share."""
+        self._refuse(24 * entries + 32 * self.size, self.on_driver, remedy)
 
     def check(self, entries: float, smoothed: bool = False, boundary: float | None = None) -> None:
         """Raise an `InputError` if a sharded solve cannot fit."""
         moving = "" if boundary is None else ", or partitioner='contiguous' to leave the rows where they are"
-        self.refuse(self.sharded(entries, smoothed, boundary), f"use a cluster with more nodes{moving}")
+        needed = self.sharded(entries, smoothed, boundary)
+        self._refuse(needed, self.allowed, f"use a cluster with more nodes{moving}")
+        remedy = "this process cannot hold whole vectors, so give output, and no b, x0, gather or checkpoint"
+        self._refuse(16 * self.size * self.vectors, self.on_driver, remedy)
 
-    def refuse(self, needed: float, remedy: str) -> None:
-        """Raise an `InputError` if `needed` bytes are too many."""
-        if needed > self.allowed:
+    def _refuse(self, needed: float, allowed: float, remedy: str) -> None:
+        if needed > allowed:
             raise InputError(
                 f"this problem of {self.size:,} unknowns needs about {format_bytes(needed)} "
-                f"({needed / self.size:,.0f} bytes an unknown), but {format_bytes(self.allowed)} are "
+                f"({needed / self.size:,.0f} bytes an unknown), but {format_bytes(allowed)} are "
                 f"allowed; {remedy}"
             )

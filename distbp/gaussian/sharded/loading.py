@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Indices, Vector, read_only
+from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
 from distbp.gaussian.multilevel.ranges import Numbering, links_of, rows_of
 from distbp.gaussian.scan import mixed
 from distbp.gaussian.sharded.sources import Source, read_pieces
@@ -34,10 +34,20 @@ def load(
         if (entries := entries + rows.nnz) > MAX_ENTRIES:
             raise InputError(f"a block has more than {MAX_ENTRIES:,} entries; use more blocks")
         if digest:
-            data, values = (read_only(v, np.float64).view(np.uint64) for v in (rows.data, part))
-            term += int(_digest(pieces[-1].indptr, pieces[-1].indices, data, values, start))
+            term += _term(pieces[-1], part, start)
     matrix = _checked_inside(numbering.block(pieces), numbering.own.start)
     return (yield from _checked_across(block, matrix, numbering)), b, term
+
+
+def whole_term(source: Source) -> int:
+    """Return the sum of the terms that `load` gives, however the rows are cut."""
+    pieces = read_pieces(source, slice(0, source.n))
+    return sum(_term(rows_of(_with_empty_rows_filled(rows, b, at)), b, at) for at, rows, b in pieces)
+
+
+def _term(rows: Rows, b: Vector, start: int) -> int:
+    data, values = (read_only(v, np.float64).view(np.uint64) for v in (rows.data, b))
+    return int(_digest(rows.indptr, rows.indices, data, values, start))
 
 
 def _with_empty_rows_filled(rows: sp.csr_array, b: Vector, start: int) -> sp.csr_array:

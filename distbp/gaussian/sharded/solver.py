@@ -17,13 +17,14 @@ from distbp.formats.shards import RowShards, ShardedVector, shard_path
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, stall_rules
 from distbp.gaussian.multilevel.ranges import Numbering, even_starts
-from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
 from distbp.gaussian.sharded import programs
 from distbp.gaussian.sharded.budget import Budget
+from distbp.gaussian.sharded.checkpoints import bring_to_driver, read_own, shards_fingerprint
 from distbp.gaussian.sharded.sources import Source, original_ids, read_whole
 from distbp.gaussian.validation import check_vectors
-from distbp.runtime.checkpoint import check_writable, fingerprint
+from distbp.runtime.checkpoint import check_writable
 from distbp.runtime.coordinator import Rules, Stop
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
@@ -52,7 +53,7 @@ def solve_source(
     result = call.on_blocks()
     if isinstance(result, SolveResult):
         return result
-    logger.info("the multilevel method is not converging fast enough; building the system on the driver")
+    logger.info("the blocks cannot finish this solve; building the system on the driver")
     return call.on_driver(solve, spent=result)
 
 
@@ -72,10 +73,11 @@ class _Call:
                 raise InputError("a folder of shards takes the solution for one right-hand side")
         if options.checkpoint is not None:
             check_writable(options.checkpoint)
+        self.resuming = options.checkpoint is not None and Path(options.checkpoint).exists()
         self.entries = (source.entries_per_row or _ENTRIES_PER_ROW) * source.n
         self.placement = placement = options.placement(SECONDS_PER_ENTRY * self.entries, source.n)
         vectors = self.gather + (options.checkpoint is not None) + (b is not None) + (x0 is not None)
-        self.budget = Budget(options.memory(), source.n, placement.workers, vectors)
+        self.budget = Budget(options.memory(), driver_memory(options), source.n, placement.workers, vectors)
         if isinstance(source, RowShards) and source.renumbered and (vectors or not self.sharded):
             source.check_ids()
 
@@ -100,14 +102,17 @@ class _Call:
     def on_driver(self, solve: Callable[..., SolveResult], spent: float = 0.0) -> SolveResult:
         """Build the whole system in this process, where every method and option applies."""
         remedy = "only the multilevel method, with the metis or contiguous partitioner, works on shards"
-        self.budget.refuse(self.budget.whole(self.entries), remedy)
+        if self.resuming and self.sharded:
+            remedy = f"{self.options.checkpoint} is not the blocks' checkpoint of it, so name another"
+        self.budget.check_whole(self.entries, remedy)
         A, b = read_whole(self.source)
+        b = b if self.b is None else self.b
+        if self.resuming and np.size(b) == self.source.n:
+            bring_to_driver(self.options.checkpoint, self.source, self._vector(self.b, "b"), A, b)
         if self.options.time_limit is not None:
             self.keywords["time_limit"] = max(0.0, self.options.time_limit - spent)
         try:
-            return self._stored(
-                solve(A, b if self.b is None else self.b, x0=self.x0, **self.keywords), self.output
-            )
+            return self._stored(solve(A, b, x0=self.x0, **self.keywords), self.output)
         except (NotConvergedError, Interrupted) as error:
             if error.result is not None:
                 error.result = self._stored(error.result, self.output and _partial(self.output))
@@ -132,9 +137,10 @@ class _Call:
                     programs.set_up, lambda k: programs.Plan(source, Numbering(starts, k), *settings), loading
                 )
             # Only now is the fingerprint known, which a watch needs in order to open the checkpoint.
-            with Watch(
-                options, lambda: fingerprint("shards", sum(terms) % 2**64, b), recoverable=False
-            ) as watch:
+            problem = shards_fingerprint(sum(terms), b) if options.checkpoint is not None else ""
+            if self.resuming and read_own(options.checkpoint, problem) is None:
+                return loading.deadline.elapsed
+            with Watch(options, lambda: problem, recoverable=False) as watch:
                 watch.deadline = watch.control.deadline = loading.deadline
                 watch.recoveries = loading.recoveries
                 return self._iterate(session, watch, [slice(*pair) for pair in pairwise(starts)], b, x0)

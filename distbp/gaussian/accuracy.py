@@ -1,0 +1,83 @@
+"""Estimates of the error in x, which a small residual does not bound.
+
+Where a matrix is heavy in some directions and light in others, as precise observations of averages make it,
+x can be anything in the light ones while the residual is tiny.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import scipy.sparse as sp
+
+from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
+
+ERROR_PER_RTOL = 300
+"""The estimated relative error of x may be this many times `rtol`."""
+
+_PATCHES, _PATCH_NODES = 3, 80
+
+
+def lightest_patch(rows: Rows, diagonal: Vector) -> float:
+    """Return the least eigenvalue of D^-1 A on a few small patches, which bounds the matrix's from above.
+
+    The patches lie at the heaviest rows of parts of the matrix, and at their middles. One with no positive
+    coupling is passed over: its light directions are constant on aggregates, so coarse levels find them.
+    """
+    least, (indptr, _, data) = 1.0, rows
+    bounds = np.unique(np.linspace(0, len(diagonal), _PATCHES + 1).astype(int))
+    for start, stop in pairwise(bounds):
+        for centre in (start + int(np.argmax(diagonal[start:stop])), (start + stop) // 2):
+            if np.count_nonzero(data[indptr[centre] : indptr[centre + 1]] > 0) > 1:
+                least = min(least, _least_eigenvalue(rows, diagonal, _patch(rows, centre)))
+    return max(least, 0.0)
+
+
+def _patch(rows: Rows, centre: int) -> list[int]:
+    """Return the first nodes of a breadth-first search."""
+    nodes, seen = [centre], {centre}
+    for node in nodes:
+        neighbours = rows.indices[rows.indptr[node] : rows.indptr[node + 1]][:_PATCH_NODES].tolist()
+        nodes.extend(other for other in neighbours if other not in seen)
+        seen.update(neighbours)
+        if len(nodes) >= _PATCH_NODES:
+            break
+    return sorted(nodes[:_PATCH_NODES])
+
+
+def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: list[int]) -> float:
+    entries, scale = rows.to_scipy()[nodes].tocoo(), diagonal[nodes] ** -0.5
+    inside = np.isin(entries.col, nodes, kind="sort")
+    dense = np.zeros((len(nodes), len(nodes)))
+    dense[entries.row[inside], np.searchsorted(nodes, entries.col[inside])] = entries.data[inside]
+    return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
+
+
+def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, go_on: Callable[[], bool]) -> float:
+    """Estimate the relative error of `x` in the caller's units, well enough to compare it with `allowed`.
+
+    Diagonal dominance may bound it at once. Otherwise conjugate gradients solve for the error until the
+    residual is down to rounding, where no direction can hide. It is infinite if `go_on` ends that early.
+    """
+    A, diagonal = matrix.to_scipy(), matrix.diagonal
+    units = np.ones(1) if matrix.scale is None else matrix.scale / matrix.scale.max()
+    r, size = b - A @ x, float(np.linalg.norm(units * x)) or np.finfo(float).tiny
+    magnitudes = sp.csr_array((np.abs(A.data), A.indices, A.indptr), shape=A.shape)
+    slack = 2 * diagonal - magnitudes @ np.ones(len(x))
+    if (slack > 0).all() and (bound := np.abs(r / slack).max() * len(x) ** 0.5 / size) <= allowed:
+        return float(bound)
+    # Closer to rounding than this, the null space of a singular matrix would pass for an error.
+    floor = (4 * EPSILON) ** 2 * ((magnitudes @ np.abs(x) + np.abs(b)) ** 2 / diagonal).sum()
+    error, p, before = np.zeros(len(x)), np.zeros(len(x)), np.inf
+    while (now := r @ (z := r / diagonal)) > floor and np.linalg.norm(units * error) <= 100 * allowed * size:
+        if not go_on():
+            return np.inf
+        p = z + now / before * p
+        product = A @ p
+        energy = p @ product
+        if not energy > EPSILON * (p @ (diagonal * p)):
+            break
+        error += now / energy * p
+        r -= now / energy * product
+        before = now
+    return float(np.linalg.norm(units * error)) / size

@@ -1,0 +1,45 @@
+"""Solves with a precision matrix that serve a call, but stay out of its history and its checkpoint."""
+
+import numpy as np
+
+from distbp.errors import NotConvergedError
+from distbp.gaussian.choice import Choice
+from distbp.gaussian.matrix import Vector
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.refinement import refine
+from distbp.gaussian.result import FLOAT64_LIMIT
+from distbp.gaussian.spectrum import check_curvature
+from distbp.gaussian.system import InconsistentError
+from distbp.gaussian.uncertainty.precision import LEAST_ROUNDINGS, SingularError
+from distbp.runtime.coordinator import Stop
+from distbp.runtime.watch import Watch
+
+
+class Inverse:
+    """Applies the inverse of the matrix of a `choice`, on the clock and the signals of a call's `watch`."""
+
+    def __init__(self, choice: Choice, watch: Watch) -> None:
+        self._choice, self._call = choice, watch
+
+    def __call__(self, b: Vector, rtol: float) -> Vector:
+        """Return A^-1 b to `rtol`, or to the limit of float64."""
+        quiet = Watch(SolveOptions(), recoverable=False)
+        quiet.control, quiet.deadline = self._call.control, self._call.deadline
+        try:
+            answer = refine(self._choice, b, None, quiet, rtol)
+        except InconsistentError:
+            raise SingularError from None
+        if answer.reason not in (Stop.CONVERGED, FLOAT64_LIMIT):
+            self._call.deliver(None)
+            raise NotConvergedError(
+                f"a solve that checks or conditions the field did not finish ({answer.reason}); allow more "
+                "time and iterations, or use method='exact'"
+            )
+        return answer.x
+
+    def require_definite(self, roundings: float = LEAST_ROUNDINGS) -> None:
+        """Raise `SingularError` if a solve for a random vector finds a direction of next to no energy."""
+        matrix = self._choice.conditioned.shifted
+        b = np.random.default_rng(0).standard_normal(matrix.size) * np.sqrt(matrix.diagonal)
+        if check_curvature(matrix, self(b, 1e-6)) < roundings:
+            raise SingularError
