@@ -4,13 +4,14 @@ Where a matrix is heavy in some directions and light in others, as precise obser
 x can be anything in the light ones while the residual is tiny.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 import scipy.sparse as sp
 
 from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
+from distbp.runtime.blas_threads import one_blas_thread
+from partitioners.interruption import poll
 
 ERROR_PER_RTOL = 300
 """The estimated relative error of x may be this many times `rtol`."""
@@ -50,14 +51,15 @@ def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: list[int]) -> float:
     inside = np.isin(entries.col, nodes, kind="sort")
     dense = np.zeros((len(nodes), len(nodes)))
     dense[entries.row[inside], np.searchsorted(nodes, entries.col[inside])] = entries.data[inside]
-    return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
+    with one_blas_thread:
+        return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
 
 
-def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, go_on: Callable[[], bool]) -> float:
+def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, most_steps: int) -> float:
     """Estimate the relative error of `x` in the caller's units, well enough to compare it with `allowed`.
 
     Diagonal dominance may bound it at once. Otherwise conjugate gradients solve for the error until the
-    residual is down to rounding, where no direction can hide. It is infinite if `go_on` ends that early.
+    residual is down to rounding, where no direction can hide. It is infinite if that takes over `most_steps`.
     """
     A, diagonal = matrix.to_scipy(), matrix.diagonal
     units = np.ones(1) if matrix.scale is None else matrix.scale / matrix.scale.max()
@@ -70,7 +72,8 @@ def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, go_on: 
     floor = (4 * EPSILON) ** 2 * ((magnitudes @ np.abs(x) + np.abs(b)) ** 2 / diagonal).sum()
     error, p, before = np.zeros(len(x)), np.zeros(len(x)), np.inf
     while (now := r @ (z := r / diagonal)) > floor and np.linalg.norm(units * error) <= 100 * allowed * size:
-        if not go_on():
+        poll()
+        if (most_steps := most_steps - 1) < 0:
             return np.inf
         p = z + now / before * p
         product = A @ p

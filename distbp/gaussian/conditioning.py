@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Matrix, Rows, Vector, read_only
+from distbp.gaussian.matrix import Matrix, Rows, Vector, plus, read_only
 
 # Within 2^-40 .. 2^40, products of entries neither overflow nor underflow, even in single precision.
 SAFE_EXPONENT = 40
@@ -88,9 +88,7 @@ class Conditioned:
     def _with_more_diagonal(self, nodes: NDArray[np.intp]) -> Matrix:
         if not len(nodes):
             return replace(self.shifted, given=None)
-        entries = self.shifted.to_scipy().tocoo()
-        places = np.append(entries.row, nodes), np.append(entries.col, nodes)
-        total = sp.csr_array((np.append(entries.data, self.judged.diagonal[nodes]), places), entries.shape)
+        total = plus(self.shifted, sp.coo_array((self.judged.diagonal[nodes], (nodes, nodes))))
         rows = Rows.of(total.indptr, total.indices, total.data)
         floating = None if nodes is self.ground else self.original.floating
         return Matrix(rows, read_only(total.diagonal(), np.float64), self.original.row_sum_ratio, floating)

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError, NotConvergedError
+from distbp.gaussian.accuracy import ERROR_PER_RTOL, relative_error
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.result import SolveResult
 from distbp.gaussian.solver import Solver
@@ -67,11 +68,16 @@ def diagonal_loading(
     system = System(Conditioned(matrix), b, rtol, 0.0)
     shifted, x, sweeps, history = system.conditioned.shifted, np.zeros(len(b)), 0, []
     A, loaded = shifted.to_scipy(), shifted.to_scipy() + sp.diags_array(loading * shifted.diagonal)
+    allowed = ERROR_PER_RTOL * rtol
     with Solver(loaded, method="min-sum", c=1, rtol=_INNER_RTOL, workers=0) as inner:
         while True:
             sums = system.measure(x)
             history.append(Progress(sweeps, system.rule.residual(sums), clock.elapsed))
-            if system.rule.met(sums) or sweeps >= maxiter or not np.isfinite(sums).all():
+            converged = system.rule.met(sums) and (
+                system.rule.backward_stable(sums)
+                or relative_error(shifted, system.b, x, allowed, 1000 + sweeps) <= allowed
+            )
+            if converged or sweeps >= maxiter or not np.isfinite(sums).all():
                 break
             step = inner.solve(system.b - A @ x)
             x, sweeps = x + step.x, sweeps + max(step.iterations, 1)
@@ -81,7 +87,7 @@ def diagonal_loading(
         "seconds": clock.elapsed,
     }
     result = replace(result, x=system.to_caller(x), history=tuple(history), **figures)
-    if system.rule.met(sums):
+    if converged:
         return result
     raise NotConvergedError(
         f"diagonal loading has a relative residual of {result.residual:.2g} after {sweeps:,} sweeps. "

@@ -85,3 +85,10 @@ class Matrix:
     def to_scipy(self) -> sp.csr_array:
         """Return a read-only SciPy view of the same memory."""
         return self.rows.to_scipy()
+
+
+def plus(matrix: Matrix, added: sp.coo_array) -> sp.csr_array:
+    """Return the sum on the union of the patterns. SciPy's own sum would drop the zeros."""
+    own = matrix.to_scipy().tocoo()
+    places = np.append(own.row, added.row), np.append(own.col, added.col)
+    return sp.csr_array((np.append(own.data, added.data), places), own.shape)

@@ -19,6 +19,7 @@ from distbp.gaussian.result import FLOAT64_LIMIT
 from distbp.gaussian.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError, System
 from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.watch import Watch
 
 if TYPE_CHECKING:
@@ -141,12 +142,11 @@ class _Refinement:
             return attempt.stop == Stop.CONVERGED
         if not self.rule.met(sums):
             return False
-        allowed, steps = ERROR_PER_RTOL * self.rule.rtol, iter(range(1000 + 2 * self.iterations))
-
-        def go_on() -> bool:
-            return next(steps, None) is not None and self._spent() in (None, Stop.MAXITER)
-
-        error = relative_error(method.matrix, b, attempt.x, allowed, go_on)
+        allowed = ERROR_PER_RTOL * self.rule.rtol
+        try:
+            error = relative_error(method.matrix, b, attempt.x, allowed, 1000 + 2 * self.iterations)
+        except LimitReached:
+            return False
         if error > allowed:
             self.margin = self.rule.error(sums) / self.rule.rtol * max(allowed / error / 3, 1e-3)
         return error <= allowed

@@ -81,3 +81,87 @@ def test_an_unobserved_component_is_named():
 def test_wrong_input_is_named(change, cause):
     with pytest.raises(distbp.InputError, match=cause):
         distbp.posterior(PRIOR, **{"observed": [0, 1], "values": [1.0, 2.0], "noise_std": 0.1, **change})
+
+
+def by_saddle_point(prior, H, values, noise):
+    """Return the mean, the covariance and log det of the precision, never adding H'H to the prior."""
+    size, noise = prior.shape[0], np.broadcast_to(noise, len(H))
+    saddle = np.block([[prior.toarray(), H.T], [H, -np.diag(noise**2)]])
+    inverse = np.linalg.inv(saddle)
+    log_det = np.linalg.slogdet(saddle)[1] - 2 * np.log(noise).sum()
+    return inverse[:size, size:] @ values, inverse[:size, :size], log_det
+
+
+def chains(*lengths):
+    steps = [sp.csr_array(np.diff(np.eye(length), 1, 0)) for length in lengths]
+    return sp.csr_array(sp.block_diag([step.T @ step for step in steps]))
+
+
+@pytest.mark.parametrize("noise", [1e-4, 1e-6, 1e-8, 1e-10, 1e-30])
+@pytest.mark.parametrize("prior", [PRIOR, chains(70, 50)], ids=["proper", "intrinsic"])
+def test_averages_observed_almost_exactly(prior, noise):
+    H, values = np.kron(np.eye(30)[::3], np.full(4, 0.25)), np.random.default_rng(0).normal(size=10)
+    mean, covariance, _ = by_saddle_point(prior, H, values, noise)
+    for options in ({}, {"method": "multilevel", "blocks": 2}, {"variances": True}):
+        p = distbp.posterior(prior, H, values, noise_std=noise, **options)
+        assert p.converged
+        np.testing.assert_allclose(p.mean, mean, atol=1e-6)
+    np.testing.assert_allclose(p.std**2, covariance.diagonal(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("prior", [PRIOR, chains(70, 49, 1)], ids=["proper", "intrinsic"])
+def test_dense_and_precise_observations_condition_every_output(prior):
+    rng = np.random.default_rng(0)
+    H = np.vstack([rng.uniform(0, 1, (3, 120)), np.eye(120)[5] - np.eye(120)[6]])
+    values, noise = rng.normal(size=4), np.array([0.5, 1e-9, 2, 1e-9])
+    mean, covariance, log_det = by_saddle_point(prior, H, values, noise)
+    options = {"noise_std": noise, "variances": True, "covariances": True}
+    p = distbp.posterior(prior, H, values, memory_limit=1.5e6, samples=500, **options)
+    np.testing.assert_allclose(p.mean, mean, atol=1e-8)
+    np.testing.assert_allclose(p.std**2, covariance.diagonal(), rtol=1e-8)
+    np.testing.assert_allclose(p.variances.log_det, log_det, rtol=1e-8)
+    entries = p.variances.covariances.tocoo()
+    assert prior.nnz <= entries.nnz < 120**2
+    np.testing.assert_allclose(entries.data, covariance[entries.coords], atol=1e-8)
+    np.testing.assert_allclose(p.samples.std(axis=0), p.std, rtol=0.15)
+    np.testing.assert_allclose(
+        (p.samples @ H.T).std(axis=0)[[0, 2]], np.diag(H @ covariance @ H.T)[[0, 2]] ** 0.5, 0.15
+    )
+    np.testing.assert_allclose(p.samples @ H[1], values[1], atol=1e-7)
+
+
+def test_the_sum_of_many_nodes_is_observed():
+    size = 50_000
+    p = distbp.posterior(sp.eye_array(size), np.ones((1, size)), [3.0], noise_std=0.1, memory_limit=1e9)
+    np.testing.assert_allclose(p.mean, 3 / (size + 0.01))
+    with pytest.raises(distbp.InputError, match="too dense"):
+        p.precision  # noqa: B018
+
+
+def test_many_dense_observations_are_refused():
+    with pytest.raises(distbp.InputError, match="too dense"):
+        distbp.posterior(sp.eye_array(600), np.tri(600), np.zeros(600), noise_std=1, memory_limit=1e6)
+
+
+def test_redundant_precise_observations_must_agree():
+    H = np.kron([[1, 0], [0, 1], [1, 1]], np.eye(60)[0] + np.eye(60)[1])
+    p = distbp.posterior(PRIOR, H, [1, 2, 3], noise_std=1e-12)
+    np.testing.assert_allclose(p.mean, by_saddle_point(PRIOR, H[:2], [1, 2], 1e-12)[0], atol=1e-8)
+    with pytest.raises(distbp.InputError, match="follow from others"):
+        distbp.posterior(PRIOR, H, [1, 2, 4], noise_std=[1e-12, 1e-12, 1e-10])
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+@pytest.mark.parametrize("method", ["auto", "multilevel", "min-sum"])
+def test_a_thin_plate_seen_only_along_a_line_has_no_mean(method, blocks):
+    first, second = (sp.csr_array(np.diff(np.eye(20), order, 0)) for order in (1, 2))
+    eye = sp.eye_array(20)
+    B = sp.vstack([sp.kron(second, eye), sp.kron(eye, second), 2**0.5 * sp.kron(first, first)])
+    with pytest.raises(distbp.InputError, match="singular"):
+        distbp.posterior(B.T @ B, [202, 209, 217], [1.0, 2, 1], noise_std=0.1, method=method, blocks=blocks)
+
+
+def test_levels_that_are_observed_only_in_their_sum_have_no_mean():
+    H = np.eye(10)[[0, 1]] + np.eye(10)[[8, 9]]
+    with pytest.raises(distbp.InputError, match="singular"):
+        distbp.posterior(chains(5, 5), H, [1.0, 2], noise_std=0.3)

@@ -225,7 +225,9 @@ class Factorisation:
             v[self.pinned] = weights / root
             v -= self.solve(watch, A @ v)
             energy = np.linalg.norm((A @ v)[self.pinned] / root) * np.linalg.norm(weights)
-            if not energy <= _NEGATIVE_ROUNDINGS * self._rounding(v):
+            # A long row's sum is rounded at each of its terms, and like terms round the same way.
+            terms = float(np.diff(A.indptr).max()) / 4
+            if not energy <= max(_NEGATIVE_ROUNDINGS, terms) * self._rounding(v):
                 raise error
 
     def _rounding(self, v: Vector) -> float:

@@ -26,6 +26,8 @@ _TRIAL, _TOO_MANY = 16, 40
 _DEEPEST = EPSILON / 100
 # The steps over this last share of the iterations, and at least the last two, stand for the error.
 _RECENT = 0.1
+# Where rounding has spoilt the recurrences, starting afresh from the true residual helps a few times.
+_MOST_RESTARTS = 3
 
 
 class Task(NamedTuple):
@@ -119,6 +121,7 @@ class _Iteration:
         self.x = np.zeros(len(task.b)) if task.x0 is None else hierarchy.inside(task.x0).copy()
         self._stop: Stop | None = None
         self._verified = math.inf
+        self._breakdowns = 0
         self._moves: list[float] = []  # the squares of this block's steps
         self._steps = np.array([math.inf, 1.0])
 
@@ -136,7 +139,7 @@ class _Iteration:
         alpha, beta, energy = yield from top.direction(self._block)
         if not energy > 0:
             yield from self._break_down(beta, energy)
-            return sums
+            return sums if self._stop else (yield from self.restart())
         plain, scaled, moved, size = top.advance(self.x, alpha, beta)
         self._moves.append(moved)
         count = max(2, int(_RECENT * len(self._moves)))
@@ -181,7 +184,9 @@ class _Iteration:
 
     def _break_down(self, beta: float, energy: float) -> Step[None]:
         top = self._hierarchy.top
-        self._stop = Stop.STALLED if math.isfinite(energy) else Stop.DIVERGED
+        self._breakdowns += 1
+        if not math.isfinite(energy) or self._breakdowns > _MOST_RESTARTS:
+            self._stop = Stop.STALLED if math.isfinite(energy) else Stop.DIVERGED
         # The recurrence for the energy may have cancelled, so only a product with A is evidence.
         p = top.z + beta * top.p
         product = -(yield from top.residual(self._block, p, np.zeros(len(p))))

@@ -20,10 +20,11 @@ def edge_weights(c: Any, matrix: Matrix) -> Matrix:
         raise InputError(
             f"c must be a number, 'auto', or a real {matrix.size} x {matrix.size} matrix of edge weights"
         )
-    indptr, indices, _ = matrix.rows
+    indptr, indices, data = matrix.rows
     rows, columns = np.repeat(np.arange(matrix.size), np.diff(indptr)), indices.view(np.int32)
     forward, backward = given[rows, columns], given[columns, rows]
     weights = np.where(rows == columns, 1.0, np.where(forward != 0, forward, backward))
+    weights[(weights == 0) & (data == 0)] = 1.0
     for faulty, fault in (
         ((weights == 0) | ~np.isfinite(weights), "needs a finite weight other than zero"),
         ((rows != columns) & (backward != 0) & (backward != weights), "has a different weight each way"),

@@ -18,6 +18,7 @@ from distbp.gaussian.exact.factor import Factor
 from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.method import Goal
 from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, Multilevel
+from distbp.gaussian.options import driver_memory
 from distbp.gaussian.spectrum import check_curvature
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.uncertainty.noise import Noise, edge_noise, is_dominant, polynomial_noise
@@ -191,8 +192,10 @@ def _reason(average: _Average, stop: Stop) -> str:
 
 def _spare_memory(field: _Field, options: VarianceOptions) -> float:
     """Return the bytes that the patches' factor may take, or refuse."""
-    matrix, allowed = field.matrix, options.memory(0.8)
-    needed = field.memory + _BYTES_PER_ENTRY * matrix.nnz + _BYTES_PER_NODE * matrix.size
+    matrix, allowed = field.matrix, driver_memory(options, 0.8)
+    # The solver's share counts only as far as the rest of the cluster cannot hold it.
+    solver = max(0.0, field.memory - max(0.0, options.memory(0.8) - allowed))
+    needed = solver + _BYTES_PER_ENTRY * matrix.nnz + _BYTES_PER_NODE * matrix.size
     if needed > allowed:
         raise InputError(
             f"estimating the variances needs about {format_bytes(needed)} of memory, "

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,7 +15,7 @@ from distbp.gaussian.matrix import Matrix, Vector
 from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.result import SolveResult
 from distbp.gaussian.solver import solve_columns, system_fingerprint
-from distbp.gaussian.uncertainty.inverse import Inverse
+from distbp.gaussian.uncertainty.inverse import Inverse, in_process
 from distbp.gaussian.uncertainty.kriging import Kriging, Levels
 from distbp.gaussian.uncertainty.noise import is_dominant
 from distbp.gaussian.uncertainty.observations import Observations
@@ -25,6 +26,8 @@ from distbp.gaussian.validation import IndefiniteError, check_matrix, with_store
 from distbp.runtime.coordinator import Stop
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.watch import Watch
+
+T = TypeVar("T", SolveOptions, VarianceOptions)
 
 # At the default `rtol` or below: the mean's error in standard deviations, and a solve's relative error.
 _MEAN_ERROR, _SOLVE_ERROR = 0.01, 1e-5
@@ -39,10 +42,14 @@ _MOST_CORRECTIONS = 20
 
 
 def condition(
-    prior: Matrix, observations: Observations, options: SolveOptions, wanted: VarianceOptions | None
+    prior: Matrix,
+    observations: Observations,
+    options: SolveOptions,
+    wanted: VarianceOptions | None,
+    deadline: Deadline,
 ) -> tuple[SolveResult, Variances | None]:
     """Return the solve for the mean of a field with prior mean zero, and the variances if `wanted`."""
-    memory, deadline = driver_memory(options), Deadline(options.time_limit)
+    memory = driver_memory(options)
     kept, later = observations.split(prior, memory, dense=True)
     try:
         return _Field(prior, kept, later, options, wanted, deadline).run()
@@ -69,7 +76,9 @@ class _Field:
         self.options, self.wanted, self.deadline = options, wanted, deadline
         self.heaviness = float(kept.heaviness(prior).max(initial=0.0))
         if len(later.values) and wanted is not None and wanted.method == "min-sum":
-            raise InputError("min-sum's beliefs take no dense or very precise observations; use variances=True")
+            raise InputError(
+                "min-sum's beliefs take no dense or very precise observations; use variances=True"
+            )
 
     def run(self) -> tuple[SolveResult, Variances | None]:
         try:
@@ -85,9 +94,12 @@ class _Field:
 
     def _run(self) -> tuple[SolveResult, Variances | None]:
         wanted, count = self.wanted, len(self.later.values)
-        A = self.kept.precision(self.prior, driver_memory(self.options))
+        with Watch(self._in_time(self.options)):
+            A = self.kept.precision(self.prior, driver_memory(self.options))
         matrix = check_matrix(A)
-        levels = Levels(with_stored_zeros(matrix, A) if wanted and wanted.covariances else matrix, self.later.rows)
+        levels = Levels(
+            with_stored_zeros(matrix, A) if wanted and wanted.covariances else matrix, self.later.rows
+        )
         matrix = levels.matrix if len(levels.ties) else matrix
         b = self.kept.force(np.zeros(matrix.size))
         spread, x0 = self._variances(levels.matrix, b)
@@ -96,8 +108,7 @@ class _Field:
             conditioned = Conditioned(matrix)
             choice = fast = exits.enter_context(closing(Choice(conditioned, self.options, 1 + count)))
             if choice.method.name not in ("multilevel", "exact"):
-                limit = SolveOptions.parse({"memory_limit": self.options.memory_limit, "workers": 0})
-                fast = exits.enter_context(closing(Choice(conditioned, limit, 1 + count)))
+                fast = exits.enter_context(closing(Choice(conditioned, in_process(self.options), 1 + count)))
             inverse = Inverse(fast, watch)
             if self.heaviness > _HEAVY:
                 inverse.require_definite(_ROUNDINGS_FOR_VARIANCES if wanted else LEAST_ROUNDINGS)
@@ -112,7 +123,7 @@ class _Field:
                 spread = kriging.condition(spread, wanted.seed, wanted.accuracy)
             return replace(solution, x=x, seconds=watch.deadline.elapsed), spread
 
-    def _in_time[T: (SolveOptions, VarianceOptions)](self, options: T) -> T:
+    def _in_time(self, options: T) -> T:
         if options.time_limit is None:
             return options
         return replace(options, time_limit=max(0.0, self.deadline.remaining))

@@ -12,7 +12,13 @@ from distbp.gaussian.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.uncertainty.precision import LEAST_ROUNDINGS, SingularError
 from distbp.runtime.coordinator import Stop
+from distbp.runtime.options import RunOptions
 from distbp.runtime.watch import Watch
+
+
+def in_process(options: RunOptions) -> SolveOptions:
+    """Return the options of a fast solver in this process, for a call whose own method is a slow one."""
+    return SolveOptions.parse({"memory_limit": options.memory_limit, "workers": 0})
 
 
 class Inverse:

@@ -17,7 +17,7 @@ from scipy.linalg import LinAlgError, cholesky, solve_triangular
 
 from distbp.errors import InputError
 from distbp.gaussian.conditioning import Conditioned
-from distbp.gaussian.matrix import Matrix, Vector
+from distbp.gaussian.matrix import Matrix, Vector, plus
 from distbp.gaussian.uncertainty.observations import Observations
 from distbp.gaussian.uncertainty.options import Variances
 from distbp.gaussian.uncertainty.precision import require_proper
@@ -46,8 +46,8 @@ class Levels:
         if np.linalg.matrix_rank(seen, tol=_BLIND) < len(ground):
             require_proper(matrix)
         self.ties = np.where(matrix.diagonal[ground] > 0, matrix.diagonal[ground], 1.0)
-        tied = matrix.to_scipy() + sp.csr_array((self.ties, (ground, ground)), (matrix.size, matrix.size))
-        self.matrix = with_stored_zeros(check_matrix(tied), matrix.to_scipy())
+        tied = plus(matrix, sp.coo_array((self.ties, (ground, ground)), (matrix.size, matrix.size)))
+        self.matrix = with_stored_zeros(check_matrix(tied), tied)
 
 
 class Kriging:
@@ -118,9 +118,11 @@ class Kriging:
         return replace(spread, values=values)
 
     def _draws(self, draws: Vector, rng: np.random.Generator) -> Vector:
-        noise = np.sqrt(self._noise)[:, None] * rng.standard_normal((len(self._noise), len(draws)))
-        white = self._whiten(self._observations.rows @ draws.T + noise)
-        return draws - white.T @ self._lost + rng.standard_normal((len(draws), len(self._freed))) @ self._freed
+        noise = rng.standard_normal((len(draws), len(self._noise))) / np.sqrt(self._observations.weights)
+        white = self._whiten(self._observations.rows @ draws.T + noise.T)
+        return (
+            draws - white.T @ self._lost + rng.standard_normal((len(draws), len(self._freed))) @ self._freed
+        )
 
     def _whiten(self, values: Vector) -> Vector:
         return solve_triangular(self._root, values, lower=True) if values.size else values

@@ -6,9 +6,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector
-from distbp.runtime.deadline import poll
+from distbp.gaussian.matrix import EPSILON, Matrix, Vector, plus
 from distbp.runtime.resources import format_bytes
+from partitioners.interruption import poll
 
 # Beyond this weight against the prior's, a sum with the prior keeps too few of its digits.
 _PRECISE = 1e10
@@ -68,9 +68,7 @@ class Observations(NamedTuple):
         """Return the posterior's precision matrix, which stores every entry that `prior` does."""
         whitened = sp.csr_array(sp.diags_array(np.sqrt(self.weights)) @ self.rows)
         _check_fits(whitened, memory)
-        own, added = prior.to_scipy().tocoo(), (whitened.T @ whitened).tocoo()
-        places = np.append(own.row, added.row), np.append(own.col, added.col)
-        return sp.csr_array((np.append(own.data, added.data), places), own.shape)
+        return plus(prior, (whitened.T @ whitened).tocoo())
 
 
 def _check_fits(rows: sp.csr_array, memory: float) -> None:

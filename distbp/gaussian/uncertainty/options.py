@@ -81,7 +81,7 @@ class Variances(RunResult):
     log_det : float or None
         The natural logarithm of the determinant of A, if `exact`.
     covariances : scipy.sparse.csr_array or None
-        On request, the inverse of A at the non-zero entries of A.
+        On request, the inverse of A at the stored entries of A.
     samples : numpy.ndarray or None
         On request, independent draws from the field with mean zero, one in each row.
     """

@@ -1,6 +1,9 @@
 """Condition a Gaussian field on noisy linear observations."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -8,15 +11,15 @@ import scipy.sparse as sp
 
 from distbp.errors import InputError
 from distbp.gaussian.matrix import Vector
-from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.result import SolveResult
-from distbp.gaussian.solver import solve
+from distbp.gaussian.uncertainty.field import condition
+from distbp.gaussian.uncertainty.observations import Observations
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
-from distbp.gaussian.uncertainty.precision import check_precision, require_proper
-from distbp.gaussian.uncertainty.variances import marginalise
-from distbp.gaussian.validation import check_matrix, check_vectors
+from distbp.gaussian.uncertainty.precision import check_precision
+from distbp.gaussian.validation import check_vectors, with_stored_zeros
+from distbp.runtime.deadline import Deadline
 from distbp.runtime.result import Result
-from distbp.runtime.watch import Watch
 
 _OF_VARIANCES = ("covariances", "samples", "accuracy")
 # With variances, these still go to the solve for the mean alone.
@@ -41,8 +44,6 @@ class Posterior(Result):
     Attributes
     ----------
     mean : numpy.ndarray
-    precision : scipy.sparse.csr_array
-        The posterior precision, which can be the prior of a further call.
     converged : bool
         Whether the mean, and the variances if any, reached the accuracy asked for.
     solution : distbp.SolveResult
@@ -52,10 +53,15 @@ class Posterior(Result):
     """
 
     mean: Vector
-    precision: sp.csr_array
     converged: bool
     solution: SolveResult
     variances: Variances | None = None
+    _assemble: Callable[[], sp.csr_array] = field(kw_only=True, repr=False)
+
+    @cached_property
+    def precision(self) -> sp.csr_array:
+        """The posterior precision, which can be the prior of a further call. It is formed on first use."""
+        return self._assemble()
 
     @property
     def std(self) -> Vector | None:
@@ -101,7 +107,13 @@ def posterior(
     Returns
     -------
     Posterior
-        With `mean`, and on request `std` and `variances`.
+        With `mean`, and on request `std` and `variances`. By default the mean is within a hundredth of a
+        standard deviation at every node.
+
+    Raises
+    ------
+    InputError
+        If the posterior is improper, or very precise or dense observations are too many to condition on.
 
     Examples
     --------
@@ -111,38 +123,33 @@ def posterior(
     (array([1., 2., 3.]), array([0.001, 0.707, 0.001]))
     """
     for_mean, for_variances = _sort_options(options, variances)
-    with Watch(for_variances or VarianceOptions.parse({"time_limit": options.get("time_limit")})) as watch:
-        prior = check_precision(precision)
-        H = _observation_matrix(observed, prior.size)
-        weights = _precisions(_per_row(noise_std, H.shape[0], "noise_std", "observations"))
-        centre = _per_row(mean, prior.size, "mean", "nodes")
-        # Solving for the change from the prior mean keeps a large common offset out of the tolerance.
-        b = H.T @ (weights * (_per_row(values, H.shape[0], "values", "observations", False) - H @ centre))
-        whitened = sp.diags_array(np.sqrt(weights)) @ H
-        A = sp.csr_array(prior.to_scipy() + whitened.T @ whitened)
-        A.sort_indices()
-        matrix = check_matrix(A)
-        require_proper(matrix)
-        spread, x0 = (None, None) if for_variances is None else marginalise(matrix, for_variances, watch, b)
-        if "time_limit" in for_mean:
-            for_mean["time_limit"] = max(0.0, watch.deadline.remaining)
-    solution = solve(matrix, b, x0=x0, **for_mean)
+    deadline = Deadline(for_mean.time_limit)
+    prior = with_stored_zeros(check_precision(precision), precision)
+    H = _observation_matrix(observed, prior.size)
+    weights = _precisions(_per_row(noise_std, H.shape[0], "noise_std", "observations"))
+    centre = _per_row(mean, prior.size, "mean", "nodes")
+    # Solving for the change from the prior mean keeps a large common offset out of the tolerance.
+    misfit = _per_row(values, H.shape[0], "values", "observations", False) - H @ centre
+    observations = Observations(H, weights, misfit)
+    solution, spread = condition(prior, observations, for_mean, for_variances, deadline)
     converged = solution.converged and (spread is None or spread.converged)
-    return Posterior(centre + solution.x, A, converged, solution, spread)
+    # The prior is copied, because it may share the caller's memory.
+    assemble = partial(observations.precision, deepcopy(prior), driver_memory(for_mean))
+    return Posterior(centre + solution.x, converged, solution, spread, _assemble=assemble)
 
 
-def _sort_options(options: dict[str, Any], variances: Any) -> tuple[dict[str, Any], VarianceOptions | None]:
+def _sort_options(options: dict[str, Any], variances: Any) -> tuple[SolveOptions, VarianceOptions | None]:
     given = {name: value for name, value in options.items() if value is not None}
     for_mean = {name: value for name, value in given.items() if name not in _OF_VARIANCES}
-    SolveOptions.parse(for_mean)
+    solving = SolveOptions.parse(for_mean)
     if not isinstance(variances, bool | np.bool_ | str):
         raise InputError(f"variances must be True, False or the name of a method, not {variances!r}")
     if not isinstance(variances, str) and not variances:
         for name in given.keys() - for_mean.keys():
             raise InputError(f"the option {name} applies only with variances=True")
-        return for_mean, None
+        return solving, None
     shared = {name: value for name, value in given.items() if name not in _OF_MEAN}
-    return for_mean, VarianceOptions.parse(
+    return solving, VarianceOptions.parse(
         shared | {"method": variances if isinstance(variances, str) else None}
     )
 
@@ -159,7 +166,9 @@ def _observation_matrix(observed: Any, size: int) -> sp.csr_array:
                 f"{array.shape[0]} x {array.shape[1]} of {array.dtype}. "
                 "np.ravel_multi_index turns positions on a grid into node numbers"
             )
-        H = sp.csr_array(array, dtype=np.float64)
+        H = sp.csr_array(array, dtype=np.float64, copy=True)
+        H.sum_duplicates()
+        H.eliminate_zeros()
         if not np.isfinite(H.data).all():
             entries = H.tocoo()
             k = int(np.argmin(np.isfinite(entries.data)))

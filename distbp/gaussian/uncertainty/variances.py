@@ -10,6 +10,7 @@ import numpy as np
 from distbp.errors import InputError
 from distbp.gaussian.exact.factorisation import FLOPS_PER_SECOND, Factorisation
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
+from distbp.gaussian.options import driver_memory
 from distbp.gaussian.uncertainty.noise import is_dominant
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
 from distbp.gaussian.uncertainty.precision import (
@@ -19,6 +20,7 @@ from distbp.gaussian.uncertainty.precision import (
     for_iteration,
     require_proper,
 )
+from distbp.gaussian.validation import with_stored_zeros
 from distbp.runtime.resources import format_bytes
 from distbp.runtime.watch import Watch
 
@@ -42,7 +44,7 @@ def variances(A: Any, **options: Any) -> Variances:
         without bias and with standard errors. ``"min-sum"`` gives the beliefs of message passing, which on
         a graph with loops are not the true variances.
     covariances : bool
-        Also return the covariance at each non-zero entry of `A`. This needs the exact method.
+        Also return the covariance at each stored entry of `A`. This needs the exact method.
     samples : int
         Also return this many draws from the field. They depend on `seed`, the method and the blocks.
     accuracy : float
@@ -75,7 +77,8 @@ def variances(A: Any, **options: Any) -> Variances:
     """
     parsed = VarianceOptions.parse(options)
     with Watch(parsed) as watch:
-        return watch.deliver(marginalise(check_precision(A), parsed, watch)[0])
+        matrix = with_stored_zeros(check_precision(A), A) if parsed.covariances else check_precision(A)
+        return watch.deliver(marginalise(matrix, parsed, watch)[0])
 
 
 def marginalise(
@@ -88,10 +91,10 @@ def marginalise(
             f"the grid has {math.prod(options.grid):,} points, but the matrix has {matrix.size:,} rows"
         )
     needed = 3 * 8 * options.samples * matrix.size
-    if needed > options.memory():
+    if needed > driver_memory(options):
         raise InputError(
             f"{options.samples:,} samples need {format_bytes(needed)} of memory, but only "
-            f"{format_bytes(options.memory())} are allowed; draw fewer at a time, with different seeds"
+            f"{format_bytes(driver_memory(options))} are allowed; draw fewer at a time, with different seeds"
         )
     if options.method == "min-sum":
         from distbp.gaussian.uncertainty.beliefs import beliefs
