@@ -72,7 +72,7 @@ class Kriging:
         # The covariance is B^-1 - lost' lost + freed' freed.
         self._lost = self._whiten(gains)
         self._seen = self._whiten(rows @ levels.indicators)
-        self._level_root = np.linalg.qr(self._seen, mode="r")
+        self._level_root = np.linalg.qr(self._seen).R
         self._freed = np.linalg.solve(self._level_root.T, levels.indicators.T - self._seen.T @ self._lost)
         self._multipliers = np.zeros(count)
 
