@@ -31,6 +31,8 @@ _USEFUL_RESIDUAL = 1e-5
 _USELESS_START = 1e6
 # A smooth field that hangs from a few pins turns a small residual into an error hundreds of times larger.
 _PINNED_MARGIN = 0.01
+# Testing a start is worth this many products with the matrix; beyond that, the method does it sooner.
+_STEPS_AT_START = 50
 
 
 @dataclass
@@ -65,6 +67,7 @@ class _Refinement:
         tolerances = (self.options.rtol, self.options.atol) if rtol is None else (rtol, 0.0)
         self.system = System(choice.conditioned, b, *tolerances)
         self.rule = self.system.rule
+        self.allowed = ERROR_PER_RTOL * self.rule.rtol  # the relative error of x
         self.x = None if x0 is None else self.system.from_caller(x0)
         self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
         if watch.saved is not None and self.options.checkpoint is not None:
@@ -107,6 +110,11 @@ class _Refinement:
             self.x = None
             x, sums = self._measured(None)
         self.best, self.trusted = (x, sums), self._evident(sums)
+        if self.rule.met(sums) and not self.trusted:
+            form = self.choice.conditioned.semidefinite
+            b, start, _ = self.system.for_method(form, x, 1.0)
+            assert start is not None
+            self.trusted = relative_error(form, b, start, self.allowed, _STEPS_AT_START) <= self.allowed
         reason = Stop.CONVERGED if self.trusted and self.rule.met(sums) else self._spent()
         if reason:
             self._record(sums, reason)
@@ -142,7 +150,7 @@ class _Refinement:
             return attempt.stop == Stop.CONVERGED
         if not self.rule.met(sums):
             return False
-        allowed = ERROR_PER_RTOL * self.rule.rtol
+        allowed = self.allowed
         try:
             error = relative_error(method.matrix, b, attempt.x, allowed, 1000 + 2 * self.iterations)
         except LimitReached:
