@@ -7,9 +7,9 @@ x can be anything in the light ones while the residual is tiny.
 from itertools import pairwise
 
 import numpy as np
-import scipy.sparse as sp
 
 from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
+from distbp.gaussian.spectrum import absolute
 from distbp.runtime.blas_threads import one_blas_thread
 from partitioners.interruption import poll
 
@@ -55,32 +55,40 @@ def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: list[int]) -> float:
         return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
 
 
+@one_blas_thread
 def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, most_steps: int) -> float:
     """Estimate the relative error of `x` in the caller's units, well enough to compare it with `allowed`.
 
     Diagonal dominance may bound it at once. Otherwise conjugate gradients solve for the error until the
     residual is down to rounding, where no direction can hide. It is infinite if that takes over `most_steps`.
     """
+    from scipy.linalg.blas import daxpy
+
     A, diagonal = matrix.to_scipy(), matrix.diagonal
     units = np.ones(1) if matrix.scale is None else matrix.scale / matrix.scale.max()
     r, size = b - A @ x, float(np.linalg.norm(units * x)) or np.finfo(float).tiny
-    magnitudes = sp.csr_array((np.abs(A.data), A.indices, A.indptr), shape=A.shape)
+    magnitudes = absolute(A)
     slack = 2 * diagonal - magnitudes @ np.ones(len(x))
     if (slack > 0).all() and (bound := np.abs(r / slack).max() * len(x) ** 0.5 / size) <= allowed:
         return float(bound)
     # Closer to rounding than this, the null space of a singular matrix would pass for an error.
     floor = (4 * EPSILON) ** 2 * ((magnitudes @ np.abs(x) + np.abs(b)) ** 2 / diagonal).sum()
     error, p, before = np.zeros(len(x)), np.zeros(len(x)), np.inf
-    while (now := r @ (z := r / diagonal)) > floor and np.linalg.norm(units * error) <= 100 * allowed * size:
-        poll()
-        if (most_steps := most_steps - 1) < 0:
-            return np.inf
-        p = z + now / before * p
-        product = A @ p
-        energy = p @ product
-        if not energy > EPSILON * (p @ (diagonal * p)):
+    inverse, z, mass = 1 / diagonal, np.empty(len(x)), 0.0
+    for step in range(most_steps):
+        now = r @ np.multiply(r, inverse, out=z)
+        if now <= floor or (not step % 16 and np.linalg.norm(units * error) > 100 * allowed * size):
             break
-        error += now / energy * p
-        r -= now / energy * product
+        poll()
+        p *= now / before
+        p += z
+        product, mass = A @ p, now + (now / before) ** 2 * mass  # mass = p'Dp
+        energy = p @ product
+        if not energy > EPSILON * mass:
+            break
+        error = daxpy(p, error, a=now / energy)
+        r = daxpy(product, r, a=-now / energy)
         before = now
+    else:
+        return np.inf
     return float(np.linalg.norm(units * error)) / size

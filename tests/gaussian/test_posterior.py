@@ -165,3 +165,13 @@ def test_levels_that_are_observed_only_in_their_sum_have_no_mean():
     H = np.eye(10)[[0, 1]] + np.eye(10)[[8, 9]]
     with pytest.raises(distbp.InputError, match="singular"):
         distbp.posterior(chains(5, 5), H, [1.0, 2], noise_std=0.3)
+
+
+def test_a_stiff_prior_has_no_digits_to_spare_for_precise_averages():
+    second = sp.csr_array(np.diff(np.eye(400), 2, 0))
+    prior, H = second.T @ second, np.kron(np.eye(4), np.eye(100)[0] + np.eye(100)[99])
+    H, values = np.vstack([H, np.eye(400)[7]]), np.array([1.0, 2, 0, 1, 3])
+    mean, covariance, _ = by_saddle_point(prior, H, values, 1e-5)
+    p = distbp.posterior(prior, H, values, noise_std=1e-5, variances=True)
+    np.testing.assert_allclose(p.mean, mean, atol=1e-4)
+    np.testing.assert_allclose(p.std**2, covariance.diagonal(), rtol=1e-3)

@@ -20,7 +20,7 @@ from distbp.gaussian.uncertainty.kriging import Kriging, Levels
 from distbp.gaussian.uncertainty.noise import is_dominant
 from distbp.gaussian.uncertainty.observations import Observations
 from distbp.gaussian.uncertainty.options import VarianceOptions, Variances
-from distbp.gaussian.uncertainty.precision import LEAST_ROUNDINGS, SingularError
+from distbp.gaussian.uncertainty.precision import SingularError
 from distbp.gaussian.uncertainty.variances import marginalise
 from distbp.gaussian.validation import IndefiniteError, check_matrix, with_stored_zeros
 from distbp.runtime.coordinator import Stop
@@ -33,6 +33,8 @@ T = TypeVar("T", SolveOptions, VarianceOptions)
 _MEAN_ERROR, _SOLVE_ERROR = 0.01, 1e-5
 # From this weight against the prior's, observations in the matrix cost the prior digits that matter.
 _HEAVY = 1e6
+# Kriging takes those beyond the first weight; or the second, if the prior had no digits to spare.
+_PRECISE, _OUTWEIGHING = 1e10, 10.0
 # With such observations, variances need the matrix to be this many roundings from a singular one.
 _ROUNDINGS_FOR_VARIANCES = 1e3
 # Kriging lowers the variances but not their standard errors, so an estimate aims at this share of `accuracy`.
@@ -49,15 +51,28 @@ def condition(
     deadline: Deadline,
 ) -> tuple[SolveResult, Variances | None]:
     """Return the solve for the mean of a field with prior mean zero, and the variances if `wanted`."""
-    memory = driver_memory(options)
-    kept, later = observations.split(prior, memory, dense=True)
-    try:
-        return _Field(prior, kept, later, options, wanted, deadline).run()
-    except SingularError:
-        # The dense observations may be what makes the posterior proper.
-        if len(kept.values) == len(observations.values):
-            raise
-    return _Field(prior, *observations.split(prior, memory, dense=False), options, wanted, deadline).run()
+    dense, heaviest = True, _PRECISE
+    while True:
+        kept, later = observations.split(prior, driver_memory(options), dense, heaviest)
+        try:
+            return _Field(prior, kept, later, options, wanted, deadline).run()
+        except SingularError:
+            # The dense observations may be what makes the posterior proper.
+            if len(kept.values) == len(observations.values):
+                raise
+            dense = False
+        except _TooPreciseError:
+            if heaviest == _OUTWEIGHING:
+                raise
+            heaviest = _OUTWEIGHING
+
+
+class _TooPreciseError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the observations are too precise for float64 to combine them with the prior, and too many to "
+            "condition on one by one; raise noise_std, or subtract a common offset through mean"
+        )
 
 
 class _Field:
@@ -89,7 +104,7 @@ class _Field:
                 weights = self.kept.weights / np.maximum(self.kept.heaviness(self.prior), 1.0)
                 lighter = self.kept.reweighted(weights)
                 _Field(self.prior, lighter, self.later, self.options, None, self.deadline).run()
-                raise self._too_precise() from error
+                raise _TooPreciseError from error
             raise
 
     def _run(self) -> tuple[SolveResult, Variances | None]:
@@ -110,9 +125,7 @@ class _Field:
             if choice.method.name not in ("multilevel", "exact"):
                 fast = exits.enter_context(closing(Choice(conditioned, in_process(self.options), 1 + count)))
             inverse = Inverse(fast, watch)
-            if self.heaviness > _HEAVY:
-                inverse.require_definite(_ROUNDINGS_FOR_VARIANCES if wanted else LEAST_ROUNDINGS)
-            elif spread is None and not self._plainly_proper(matrix):
+            if spread is None and (self.heaviness > _HEAVY or not self._plainly_proper(matrix)):
                 inverse.require_definite()
             solution = solve_columns(choice, b, x0, watch)
             if solution.reason == Stop.INTERRUPTED:
@@ -135,6 +148,9 @@ class _Field:
         if len(self.later.values):
             options = replace(options, accuracy=max(_ACCURACY_SHARE * options.accuracy, 1e-4))
         with Watch(options) as watch:
+            if self.heaviness > _HEAVY:
+                with closing(Choice(Conditioned(matrix), in_process(options))) as choice:
+                    Inverse(choice, watch).require_definite(_ROUNDINGS_FOR_VARIANCES)
             return marginalise(matrix, options, watch, b)
 
     def _plainly_proper(self, matrix: Matrix) -> bool:
@@ -178,13 +194,7 @@ class _Field:
             if error > before:
                 break
             before = error
-        raise self._too_precise()
-
-    def _too_precise(self) -> InputError:
-        return InputError(
-            "the observations are too precise for float64 to combine them with the prior, and too many to "
-            "condition on one by one; raise noise_std, or subtract a common offset through mean"
-        )
+        raise _TooPreciseError
 
 
 def _laplacian_like(matrix: Matrix) -> bool:

@@ -10,8 +10,6 @@ from distbp.gaussian.matrix import EPSILON, Matrix, Vector, plus
 from distbp.runtime.resources import format_bytes
 from partitioners.interruption import poll
 
-# Beyond this weight against the prior's, a sum with the prior keeps too few of its digits.
-_PRECISE = 1e10
 _DENSE_ENTRIES = 1e6
 _MOST_SET_ASIDE = 2000
 _BYTES_PER_ENTRY = 36
@@ -49,17 +47,19 @@ class Observations(NamedTuple):
             ratios[several] = own / np.where(others > 0, others, np.inf)
         return ratios
 
-    def split(self, prior: Matrix, memory: float, dense: bool) -> tuple["Observations", "Observations"]:
+    def split(
+        self, prior: Matrix, memory: float, dense: bool, heaviest: float
+    ) -> tuple["Observations", "Observations"]:
         """Return the part that goes into the precision matrix, and the part to condition on afterwards.
 
-        The second has the very precise observations, and with `dense` the dense ones, if they are few. A
-        precise one leaves as much weight in the matrix as the prior has, which keeps the matrix proper.
+        The second has those heavier than `heaviest`, and with `dense` the dense ones, if they are few. A
+        heavy one leaves as much weight in the matrix as the prior has, which keeps the matrix proper.
         """
         most = min(_MOST_SET_ASIDE, memory / (64 * prior.size))
         lengths, heaviness = np.diff(self.rows.indptr).astype(float), self.heaviness(prior)
         wide = lengths**2 > min(max(_DENSE_ENTRIES, 4 * prior.nnz), memory / (4 * _BYTES_PER_ENTRY))
         wide &= dense and wide.sum() <= min(most, lengths.max(initial=0) / 4)
-        precise = (heaviness > _PRECISE) & ~wide
+        precise = (heaviness > heaviest) & ~wide
         precise &= precise.sum() + wide.sum() <= most
         kept = np.where(wide, 0.0, self.weights / np.where(precise, heaviness, 1.0))
         return self.reweighted(kept), self.reweighted(self.weights - kept)
