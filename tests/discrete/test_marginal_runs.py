@@ -3,6 +3,7 @@
 import os
 import signal
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from enumeration import ising, random_model
 
 from distbp import Delays, Inference, InputError, Interrupted, NotConvergedError, marginals
 from distbp.discrete.planning import budget
+from distbp.runtime import relaxation
+from distbp.runtime.block import Block
 
 IJGP = {"method": "ijgp", "ibound": 4, "rtol": 1e-10}
 
@@ -47,6 +50,39 @@ def test_blocks_reach_the_same_fixed_point(grid, options):
     assert result.converged
     assert sum(stats.bytes for stats in result.block_stats) > 0
     assert_same(result, marginals(grid, **IJGP))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_quiet_blocks_have_not_converged_while_news_is_on_its_way(seed):
+    model, options = ising(5, 5, coupling=0.7), {"method": "bp", "rtol": 1e-9}
+    delays = Delays(link_sweeps=30, seed=seed)
+    result = marginals(model, blocks=2, schedule="async", delays=delays, maxiter=10**5, **options)
+    assert result.converged
+    assert_same(result, marginals(model, **options))
+
+
+def test_the_state_returned_is_the_one_that_was_found_converged(monkeypatch):
+    # Blocks sweep on while a check is decided. Here old news reaches them then, and unsettles them.
+    model = ising(5, 5, coupling=0.7)
+    options = {"method": "bp", "blocks": 2, "schedule": "async", "delays": Delays(link_sweeps=3)}
+    undisturbed = marginals(model, **options)
+    checks, first_news, news, check = Counter(), {}, Block.news, relaxation._check
+
+    def counted(block, *arguments):
+        checks[block.index] += 1
+        return check(block, *arguments)
+
+    def replayed(block):
+        if fresh := news(block):
+            first_news.setdefault(block.index, fresh)
+        return first_news.pop(block.index, {}) if checks[block.index] == len(undisturbed.history) else fresh
+
+    monkeypatch.setattr(relaxation, "_check", counted)
+    monkeypatch.setattr(Block, "news", replayed)
+    result = marginals(model, **options)
+    assert result.converged
+    assert sum(s.sweeps for s in result.block_stats) > sum(s.sweeps for s in undisturbed.block_stats)
+    assert_same(result, marginals(model, method="bp"), atol=1e-7)
 
 
 def test_more_blocks_than_clusters():

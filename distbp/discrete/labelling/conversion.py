@@ -13,6 +13,7 @@ from distbp.discrete.gap import least_costs
 from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.terms import TABLE, Coupling
 from distbp.discrete.model import Model, pointers
+from distbp.discrete.pacing import poll_before
 from distbp.errors import InputError
 from partitioners.jit import kernel
 
@@ -57,10 +58,12 @@ def _merged_pairs(model: Model, factors: np.ndarray) -> tuple[np.ndarray, Coupli
     """Sum the factors of each pair of variables into one edge, which tightens the bound."""
     counts, n = model.cardinalities, model.n_variables
     first, second = (model.scope_vars[model.scope_ptr[factors] + k] for k in (0, 1))
+    poll_before(len(factors), len(model.values))
     pairs, edge = np.unique(np.minimum(first, second) * n + np.maximum(first, second), return_inverse=True)
     edges = np.stack(np.divmod(pairs, n), axis=1).astype(np.int32)
     table_ptr = pointers(counts[edges].prod(axis=1).repeat(2))
     half, tables = 2 * edge + (first > second), np.zeros(table_ptr[-1])
+    poll_before(len(factors), len(model.values))
     shapes, places = (counts[first], counts[second]), (table_ptr[half], table_ptr[half ^ 1])
     _add_costs(model.values, model.table_ptr[factors], *shapes, *places, tables)
     return edges, Coupling(TABLE, 0, np.ones(len(edges)), tables, table_ptr[:-1].reshape(-1, 2))

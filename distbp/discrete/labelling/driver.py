@@ -8,7 +8,7 @@ import numpy as np
 from distbp.discrete.factors import lengths, spans
 from distbp.discrete.gap import Yardstick
 from distbp.discrete.labelling.layout import Piece, Pieces
-from distbp.discrete.labelling.min_sum import Outcome, Saved, Settings, label_block
+from distbp.discrete.labelling.min_sum import EDGE_WORK, Outcome, Saved, Settings, label_block
 from distbp.discrete.labelling.options import MapOptions
 from distbp.discrete.labelling.pairwise import LARGE, PairwiseModel
 from distbp.discrete.labelling.result import Labelling
@@ -26,7 +26,6 @@ from partitioners.ranges import geometric
 
 # Local search gets at least as many rounds as this much work pays for, up to a limit.
 _SEARCH_WORK, _MOST_ROUNDS = 4e7, 300
-_EDGE_WORK = 16
 _SECONDS_PER_WORK = 1.5e-7
 _COARSE_START_ABOVE = 2000
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 110, 110
@@ -102,7 +101,7 @@ def _work(model: PairwiseModel) -> float:
     """Return the rough cost of a sweep, in units of one label of one edge."""
     labels = len(model.costs) / model.n_variables
     per_edge = labels * (1 + labels / 8 if model.coupling.kind == TABLE else 1)
-    return (len(model.edges) + model.n_variables / 2) * (_EDGE_WORK + per_edge)
+    return (len(model.edges) + model.n_variables / 2) * (EDGE_WORK + per_edge)
 
 
 def _settings(model: PairwiseModel, scales: Scales, options: MapOptions, forest: bool) -> Settings:

@@ -15,12 +15,14 @@ from distbp.discrete.labelling.record import Record
 from distbp.discrete.labelling.scales import Scales
 from distbp.discrete.labelling.terms import TABLE
 from distbp.discrete.labelling.warm_start import BOOSTED_SWEEPS, FINE_BOOST, boosted, first_messages
-from distbp.discrete.pacing import LONG_ENTRIES, Patience
+from distbp.discrete.pacing import LONG_ENTRIES, Patience, poll_before
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
 from distbp.runtime.coordinator import Measurement, Rules, Stop, Verdict
 from distbp.runtime.relaxation import iterate
 
+# What an edge costs a sweep beside its labels, in units of one label.
+EDGE_WORK = 16
 # No message of use to the bound is this many times the energy.
 _CAP = 100.0
 # The share of its terms' sizes by which a sum can be off.
@@ -79,9 +81,11 @@ class MinSum:
         self._block, self._piece, self._settings, self._saved = block, piece, settings, saved
         scales = settings.scales
         self._like = scales.like
+        poll_before(len(piece.edges))
         self._field = field = lay_out(piece, settings.paired, scales.penalty)
-        entries = len(piece.edges) * float(piece.label_counts.max()) ** (1 + (field.kind == TABLE))
-        self._attempt = partial(Patience(block.control).attempt, entries > LONG_ENTRIES)
+        poll_before(len(piece.edges))
+        per_edge = EDGE_WORK + float(piece.label_counts.max()) ** (1 + (field.kind == TABLE))
+        self._attempt = partial(Patience(block.control).attempt, len(piece.edges) * per_edge > LONG_ENTRIES)
         grid = settings.coarse_grid if saved.messages is None else None
         self._messages = first_messages(self._like, piece, field, grid, self._hurried, self._attempt)
         self._sweeping = boosted(field, FINE_BOOST) if grid else field

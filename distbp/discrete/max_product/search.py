@@ -23,6 +23,8 @@ from distbp.runtime.options import RunOptions
 from distbp.runtime.watch import Watch
 
 _SLICE = 2e7
+# An exact run is long above this many operations, in all and for each entry of the model's tables.
+_LONG, _LONG_PER_ENTRY = 1e8, 200
 _MOST_BACKTRACKS = 200_000
 # The step is halved when an iteration closes less than this share of the gap, down to the least step.
 _LEAST_GAIN, _LEAST_STEP = 0.002, 1 / 20
@@ -99,8 +101,7 @@ class _Search:
             plan = plan_maximum(planner.reduced.factors, count)
             if budget.allows(plan, 0) and plan.cost.once < (0.5 if budget.timed else 1) * budget.left:
                 # A long exact run is preceded by a quick answer, in case time runs out.
-                quick = 4 * len(planner.reduced.factors.values)
-                if budget.timed and plan.cost.once > max(0.1 * budget.left, _SLICE, 10 * quick):
+                if budget.timed and plan.cost.once > max(_LONG, _LONG_PER_ENTRY * len(plan.factors.values)):
                     self._run_smallest(order.width + 1)
                 self._run(order.width + 1, plan, 1)
                 return

@@ -189,7 +189,8 @@ class Strategy:
             options.ibound or (64 if options.method == "auto" else DEFAULT_IBOUND),
             max(1, order.width) if order.complete else 64,
         )
-        wanted = at_most(ITERATIONS, options.maxiter)
+        # A run without iterations gains nothing from larger clusters, so it gets those of a usual one.
+        wanted = ITERATIONS if options.maxiter == 0 else at_most(ITERATIONS, options.maxiter)
         states = self.planner.reduced.factors.cardinalities
         for count, (ibound, plan, last) in enumerate(ladder(self.planner.ijgp, budget, states, most, wanted)):
             limits = [] if options.maxiter is None else [options.maxiter]
