@@ -4,9 +4,11 @@ Where a matrix is heavy in some directions and light in others, as precise obser
 x can be anything in the light ones while the residual is tiny.
 """
 
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import islice, pairwise
 
 import numpy as np
+import scipy.sparse as sp
 
 from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
 from distbp.gaussian.spectrum import absolute
@@ -17,6 +19,9 @@ ERROR_PER_RTOL = 300
 """The estimated relative error of x may be this many times `rtol`."""
 
 _PATCHES, _PATCH_NODES = 3, 80
+_BOUND_STEPS, _ROUGH = 30, 0.1
+# An estimate leaves this factor for its own error, which a bound does not need.
+_CAUTION = 3
 
 
 def lightest_patch(rows: Rows, diagonal: Vector) -> float:
@@ -59,36 +64,62 @@ def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: list[int]) -> float:
 def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, most_steps: int) -> float:
     """Estimate the relative error of `x` in the caller's units, well enough to compare it with `allowed`.
 
-    Diagonal dominance may bound it at once. Otherwise conjugate gradients solve for the error until the
-    residual is down to rounding, where no direction can hide. It is infinite if that takes over `most_steps`.
+    Diagonal dominance may bound it. Otherwise conjugate gradients solve for the error until the residual is
+    down to rounding, where no direction can hide. It is infinite if that takes over `most_steps`.
     """
-    from scipy.linalg.blas import daxpy
-
     A, diagonal = matrix.to_scipy(), matrix.diagonal
     units = np.ones(1) if matrix.scale is None else matrix.scale / matrix.scale.max()
     r, size = b - A @ x, float(np.linalg.norm(units * x)) or np.finfo(float).tiny
     magnitudes = absolute(A)
-    slack = 2 * diagonal - magnitudes @ np.ones(len(x))
-    if (slack > 0).all() and (bound := np.abs(r / slack).max() * len(x) ** 0.5 / size) <= allowed:
-        return float(bound)
+    rounding = 4 * EPSILON * (magnitudes @ np.abs(x) + np.abs(b))
+    bound = _bound(matrix, magnitudes, np.abs(r) + rounding)
+    if bound is not None and (relative := float(np.linalg.norm(units * bound)) / size) <= _CAUTION * allowed:
+        return min(relative, allowed)
     # Closer to rounding than this, the null space of a singular matrix would pass for an error.
-    floor = (4 * EPSILON) ** 2 * ((magnitudes @ np.abs(x) + np.abs(b)) ** 2 / diagonal).sum()
-    error, p, before = np.zeros(len(x)), np.zeros(len(x)), np.inf
-    inverse, z, mass = 1 / diagonal, np.empty(len(x)), 0.0
-    for step in range(most_steps):
-        now = r @ np.multiply(r, inverse, out=z)
-        if now <= floor or (not step % 16 and np.linalg.norm(units * error) > 100 * allowed * size):
+    floor = (rounding**2 / diagonal).sum()
+    for step, (error, left) in enumerate(_conjugate_gradients(A, diagonal, r)):
+        if left <= floor or (not step % 16 and np.linalg.norm(units * error) > 100 * allowed * size):
             break
+        if step == most_steps:
+            return np.inf
+    return float(np.linalg.norm(units * error)) / size
+
+
+def _bound(matrix: Matrix, magnitudes: sp.csr_array, r: Vector) -> Vector | None:
+    """Bound each entry of A^-1 r by a positive v under which A is diagonally dominant, if one is near."""
+    diagonal = matrix.diagonal
+    candidates = [np.ones(len(r))]
+    if np.count_nonzero(matrix.rows.data > 0) == len(r):
+        # With no positive coupling, any rough solution of A v = D will do.
+        for v, left in islice(_conjugate_gradients(matrix.to_scipy(), diagonal, diagonal), _BOUND_STEPS):
+            if left < _ROUGH**2 * diagonal.sum():
+                candidates.insert(0, v)
+                break
+    for v in candidates:
+        slack = 2 * diagonal * v - magnitudes @ v
+        if (v > 0).all() and (slack > 0).all():
+            return v * (r / slack).max()
+    return None
+
+
+def _conjugate_gradients(A: sp.csr_array, diagonal: Vector, b: Vector) -> Iterator[tuple[Vector, float]]:
+    """Yield x, in the same memory each time, and r'D^-1 r, until a direction has no energy."""
+    from scipy.linalg.blas import daxpy
+
+    x, p, z = (np.zeros(len(b)) for _ in range(3))
+    r, inverse = b.copy(), 1 / diagonal
+    before, mass = np.inf, 0.0
+    while True:
+        now = r @ np.multiply(r, inverse, out=z)
+        yield x, now
         poll()
         p *= now / before
         p += z
-        product, mass = A @ p, now + (now / before) ** 2 * mass  # mass = p'Dp
+        mass = now + (now / before) ** 2 * mass  # p'Dp
+        product = A @ p
         energy = p @ product
         if not energy > EPSILON * mass:
-            break
-        error = daxpy(p, error, a=now / energy)
+            return
+        x = daxpy(p, x, a=now / energy)
         r = daxpy(product, r, a=-now / energy)
         before = now
-    else:
-        return np.inf
-    return float(np.linalg.norm(units * error)) / size
