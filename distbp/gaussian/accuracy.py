@@ -110,7 +110,7 @@ def _conjugate_gradients(A: sp.csr_array, diagonal: Vector, b: Vector) -> Iterat
     r, inverse = b.copy(), 1 / diagonal
     before, mass = np.inf, 0.0
     while True:
-        now = r @ np.multiply(r, inverse, out=z)
+        now = float(r @ np.multiply(r, inverse, out=z))
         yield x, now
         poll()
         p *= now / before
