@@ -1,12 +1,12 @@
 """The most probable assignment of a model with factors of any size: exact if that fits, else anytime."""
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distbp.discrete.evidence import Evidence
-from distbp.discrete.factors import Factors
 from distbp.discrete.gap import Yardstick, ordinary_step, sample_tables
 from distbp.discrete.max_product.passes import MaxProduct, log_value, plan_maximum
 from distbp.discrete.max_product.polish import Polisher
@@ -70,22 +70,22 @@ def maximize(
         return search.best
 
 
-def _yardstick(factors: Factors) -> Yardstick:
-    ptr, values = sample_tables(factors.table_ptr, factors.values)
-    with np.errstate(divide="ignore"):
-        step = ordinary_step(ptr, -np.log(values))
-    return Yardstick(step if step < math.inf else 1.0, max(1, factors.factor_count))
-
-
 class _Search:
     def __init__(self, planner: Planner, options: RunOptions, watch: Watch) -> None:
         self._planner, self._options, self._watch = planner, options, watch
         self._budget = Budget(options, watch.deadline, planner.held)
         self._budget.check_tables(planner.reduced.factors.values)
-        self._yardstick = _yardstick(planner.reduced.factors)
         self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Stop.METHOD)
         self._states: np.ndarray | None = None
         self._polisher: Polisher | None = None
+
+    @cached_property
+    def _yardstick(self) -> Yardstick:
+        factors = self._planner.reduced.factors
+        ptr, values = sample_tables(factors.table_ptr, factors.values)
+        with np.errstate(divide="ignore"):
+            step = ordinary_step(ptr, -np.log(values))
+        return Yardstick(step if step < math.inf else 1.0, max(1, factors.factor_count))
 
     def climb(self, ibound: int | None) -> None:
         planner, budget = self._planner, self._budget
@@ -190,7 +190,7 @@ class _Search:
         if states is not None and energy < best.energy:
             best, self._states = best._replace(assignment=reduced.assignment(states), energy=energy), states
         bound = min(best.energy, max(best.lower_bound, bound))
-        gap = self._yardstick.gap(best.energy, bound)
+        gap = self._yardstick.gap(best.energy, bound) if bound < best.energy else 0.0
         optimal = gap <= self._options.rtol
         stop = Stop.CONVERGED if optimal else best.stop
         iterations = best.iterations + (self._options.maxiter != 0)

@@ -29,6 +29,8 @@ _DEFAULT_BUDGET = SECONDS * OPERATIONS_PER_SECOND
 _STEP_WORK, _ENTRY_WORK = 3.0, 4.0
 # The search may take this share of the work that its best order would need.
 _SEARCH_SHARE = 0.3
+# It leaves time for a first answer, which takes this many operations for each variable of each factor.
+_ANSWER_WORK = 700
 # For bounded clusters the order decides the accuracy, so even a short run gets a few quick trials.
 _FEW_TRIALS, _QUICK_WORK = 36, 1.5e7
 # Between orders whose iterations cost less than this, only the splits decide.
@@ -107,7 +109,9 @@ class Planner:
 
     def _first_order(self, deadline: Deadline | None = None) -> Elimination:
         if deadline and self._order is None:
-            self._search.hurried = lambda: deadline.elapsed > 1.5 * _SEARCH_SHARE * deadline.limit
+            reserve = _ANSWER_WORK * len(self._given.factors.scopes) / OPERATIONS_PER_SECOND
+            until = min(1.5 * _SEARCH_SHARE * deadline.limit, deadline.limit - reserve)
+            self._search.hurried = lambda: deadline.elapsed > until
         if isinstance(self._order, np.ndarray):
             return self.elimination or self._search.follow(self._order)
         return self.elimination or self._search.attempt(self._order or HEURISTICS[0])

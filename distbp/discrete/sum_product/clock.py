@@ -1,11 +1,12 @@
 """A block's sense of time: work in slices, and a forecast of whether the rest will be in time."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete.pacing import Patience, poll_before
+from distbp.discrete.pacing import LONG_ENTRIES, Patience, poll_before
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND
 from distbp.discrete.sum_product.parts import Stage
 from distbp.discrete.tables.messages import Messages
@@ -87,7 +88,7 @@ class Clock:
     ) -> tuple[float, float]:
         """Visit a slice as `Messages.visit` does, and count it."""
         start = self._deadline.elapsed
-        with self.patience.watching():
+        with self.patience.watching() if piece.operations > LONG_ENTRIES else nullcontext():
             poll_before(0, piece.operations)
             figures = self._messages.visit(piece.clusters, update, new)
         self.count(piece.operations, start)

@@ -28,6 +28,7 @@ class Messages:
         self.values = np.empty(length)
         self.scratch = scratch_for(self.circuit)
         self._sizes = joint_sizes(wiring.cardinalities, wiring.cluster_ptr, wiring.cluster_variables)
+        self._large = self._sizes.sum() > LONG_ENTRIES
 
     def load(self, ports: np.ndarray, starts: np.ndarray, tables: np.ndarray) -> np.ndarray:
         """Store tables[starts[k]:] for ports[k] to read, and return the log normalisers."""
@@ -45,8 +46,9 @@ class Messages:
 
     def run(self, clusters: np.ndarray, visits: Callable[..., T], *arguments: Any) -> T:
         """Run a haltable kernel that visits these clusters."""
+        long = self._large and self._sizes[clusters].sum() > LONG_ENTRIES
         try:
-            return haltable(visits, *arguments, long=self._sizes[clusters].sum() > LONG_ENTRIES)
+            return haltable(visits, *arguments, long=long)
         except BaseException:
             self.scratch = scratch_for(self.circuit)
             raise
