@@ -96,21 +96,24 @@ def joint_sizes(cardinalities: np.ndarray, ptr: np.ndarray, variables: np.ndarra
     return sizes
 
 
-@kernel
 def transpose(ptr: np.ndarray, items: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return, for each of `count` items, the ascending segments that hold it: pointers and segments."""
-    starts, holders = np.empty(count + 1, np.int64), np.empty(len(items), np.int64)
-    for v in range(count + 1):
-        starts[v] = 0
+    # Made here, because Numba turns a Ctrl-C into a SystemError while it returns several arrays.
+    starts, holders = np.zeros(count + 1, np.int64), np.empty(len(items), np.int64)
+    _transpose(ptr, items, starts, holders)
+    return starts, holders
+
+
+@kernel(allocates=False)
+def _transpose(ptr: np.ndarray, items: np.ndarray, starts: np.ndarray, holders: np.ndarray) -> None:
     for k in range(len(items)):
         starts[items[k]] += 1
-    for v in range(count):
+    for v in range(len(starts) - 1):
         starts[v + 1] += starts[v]
     for s in range(len(ptr) - 2, -1, -1):
         for k in range(ptr[s], ptr[s + 1]):
             starts[items[k]] -= 1
             holders[starts[items[k]]] = s
-    return starts, holders
 
 
 def primal_graph(count: int, ptr: np.ndarray, scopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
+from itertools import pairwise
 from typing import Any, TypeVar
+
+import numpy as np
 
 from distbp.runtime.block import Control
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
@@ -20,6 +23,11 @@ def poll_before(items: float, entries: float = 0.0) -> None:
     """Poll, if a step over so many variables or scopes, and so many table entries, would be long."""
     if items > LONG_ITEMS or entries > LONG_ENTRIES:
         poll()
+
+
+def runs(done: np.ndarray, work: float) -> list[tuple[int, int]]:
+    """Return the start and stop of runs of items that take about this much `work`, from its running total."""
+    return list(pairwise([0, *(np.flatnonzero(np.diff(done // work)) + 1).tolist(), len(done)]))
 
 
 class Patience:

@@ -101,6 +101,18 @@ def test_setting_up_a_large_model_ends_at_the_time_limit(monkeypatch, call):
         call(ising(6, 6), time_limit=1)
 
 
+def test_iterations_that_end_at_the_time_limit_keep_their_answer(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(deadline, "working_time", lambda: now[0])
+
+    def hurry(check):
+        now[0] = 99.0
+
+    options = {"method": "ijgp", "ibound": 15, "order": "index", "rtol": 0}
+    result = marginals(ising(26, 26), time_limit=100, callback=hurry, **options)
+    assert (result.reason, result.ibound, result.iterations) == ("time limit", 15, 2)
+
+
 def test_the_default_budget_counts_summing_in_logarithms(monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 0.5)
     mild, harsh = (marginals(ising(17, 17, coupling), order="sweep") for coupling in (0.3, 60))

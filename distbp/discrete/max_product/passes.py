@@ -7,7 +7,6 @@ mini-buckets trade factors that cancel, until they agree on their variable's max
 
 import math
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from distbp.discrete.factors import Factors, lengths, owners
 from distbp.discrete.graphs.buckets import mini_buckets
 from distbp.discrete.max_product.decoding import MOST_BLAMED, decode
 from distbp.discrete.model import pointers
-from distbp.discrete.pacing import poll_before
+from distbp.discrete.pacing import poll_before, runs
 from distbp.discrete.planning.plan import Plan
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, INPUT, TOTAL, UP, Circuit, Wiring
 from distbp.discrete.tables.contraction import Scratch, propagate
@@ -80,9 +79,8 @@ class MaxProduct:
 
     def variables_by_work(self, operations: float) -> list[range]:
         """Return runs of the variables whose buckets take about this many operations each."""
-        done = np.cumsum(self._plan.visit_work)[self._bucket_ptr[1:] - 1] // operations
-        ends = [0, *(np.flatnonzero(np.diff(done)) + 1).tolist(), len(done)]
-        return [range(a, b) for a, b in pairwise(ends)]
+        done = np.cumsum(self._plan.visit_work)[self._bucket_ptr[1:] - 1]
+        return [range(a, b) for a, b in runs(done, operations)]
 
     def inward(self, variables: range, step: float) -> float:
         """Eliminate these variables, and return their terms of the bound on the log of the maximum.

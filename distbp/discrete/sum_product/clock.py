@@ -1,12 +1,11 @@
 """A block's sense of time: work in slices, and a forecast of whether the rest will be in time."""
 
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete.pacing import LONG_ENTRIES, Patience, poll_before
+from distbp.discrete.pacing import LONG_ENTRIES, Patience, poll_before, runs
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND
 from distbp.discrete.sum_product.parts import Stage
 from distbp.discrete.tables.messages import Messages
@@ -50,7 +49,7 @@ class Clock:
         self.patience = Patience(block.control, limits.impatient)
         self.planned = self.surcharge = 0.0
         self._seconds = _SLICE / OPERATIONS_PER_SECOND
-        self._owed = 0.0
+        self._owed = self._grace = 0.0
         self._deadline.reprieve(GRACE_SECONDS)
 
     def expect(self, stages: list[Stage]) -> None:
@@ -63,7 +62,8 @@ class Clock:
         The `margin` on what is owed covers the gathering of the answer.
         """
         needed = (margin * self._owed + operations) * self._seconds / (self.planned + _SLICE)
-        return self._deadline.remaining - needed - (margin - 1) * _CLOSING * self._deadline.elapsed
+        left = self._deadline.limit - self._deadline.elapsed
+        return left - needed - (margin - 1) * _CLOSING * self._deadline.elapsed
 
     def overspent(self, operations: float = 0.0) -> bool:
         """Say whether logarithms will take the visits still owed, and this much more, over the allowance."""
@@ -75,13 +75,12 @@ class Clock:
     def late(self) -> bool:
         if not self._limits.punctual or self._owed <= _SLICE:
             return False
-        return self.spare(margin=1.0) < 0 or self.overspent()
+        return self.spare(margin=1.0) < -self._grace or self.overspent()
 
     def split(self, clusters: np.ndarray) -> list[Slice]:
         """Return runs of the clusters, each with its operations."""
         done = np.concatenate([[0.0], np.cumsum(self._work[clusters])])
-        ends = [0, *(np.flatnonzero(np.diff(done[1:] // _SLICE)) + 1).tolist(), len(clusters)]
-        return [Slice(clusters[a:b], done[b] - done[a]) for a, b in pairwise(ends)]
+        return [Slice(clusters[a:b], done[b] - done[a]) for a, b in runs(done[1:], _SLICE)]
 
     def visit(
         self, piece: Slice, update: Update, new: np.ndarray | None = None, owed: bool = False
@@ -101,6 +100,17 @@ class Clock:
         self.planned += operations
         self.surcharge += self._messages.surcharge()
 
+    def reset(self) -> float:
+        """Reset the messages on loops as `Messages.reset` does, unless that leaves no time for an answer."""
+        start = self._deadline.elapsed
+
+        def too_slow(done: float) -> bool:
+            needed = (self._deadline.elapsed - start) * (1 / done - 1)
+            return self._limits.punctual and self.spare(margin=1.0) < needed
+
+        with self.patience.watching():
+            return self._messages.reset(too_slow=too_slow)
+
     def settle(self) -> None:
-        """Let the last pass end whatever it counts: after iterations, giving it up would waste them."""
-        self._limits = self._limits._replace(allowance=np.inf)
+        """Go easy on the last pass: after iterations, giving it up would waste them."""
+        self._limits, self._grace = self._limits._replace(allowance=np.inf), GRACE_SECONDS

@@ -58,7 +58,8 @@ def infer(block: Block, job: Job) -> Step[Share]:
     log_z = -math.inf if (factor_logs == -np.inf).any() else 0.0
     log_z = yield from _tree_pass(block, messages, part.inward, UP, clock, log_z)
     if job.loops:
-        depth = messages.reset() if math.isfinite(log_z) else 0.0
+        depth = clock.reset() if math.isfinite(log_z) else 0.0
+        log_z = math.nan if math.isnan(depth) else log_z
         failure, depth = yield from allreduce(block, (min(log_z, 0.0), depth), _worst)
         if math.isfinite(failure):
             ending, failure = yield from Loops(block, job.loops, clock, depth).run()

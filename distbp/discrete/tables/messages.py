@@ -9,11 +9,11 @@ from numba import uint64 as u64
 
 from distbp.discrete.factors import copy_spans, joint_sizes, spans
 from distbp.discrete.model import pointers
-from distbp.discrete.pacing import LONG_ENTRIES, poll_before
+from distbp.discrete.pacing import LONG_ENTRIES, poll_before, runs
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Wiring, compile_circuit
 from distbp.discrete.tables.contraction import propagate, scratch_for
 from distbp.discrete.tables.storage import DEEPEST, Update, as_log, load, log_add
-from partitioners.interruption import haltable
+from partitioners.interruption import haltable, poll
 from partitioners.jit import kernel
 
 T = TypeVar("T")
@@ -58,9 +58,23 @@ class Messages:
         operations, self.scratch.surcharge[0] = self.scratch.surcharge[0], 0.0
         return float(operations)
 
-    def reset(self, kinds: int = FORWARD | BACKWARD) -> float:
-        """Make the tables of these kinds of port uniform, and return the greatest depth of the others."""
-        return _reset(self.circuit.ports, self.values, kinds)
+    def reset(
+        self, kinds: int = FORWARD | BACKWARD, too_slow: Callable[[float], bool] | None = None
+    ) -> float:
+        """Make the tables of these kinds of port uniform, and return the greatest depth of the others.
+
+        First writing to much memory is slow. This gives up and returns NaN once `too_slow(share done)`.
+        """
+        ports = self.circuit.ports
+        if len(self.values) <= LONG_ENTRIES:
+            return _reset(ports, self.values, kinds)
+        done, deepest = np.cumsum(ports["size"] * (ports["kind"] & kinds > 0) + 1), 0.0
+        for start, stop in runs(done, LONG_ENTRIES):
+            poll()
+            if start and too_slow and too_slow(done[start - 1] / done[-1]):
+                return math.nan
+            deepest = max(deepest, _reset(ports[start:stop], self.values, kinds))
+        return deepest
 
     def extents(self, ports: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the start and length of each port's "source" or "target", depth included."""
