@@ -1,7 +1,8 @@
 """A block's sense of time: work in slices, and a forecast of whether the rest will be in time."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from distbp.discrete.tables.messages import Messages
 from distbp.discrete.tables.storage import Update
 from distbp.runtime.block import Block
 from distbp.runtime.deadline import GRACE_SECONDS
+
+T = TypeVar("T")
 
 # Operations between two looks at the clock, which is also when a signal is seen.
 _SLICE = 2e7
@@ -100,8 +103,8 @@ class Clock:
         self.planned += operations
         self.surcharge += self._messages.surcharge()
 
-    def reset(self) -> float:
-        """Reset the messages on loops as `Messages.reset` does, unless that leaves no time for an answer."""
+    def fill(self, write: Callable[..., T], *arguments: Any) -> T:
+        """Run `Messages.load` or `Messages.reset`, which give up if they leave no time for an answer."""
         start = self._deadline.elapsed
 
         def too_slow(done: float) -> bool:
@@ -109,7 +112,7 @@ class Clock:
             return self._limits.punctual and self.spare(margin=1.0) < needed
 
         with self.patience.watching():
-            return self._messages.reset(too_slow=too_slow)
+            return write(*arguments, too_slow=too_slow)
 
     def settle(self) -> None:
         """Go easy on the last pass: after iterations, giving it up would waste them."""

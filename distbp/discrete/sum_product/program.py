@@ -52,13 +52,13 @@ def infer(block: Block, job: Job) -> Step[Share]:
     inward normalisers and is exact, and on loops is the Bethe-Kikuchi estimate.
     """
     part, messages = block.store["part"], block.store["messages"]
-    factor_logs, ending = messages.load(job.ports, job.starts, job.tables), Ending()
     clock = Clock(block, part.visit_work, job.limits)
     clock.expect(part.inward + part.outward)
-    log_z = -math.inf if (factor_logs == -np.inf).any() else 0.0
+    factor_logs, ending = clock.fill(messages.load, job.ports, job.starts, job.tables), Ending()
+    log_z = float(factor_logs[~np.isfinite(factor_logs)].sum())
     log_z = yield from _tree_pass(block, messages, part.inward, UP, clock, log_z)
     if job.loops:
-        depth = clock.reset() if math.isfinite(log_z) else 0.0
+        depth = clock.fill(messages.reset) if math.isfinite(log_z) else 0.0
         log_z = math.nan if math.isnan(depth) else log_z
         failure, depth = yield from allreduce(block, (min(log_z, 0.0), depth), _worst)
         if math.isfinite(failure):

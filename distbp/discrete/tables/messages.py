@@ -1,7 +1,7 @@
 """The tables of one compiled wiring, and everything that is done to them outside a visit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +17,8 @@ from partitioners.interruption import haltable, poll
 from partitioners.jit import kernel
 
 T = TypeVar("T")
+# Is given the share of some work that is done, and says whether to give up the rest.
+TooSlow = Callable[[float], bool]
 
 
 class Messages:
@@ -30,12 +32,28 @@ class Messages:
         self._sizes = joint_sizes(wiring.cardinalities, wiring.cluster_ptr, wiring.cluster_variables)
         self._large = self._sizes.sum() > LONG_ENTRIES
 
-    def load(self, ports: np.ndarray, starts: np.ndarray, tables: np.ndarray) -> np.ndarray:
-        """Store tables[starts[k]:] for ports[k] to read, and return the log normalisers."""
-        poll_before(len(ports), len(tables))
-        logs = np.empty(len(ports))
-        load(self.circuit.ports, self.place[ports], starts, tables, self.values, self.scratch.sums, logs)
+    def load(
+        self, ports: np.ndarray, starts: np.ndarray, tables: np.ndarray, too_slow: TooSlow | None = None
+    ) -> np.ndarray:
+        """Store tables[starts[k]:] for ports[k] to read. Return the log normalisers, with NaN if too slow."""
+        logs, places, records = np.full(len(ports), np.nan), self.place[ports], self.circuit.ports
+        # The tables lie all over the values, and each write brings in the page around it.
+        spacing = len(self.values) / max(len(ports), 1)
+        for at in self._pieces(lambda: records["size"][places] + spacing, too_slow):
+            load(records, places[at], starts[at], tables, self.values, self.scratch.sums, logs[at])
         return logs
+
+    def _pieces(self, entries: Callable[[], np.ndarray], too_slow: TooSlow | None) -> Iterator[slice]:
+        """Yield runs of items that write so many `entries` each, since first writing to memory is slow."""
+        if len(self.values) <= LONG_ENTRIES:
+            yield slice(None)
+            return
+        done = np.cumsum(entries())
+        for start, stop in runs(done, LONG_ENTRIES):
+            poll()
+            if start and too_slow and too_slow(done[start - 1] / done[-1]):
+                return
+            yield slice(start, stop)
 
     def visit(
         self, clusters: np.ndarray, update: Update, new: np.ndarray | None = None
@@ -58,23 +76,12 @@ class Messages:
         operations, self.scratch.surcharge[0] = self.scratch.surcharge[0], 0.0
         return float(operations)
 
-    def reset(
-        self, kinds: int = FORWARD | BACKWARD, too_slow: Callable[[float], bool] | None = None
-    ) -> float:
-        """Make the tables of these kinds of port uniform, and return the greatest depth of the others.
-
-        First writing to much memory is slow. This gives up and returns NaN once `too_slow(share done)`.
-        """
-        ports = self.circuit.ports
-        if len(self.values) <= LONG_ENTRIES:
-            return _reset(ports, self.values, kinds)
-        done, deepest = np.cumsum(ports["size"] * (ports["kind"] & kinds > 0) + 1), 0.0
-        for start, stop in runs(done, LONG_ENTRIES):
-            poll()
-            if start and too_slow and too_slow(done[start - 1] / done[-1]):
-                return math.nan
-            deepest = max(deepest, _reset(ports[start:stop], self.values, kinds))
-        return deepest
+    def reset(self, kinds: int = FORWARD | BACKWARD, too_slow: TooSlow | None = None) -> float:
+        """Make these kinds of port's tables uniform. Return the others' top depth, or NaN if too slow."""
+        ports, deepest, done = self.circuit.ports, 0.0, 0
+        for at in self._pieces(lambda: ports["size"] * (ports["kind"] & kinds > 0) + 1, too_slow):
+            deepest, done = max(deepest, _reset(ports[at], self.values, kinds)), done + len(ports[at])
+        return deepest if done == len(ports) else math.nan
 
     def extents(self, ports: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the start and length of each port's "source" or "target", depth included."""
