@@ -32,7 +32,7 @@ class _Compiler(event.Listener):
     """Announces and times compilation, and makes the processes of a machine take turns at it."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.clock: tuple[float, float | None] = (0.0, None)  # seconds so far, and since when it runs
         self._misses = 0
         self._nested = False
 
@@ -40,6 +40,8 @@ class _Compiler(event.Listener):
         if not self._misses:
             logger.info("compiling kernels; later runs load them from the cache")
         self._misses += 1
+        if self._nested:
+            self.clock = (self.clock[0], self.clock[1] or time.monotonic())
 
     def on_end(self, _: Any) -> None:
         pass
@@ -49,15 +51,15 @@ class _Compiler(event.Listener):
         with global_compiler_lock, ExitStack() as stack:
             if self._nested:
                 return load_or_compile(signature)
-            start, misses = time.monotonic(), self._misses
+            self.clock = (self.clock[0], time.monotonic())
             fcntl.flock(stack.enter_context(lock.open("a")), fcntl.LOCK_EX)
-            locked = time.monotonic()
+            self.clock = (compile_seconds(), None)
             self._nested = True
             try:
                 return load_or_compile(signature)
             finally:
                 self._nested = False
-                self.seconds += (time.monotonic() if self._misses > misses else locked) - start
+                self.clock = (compile_seconds(), None)
 
 
 _compiler = _Compiler()
@@ -66,7 +68,8 @@ event.register("numba:compile", _compiler)
 
 def compile_seconds() -> float:
     """Return the time this process has spent compiling, or waiting for another process that was."""
-    return _compiler.seconds
+    seconds, since = _compiler.clock
+    return seconds if since is None else seconds + time.monotonic() - since
 
 
 @cache

@@ -1,7 +1,9 @@
 """The Ray actor that owns blocks."""
 
+import os
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -14,7 +16,7 @@ import ray
 
 import distbp
 from distbp.runtime.block import BlockStats, Control, Program
-from distbp.runtime.deadline import Deadline
+from distbp.runtime.deadline import Deadline, working_time
 from distbp.runtime.delays import Delays
 from distbp.runtime.host import Host
 from distbp.runtime.links import Links
@@ -23,13 +25,13 @@ from distbp.runtime.resources import usable_memory
 from partitioners.jit import compile_seconds
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pymetis")
+# How long a run may go on after its call has ended, compilation aside.
+_LEAVING_SECONDS = 3.0
 
 
 class Order(NamedTuple):
     """One run, as the driver asks for it. `limit` and `elapsed` give the call's clock."""
 
-    run: int
-    session: int
     blocks: int
     program: Program
     delays: Delays | None
@@ -39,7 +41,10 @@ class Order(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What has happened on an actor since its last report. `compiled` counts seconds of this run."""
+    """What has happened on an actor since its last report.
+
+    `compiled` counts the seconds of this run in which it has compiled, or has been told that another did.
+    """
 
     events: list[Any]
     stats: Sequence[BlockStats]
@@ -62,16 +67,20 @@ class Worker:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._links = Links()
         self._stores: dict[int, dict[int, dict[str, Any]]] = {}
-        self._inputs: dict[int, Parcel] = {}
-        self._run = 0
+        self._inputs: dict[int, dict[int, Parcel]] = {}  # by session and block, as the stores are
+        self._working = 0  # the run that the first thread is in
+        self._run = 0  # the same, once it can be reported on
         self._control = Control()
         self._events: deque[Any] = deque()
         self._stats: Sequence[BlockStats] = ()
         self._compiled = 0.0
         self._reporting = threading.Lock()
 
-    def describe(self) -> tuple[dict[str, str], int]:
-        return versions(), usable_memory()
+    def describe(self) -> tuple[dict[str, str], int, int]:
+        return versions(), usable_memory(), os.getpid()
+
+    def compiled(self) -> float:
+        return compile_seconds()
 
     def arrive(self, frame: bytes) -> None:
         self._links.arrive(frame)
@@ -79,12 +88,28 @@ class Worker:
     def abandon(self, run: int) -> None:
         self._links.abandon(run)
 
-    def poll(self, run: int, stop: bool, save: bool) -> Parcel:
+    def recall(self, run: int) -> None:
+        """Abandon all runs up to `run`, and end this process if one of them hangs."""
+        self._links.abandon(run)
+        threading.Thread(target=self._exit_if_stuck, args=(run,), daemon=True).start()
+
+    def _exit_if_stuck(self, run: int) -> None:
+        give_up = working_time() + _LEAVING_SECONDS
+        while working_time() < give_up:
+            time.sleep(0.1)
+        if 0 < self._working <= run:
+            os._exit(1)
+
+    def poll(self, run: int, stop: bool, save: bool, compiled: float) -> Parcel:
         """Pass on the driver's wishes, and report if the run is under way."""
         if run != self._run:
             return Parcel.of(Report([], (), 0.0))
         self._control.stop |= stop
         self._control.save |= save
+        # This actor has waited while another one compiled.
+        waited = max(0.0, compiled - (compile_seconds() - self._compiled))
+        self._control.deadline.forgive(waited)
+        self._compiled -= waited
         return Parcel.of(self._report([replace(stats, activity=[]) for stats in self._stats]))
 
     @ray.method(concurrency_group="work")
@@ -99,36 +124,40 @@ class Worker:
     @ray.method(concurrency_group="work")
     def forget(self, session: int) -> None:
         self._stores.pop(session, None)
-        self._inputs = {}
+        self._inputs.pop(session, None)
 
     @ray.method(concurrency_group="work")
-    def load(self, block: int, payload: Parcel) -> None:
-        self._inputs[block] = payload
+    def load(self, session: int, block: int, payload: Parcel) -> None:
+        self._inputs.setdefault(session, {})[block] = payload
 
     @ray.method(concurrency_group="work")
-    def run(self, sealed: Parcel, blocks: Sequence[int], inputs: Mapping[int, Parcel]) -> Parcel:
+    def run(
+        self, run: int, session: int, sealed: Parcel, blocks: Sequence[int], inputs: Mapping[int, Parcel]
+    ) -> Parcel:
         """Run blocks whose payloads are in `inputs`, or were loaded before."""
-        self._inputs.update(inputs)
+        self._working = run
+        self._inputs.setdefault(session, {}).update(inputs)
         del inputs
         self._events.clear()
         self._stats, self._compiled = (), compile_seconds()
         try:
-            results = self._execute(sealed.open(), blocks)
+            results = self._execute(run, session, sealed.open(), blocks)
             return Parcel.of(self._report(self._stats)._replace(results=results))
         except Exception as error:
             error.add_note("On the actor:\n" + "".join(traceback.format_tb(error.__traceback__)))
             return Parcel.of(self._report(())._replace(error=error.with_traceback(None)))
         finally:
-            self._run, self._inputs = 0, {}
+            self._run = self._working = 0
+            del self._inputs[session]
 
-    def _execute(self, order: Order, blocks: Sequence[int]) -> dict[int, Any]:
-        kept = self._stores.setdefault(order.session, {})
+    def _execute(self, run: int, session: int, order: Order, blocks: Sequence[int]) -> dict[int, Any]:
+        kept = self._stores.setdefault(session, {})
         stores = {k: kept.setdefault(k, {}) for k in blocks}
         self._control = Control(Deadline(order.limit, order.elapsed), save_at_end=order.save_at_end)
-        self._links.begin(order.run, order.blocks)
+        self._links.begin(run, order.blocks)
         host = Host(stores, order.blocks, self._control, order.delays, self._links, self._events.append)
-        self._run, self._stats = order.run, host.stats
-        results = host.run(order.program, lambda k: self._inputs.pop(k).open())
+        self._run, self._stats = run, host.stats
+        results = host.run(order.program, lambda k: self._inputs[session].pop(k).open())
         self._links.flush()
         return results
 

@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from distbp.errors import InputError
+from distbp.runtime import ray_limits
 from distbp.runtime.options import MOST_WORKERS, check_number
 from distbp.runtime.resources import usable_cores
+from distbp.runtime.waiting import holding
 
 if TYPE_CHECKING:
     from distbp.runtime.crew import Crew
@@ -68,7 +70,8 @@ class Cluster:
 
     def crew(self) -> "Crew":
         """Return the actors, starting them if need be."""
-        with self._lock:
+        ray_limits.check_fork()
+        with holding(self._lock):
             if self._closed:
                 raise InputError("this cluster has been closed")
             if self._crew is None:
@@ -77,6 +80,7 @@ class Cluster:
             return self._crew
 
     def _start(self) -> None:
+        ray_limits.check()
         from distbp.runtime.crew import Crew, check_room
         from distbp.runtime.ray_connection import connection
 
@@ -92,7 +96,9 @@ class Cluster:
 
     def close(self) -> None:
         """End the actors, and Ray too if distbp started it and no other cluster uses it."""
+        if ray_limits.forked():
+            return  # they are the parent's
         with self._lock:
-            atexit.unregister(self.close)
             self._crew, self._closed = None, True
             self._exits.close()
+            atexit.unregister(self.close)

@@ -35,7 +35,7 @@ class InProcessEngine:
         self._stores: dict[int, dict[str, Any]] = {k: {} for k in range(blocks)}
         self._delays = delays
 
-    def intact(self) -> bool:
+    def intact(self, watch: Watch) -> bool:
         return True
 
     def run(self, program: Program, inputs: Callable[[int], Any], watch: Watch) -> list[Any]:

@@ -15,7 +15,6 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,7 +22,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from distbp.errors import ClusterError
-from distbp.runtime.ray_connection import discreet_ray, scratch_folder
+from distbp.runtime import ray_limits
+from distbp.runtime.ray_connection import discreet_ray, kill_all, reread_authentication, scratch_folder
 from distbp.runtime.resources import usable_cores
 
 
@@ -57,6 +57,7 @@ def _address_facing(head: str) -> str:
 
 
 def _start(arguments: argparse.Namespace, folder: str) -> Node:
+    ray_limits.check()
     with discreet_ray():
         settings = RayParams(
             node_ip_address=arguments.head or _address_facing(arguments.join),
@@ -64,6 +65,7 @@ def _start(arguments: argparse.Namespace, folder: str) -> Node:
             gcs_server_port=(arguments.port or _free_port(arguments.head)) if arguments.head else None,
             num_cpus=arguments.cpus,
             num_gpus=0,
+            object_store_memory=ray_limits.object_store_bytes(),
             temp_dir=folder,
             include_dashboard=False,
             include_log_monitor=False,
@@ -105,9 +107,7 @@ def _serve(arguments: argparse.Namespace, folder: str, ended: threading.Event) -
 
 def _end_descendants() -> None:
     family = psutil.Process().children(recursive=True)
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    kill_all(family)
     psutil.wait_procs(family, timeout=3)
 
 
@@ -127,7 +127,8 @@ def main() -> int:
         token = Path(folder, "token")
         token.write_text(sys.stdin.readline().strip())
         os.environ.pop("RAY_AUTH_TOKEN", None)
-        os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
+        reread_authentication()
         threading.Thread(target=_await_end_of_input, args=(ended,), daemon=True).start()
         try:
             return _serve(arguments, folder, ended)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray import cloudpickle
 
+from distbp.runtime.ray_limits import check_room_for_payload
+
 
 class Parcel(NamedTuple):
     """A pickle whose arrays travel beside it, through Ray's shared memory.
@@ -23,7 +25,13 @@ class Parcel(NamedTuple):
         found: list[pickle.PickleBuffer] = []
         skeleton = cloudpickle.dumps(content, protocol=5, buffer_callback=found.append)
         buffers = [np.frombuffer(buffer.raw(), np.uint8) for buffer in found]
-        return cls(skeleton, buffers, [buffer.flags.writeable for buffer in buffers])
+        parcel = cls(skeleton, buffers, [buffer.flags.writeable for buffer in buffers])
+        check_room_for_payload(parcel.nbytes)
+        return parcel
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.skeleton) + sum(buffer.nbytes for buffer in self.buffers)
 
     def open(self) -> Any:
         pairs = zip(self.buffers, self.writable, strict=True)

@@ -3,22 +3,26 @@
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 from ray._private.services import find_node_ids
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader, Config
 
 from distbp.errors import ClusterError, InputError
+from distbp.runtime import ray_limits
+from distbp.runtime.waiting import holding
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +43,8 @@ def discreet_ray() -> Iterator[None]:
     """
     # Ray would run actors at a lower priority than anything else, and one slow actor holds up the rest.
     settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_worker_niceness": str(os.nice(0))}
+    if ray_limits.object_store_bytes():
+        settings["MALLOC_ARENA_MAX"] = "2"  # each arena maps 64 MB, and Ray has dozens of threads
     with (
         patch.dict(os.environ, _QUIET | _ONE_THREAD | settings),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -50,12 +56,30 @@ def discreet_ray() -> Iterator[None]:
         yield
 
 
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Return a private folder whose path is short enough for Ray's sockets."""
+def reread_authentication() -> None:
+    """Make Ray take the mode and the token from the environment again, as it keeps what it has read."""
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """Yield a private folder whose path is short enough for Ray's sockets."""
     fits = len(tempfile.gettempdir()) + len("/distbp-12345678") <= _LONGEST_FOLDER
-    return tempfile.TemporaryDirectory(
-        prefix="distbp-", dir=None if fits else "/tmp", ignore_cleanup_errors=True
-    )
+    # A `TemporaryDirectory` would also be removed by the exit of a forked child.
+    folder = tempfile.mkdtemp(prefix="distbp-", dir=None if fits else "/tmp")
+    owner, getpid = os.getpid(), os.getpid  # a child gets here when its modules are gone
+    try:
+        yield folder
+    finally:
+        if getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @contextmanager
@@ -91,12 +115,27 @@ def _init(**settings: Any) -> None:
 
 def _start(cores: int, exits: ExitStack) -> None:
     folder = exits.enter_context(scratch_folder())
-    exits.callback(AuthenticationTokenLoader.instance().reset_cache)
+    exits.callback(reread_authentication)
     exits.callback(ray.shutdown, wait_for_processes=True)
     # A token of its own keeps the machine's other users out, and Ray from writing one to the home folder.
-    with discreet_ray(), patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
-        AuthenticationTokenLoader.instance().reset_cache()
-        _init(address="local", num_cpus=cores, num_gpus=0, include_dashboard=False, _temp_dir=folder)
+    with discreet_ray(), patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        reread_authentication()
+        _init(
+            address="local",
+            num_cpus=cores,
+            num_gpus=0,
+            object_store_memory=ray_limits.object_store_bytes(),
+            include_dashboard=False,
+            _temp_dir=folder,
+        )
+    # Ray asks its workers to end, and waits for them. One that hangs would outlive it.
+    (raylet,) = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    exits.callback(_kill_workers, psutil.Process(raylet.process.pid))
+
+
+def _kill_workers(raylet: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        kill_all(child for child in raylet.children() if "Agent" not in child.name())
 
 
 def _knock(address: str) -> None:
@@ -120,7 +159,7 @@ def _join(address: str, exits: ExitStack) -> None:
         raise ClusterError(
             f"cannot join {address}: no Ray node runs on this machine. Run distbp on one of them"
         )
-    exits.callback(AuthenticationTokenLoader.instance().reset_cache)
+    exits.callback(reread_authentication)
     exits.callback(ray.shutdown)
     with discreet_ray(), patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
         _init(address=address)
@@ -138,7 +177,8 @@ class _Connection:
 
     def use(self, address: str | None, cores: int, exits: ExitStack) -> None:
         """Connect, unless the process is connected already, until `exits` closes."""
-        with self._lock, _signals_deferred():
+        with holding(self._lock), _signals_deferred():
+            ray_limits.note_use()
             self._users += 1
             exits.callback(self._release)
             if ray.is_initialized():
@@ -158,7 +198,7 @@ class _Connection:
             except ray.exceptions.AuthenticationError as error:
                 raise ClusterError(
                     f"the Ray head at {address} needs its token, and this process has none or a wrong one. "
-                    "Set RAY_AUTH_TOKEN_PATH to a file that holds it"
+                    "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN_PATH to a file that holds it"
                 ) from error
             except Exception as error:
                 what = f"join Ray at {address}" if address else "start Ray"

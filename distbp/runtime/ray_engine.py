@@ -1,9 +1,11 @@
 """The engine that runs blocks on Ray actors. The driver hands out payloads, watches, and collects results."""
 
-import threading
+import logging
+import math
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import ray
@@ -11,69 +13,68 @@ import ray
 from distbp.runtime.actor import Order, Report
 from distbp.runtime.block import BlockStats, Program
 from distbp.runtime.cluster import Cluster
-from distbp.runtime.crew import SILENCE_SECONDS, Crew, last_line
+from distbp.runtime.coordinator import Checked
+from distbp.runtime.crew import LAST_SILENCE_SECONDS, SILENCE_SECONDS, Crew, last_line
+from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.delays import Delays
+from distbp.runtime.lease import Lease
 from distbp.runtime.links import owner
 from distbp.runtime.options import Placement
 from distbp.runtime.parcel import Parcel
 from distbp.runtime.session import BlocksLost, Inputs
+from distbp.runtime.waiting import PAUSE_SECONDS, holding, results
 from distbp.runtime.watch import Watch
+from partitioners.interruption import checking
+
+logger = logging.getLogger(__name__)
 
 # Block 0's actor is polled this often; the others when there is something to fetch, or as a heartbeat.
 _POLL_SECONDS = 0.2
 _HEARTBEAT_SECONDS = 5.0
 _PAYLOAD_BYTES_HELD = 1 << 26
-
-# Sessions that name no cluster share one per number of workers, for as long as any of them is open.
-_implicit: dict[int, Cluster] = {}
-_borrowers: Counter[int] = Counter()
-_lending = threading.RLock()
+# Actors end a run at the limit by themselves. The driver steps in this long after it.
+_BACKSTOP_SECONDS = 2 * GRACE_SECONDS
+_LEAST_HANDOVER_SECONDS = 5.0
 
 
-def _borrow(workers: int) -> Cluster:
-    with _lending:
-        if not _borrowers[workers]:
-            _implicit[workers] = Cluster(workers).__enter__()
-        _borrowers[workers] += 1
-        return _implicit[workers]
+def _limit_reached(watch: Watch, awaited: str) -> LimitReached:
+    cause = "the call was stopped" if watch.stopping else f"time_limit={watch.deadline.limit:g} s was reached"
+    return LimitReached(f"{cause} while waiting for {awaited}")
 
 
-def _give_back(workers: int) -> None:
-    with _lending:
-        _borrowers[workers] -= 1
-        if not _borrowers[workers]:
-            _implicit.pop(workers).close()
+def _check_waiting(watch: Watch, awaited: str) -> None:
+    if watch.stopping or watch.deadline.remaining <= 0:
+        raise _limit_reached(watch, awaited)
 
 
 class RayEngine:
     """One session's blocks on a cluster's actors."""
 
     def __init__(self, cluster: Cluster | None, placement: Placement, delays: Delays | None) -> None:
-        self._borrowed = 0 if cluster else placement.workers
-        self._cluster = cluster or _borrow(placement.workers)
-        self._crew = self._cluster.crew()
+        self._lease = Lease(self, cluster or placement.workers)
         self._blocks = placement.blocks
         self._delays = delays
-        self._session = next(self._crew.serials)
-        self._generation = self._crew.generation
+        self._generation = 0
 
-    def intact(self) -> bool:
-        crew = self._cluster.crew()
-        with crew.turn:
-            if crew.damaged:
-                crew.repair()
-            unchanged = crew is self._crew and crew.generation == self._generation
-            self._crew, self._generation = crew, crew.generation
-            return unchanged
+    def intact(self, watch: Watch) -> bool:
+        with checking(partial(_check_waiting, watch, "actors to start")):
+            before, crew = self._lease.crew, self._lease.renew()
+            with self._turn(crew, watch):
+                if crew.damaged:
+                    crew.repair(watch.deadline)
+                unchanged = crew is before and crew.generation == self._generation
+                self._generation = crew.generation
+                return unchanged
 
     def run(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]:
-        crew = self._crew
-        with crew.turn:
+        crew = self._lease.crew
+        assert crew is not None
+        with self._turn(crew, watch):
             if crew.damaged or crew.generation != self._generation:
                 raise BlocksLost("the actors were replaced by another call")
-            run = _Run(crew, self._blocks, watch)
+            run = _Run(crew, self._lease.session, self._blocks, watch)
             try:
-                run.start(self._session, program, inputs, self._delays)
+                run.start(program, inputs, self._delays)
                 return run.follow()
             except BaseException as error:
                 run.abandon()
@@ -83,20 +84,30 @@ class RayEngine:
                 raise
 
     def close(self) -> None:
-        if ray.is_initialized():
-            for member in self._crew.members:
-                member.actor.forget.remote(self._session)
-        borrowed, self._borrowed = self._borrowed, 0
-        if borrowed:
-            _give_back(borrowed)
+        self._lease.end()
+
+    @contextmanager
+    def _turn(self, crew: Crew, watch: Watch) -> Iterator[None]:
+        """Have the actors to itself, and leave none of them hanging if the call ends meanwhile."""
+        with ExitStack() as exits:
+            with checking(partial(_check_waiting, watch, "another call to finish with the cluster")):
+                exits.enter_context(holding(crew.turn))
+            try:
+                yield
+            except (LimitReached, KeyboardInterrupt):
+                crew.recall()
+                raise
 
 
 class _Run:
     """One run, seen from the driver."""
 
-    def __init__(self, crew: Crew, blocks: int, watch: Watch) -> None:
+    def __init__(self, crew: Crew, session: int, blocks: int, watch: Watch) -> None:
+        self._crew = crew
+        self._session = session
         self._number = next(crew.serials)
-        self._actors = [member.actor for member in crew.members[:blocks]]
+        self._members = crew.members[:blocks]
+        self._actors = [member.actor for member in self._members]
         self._blocks = blocks
         self._watch = watch
         self._stats = [BlockStats(k) for k in range(blocks)]
@@ -105,8 +116,13 @@ class _Run:
         self._polls: dict[Any, int] = {}
         self._asked = [time.monotonic()] * len(self._actors)
         self._forgiven = 0.0
+        # These are on the call's clock, which stands still while an actor compiles.
+        self._began = self._last_check = watch.deadline.elapsed
+        self._longest_gap = 0.0
+        self._stopped_at = math.inf
+        self._handing_over = False
 
-    def start(self, session: int, program: Program, inputs: Inputs, delays: Delays | None) -> None:
+    def start(self, program: Program, inputs: Inputs, delays: Delays | None) -> None:
         """Start each actor as soon as its payloads are made, holding few of them at a time."""
         watch = self._watch
         watch.blocks = self._stats
@@ -116,64 +132,100 @@ class _Run:
         for rank, (actor, share) in enumerate(zip(self._actors, shares, strict=True)):
             held = self._payloads(actor, share, inputs)
             clock = watch.deadline.limit, watch.deadline.elapsed
-            order = Order(
-                self._number, session, self._blocks, program, delays, *clock, watch.control.save_at_end
-            )
-            self._running[actor.run.remote(Parcel.of(order), share, held)] = rank
+            order = Parcel.of(Order(self._blocks, program, delays, *clock, watch.control.save_at_end))
+            self._running[actor.run.remote(self._number, self._session, order, share, held)] = rank
+        self._began = self._last_check = watch.deadline.elapsed
 
     def _payloads(self, actor: Any, share: Sequence[int], inputs: Inputs) -> dict[int, Parcel]:
         """Return the payloads to send with the order. Those that are too large to wait go ahead."""
         held, size = {}, 0
         for k in share:
             parcel = Parcel.of(inputs(k))
-            weight = len(parcel.skeleton) + sum(buffer.nbytes for buffer in parcel.buffers)
-            if size + weight > _PAYLOAD_BYTES_HELD:
-                self._loads.append(actor.load.remote(k, parcel))
+            if size + parcel.nbytes > _PAYLOAD_BYTES_HELD:
+                self._loads.append(actor.load.remote(self._session, k, parcel))
             else:
-                held[k], size = parcel, size + weight
+                held[k], size = parcel, size + parcel.nbytes
         return held
 
     def follow(self) -> list[Any]:
         """Feed the watch until every actor has ended, and return the results by block."""
-        results: dict[int, Any] = {}
+        outcomes: dict[int, Any] = {}
         while self._running:
-            ready, _ = ray.wait([*self._running, *self._polls], timeout=_POLL_SECONDS)
-            for call in ready:
-                if call in self._polls:
-                    self._take(call)
-                    continue
-                rank = self._running.pop(call)
-                # An unanswered poll holds earlier events than the last report.
-                for poll in [poll for poll, polled in self._polls.items() if polled == rank]:
-                    self._take(poll)
-                results |= self._take(call).results or {}
+            for call in self._ready(PAUSE_SECONDS):
+                outcomes |= self._take(call).results or {}
+            if self._running:
+                self._check_limit()
             self._poll()
-        return [results[k] for k in range(self._blocks)]
+        return [outcomes[k] for k in range(self._blocks)]
+
+    def _ready(self, seconds: float) -> list[Any]:
+        # An unanswered poll holds earlier events than the last report, so it is taken first.
+        waiting = set(self._polls.values())
+        ends = [call for call, rank in self._running.items() if rank not in waiting]
+        return list(ray.wait([*self._polls, *ends], timeout=seconds)[0])
 
     def _take(self, call: Any) -> Report:
         self._polls.pop(call, None)
+        self._running.pop(call, None)
         report: Report = ray.get(call, timeout=SILENCE_SECONDS).open()
-        if report.error:
-            ray.get(self._loads, timeout=SILENCE_SECONDS)
-            raise report.error
+        deadline = self._watch.deadline
         if report.compiled > self._forgiven:
-            self._watch.deadline.forgive(report.compiled - self._forgiven)
+            deadline.forgive(report.compiled - self._forgiven)
             self._forgiven = report.compiled
         for stats in report.stats:
             self._stats[stats.index] = stats
         for event in report.events:
             self._watch.handle(event)
+            if isinstance(event, Checked):
+                self._longest_gap = max(self._longest_gap, deadline.elapsed - self._last_check)
+                self._last_check = deadline.elapsed
+                self._handing_over = event.stop is not None
+        if report.error:
+            if not isinstance(report.error, LimitReached):
+                # The loss of a payload would be the true cause.
+                with checking(partial(_check_waiting, self._watch, "actors to take their data")):
+                    results(self._loads, SILENCE_SECONDS)
+            raise report.error
         return report
 
+    def _silent(self, seconds: float) -> list[int]:
+        now = time.monotonic()
+        return [rank for rank in self._polls.values() if now - self._asked[rank] > seconds]
+
+    def _check_limit(self) -> None:
+        """Give the run up if it should have ended, and an actor is silent or no end is in sight."""
+        deadline = self._watch.deadline
+        now = deadline.elapsed
+        if self._watch.stopping:
+            self._stopped_at = min(self._stopped_at, now)
+        if now < min(deadline.limit, self._stopped_at) + GRACE_SECONDS:
+            return
+        if self._ready(0):
+            return  # it may have arrived long ago, during a slow callback
+        if silent := self._silent(LAST_SILENCE_SECONDS):
+            logger.warning("an actor does not answer, and is dismissed")
+            self._crew.dismiss([self._members[rank] for rank in silent])
+            raise _limit_reached(self._watch, "an actor that does not answer")
+        if self._handing_over:
+            due = self._last_check + max(_LEAST_HANDOVER_SECONDS, self._last_check - self._began)
+        else:
+            # A request to stop is met at the next check, which is worth waiting for: it gives the best state.
+            next_check = self._stopped_at + 2 * self._longest_gap
+            due = max(min(deadline.limit, next_check), self._last_check) + _BACKSTOP_SECONDS
+        if now > due:
+            raise _limit_reached(self._watch, "an actor to finish its step")
+
     def _poll(self) -> None:
-        now, control = time.monotonic(), self._watch.control
-        waiting = set(self._polls.values())
-        if any(now - self._asked[rank] > SILENCE_SECONDS for rank in waiting):
+        if self._silent(SILENCE_SECONDS):
             raise BlocksLost(f"an actor has not answered for {SILENCE_SECONDS:g} s")
-        others = _POLL_SECONDS * (1 + len(self._actors) / 50) if self._watch.curious else _HEARTBEAT_SECONDS
+        now, watch, control = time.monotonic(), self._watch, self._watch.control
+        waiting = set(self._polls.values())
+        closely = watch.curious or watch.stopping or watch.deadline.remaining < _BACKSTOP_SECONDS
+        others = _POLL_SECONDS * (1 + len(self._actors) / 50) if closely else _HEARTBEAT_SECONDS
         for rank in self._running.values():
             if rank not in waiting and now - self._asked[rank] >= (others if rank else _POLL_SECONDS):
-                self._polls[self._actors[rank].poll.remote(self._number, control.stop, control.save)] = rank
+                wishes = control.stop, control.save, self._forgiven
+                self._polls[self._actors[rank].poll.remote(self._number, *wishes)] = rank
                 self._asked[rank] = now
                 control.save &= rank != 0
 

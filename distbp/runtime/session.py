@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 from distbp.errors import ClusterError
+from distbp.runtime import ray_limits
 from distbp.runtime.block import Program
 from distbp.runtime.in_process import InProcessEngine
 from distbp.runtime.options import Placement, RunOptions
@@ -22,7 +23,7 @@ class BlocksLost(Exception):
 
 
 class Engine(Protocol):
-    def intact(self) -> bool:
+    def intact(self, watch: Watch) -> bool:
         """Say whether the stores are as the last run left them; if not, start again with empty ones."""
 
     def run(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]: ...
@@ -41,9 +42,13 @@ class Session:
     ``inputs(k)`` makes the payload of block k, and is called again when a run has to be repeated. Arrays in
     payloads and results stay writable or read-only in both engines. In process they are the very same
     objects; on Ray a read-only one is not copied out of shared memory.
+
+    A session that goes out of scope frees its blocks as `close` does.
     """
 
     def __init__(self, options: RunOptions, placement: Placement) -> None:
+        if placement.workers and options.workers is None and not options.cluster and ray_limits.obstacle():
+            placement = placement._replace(workers=0)
         self.placement = placement
         self.blocks = placement.blocks
         self._prepared: dict[Program, Inputs] = {}
@@ -82,7 +87,7 @@ class Session:
         """Run a program on every block, and return their results in order."""
         for attempt in range(MOST_RECOVERIES + 1):
             try:
-                self._wiped |= not self._engine.intact()
+                self._wiped |= not self._engine.intact(watch)
                 for earlier in self._prepared.items() if self._wiped else ():
                     self._run_once(*earlier, watch)
                 self._wiped = False

@@ -38,7 +38,8 @@ def join(address, folder, token=TOKEN):
 
 @pytest.fixture(scope="module")
 def head():
-    with node("--head", "127.0.0.1") as address:
+    """A head that inherits a wish for no authentication, which it must not follow."""
+    with node("--head", "127.0.0.1", env=os.environ | {"RAY_AUTH_MODE": "disabled"}) as address:
         yield address
 
 
@@ -46,6 +47,25 @@ def test_a_wrong_token(head, tmp_path):
     code, message = join(head, tmp_path, token="cd" * 32)
     assert code == 4
     assert "token" in message
+
+
+def test_no_token(head, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    code, message = join(head, tmp_path, token="")
+    assert code == 4
+    assert "token" in message
+
+
+def test_the_job_of_a_launch_has_the_token(tmp_path):
+    (tmp_path / "job.py").write_text(JOIN.replace("argv[1]", "argv[2]") + "open('joined', 'w')")
+    command = [sys.executable, "-m", "distbp.runtime.node", "--cpus", "1", "--head", "127.0.0.1", "job.py"]
+    environment = os.environ | {"RAY_AUTH_MODE": "disabled"}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, text=True, env=environment, cwd=tmp_path
+    ) as process:
+        print(TOKEN, file=process.stdin, flush=True)
+        assert process.wait(90) == 0
+    assert (tmp_path / "joined").exists()
 
 
 @pytest.mark.parametrize(

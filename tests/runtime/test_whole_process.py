@@ -91,3 +91,72 @@ with scratch_folder() as folder:
     ray.shutdown()
 """
     subprocess.run(python(code), check=True)
+
+
+def test_a_private_ray_has_a_token_whatever_the_environment_says():
+    code = """
+import os, ray, subprocess
+STRANGER = "import sys; from ray._raylet import GcsClient; GcsClient(address=sys.argv[1])"
+with distbp.Cluster(1) as cluster:
+    assert solve_chain(np.ones(2), cluster=cluster)[1].stop == "converged"
+    command = [sys.executable, "-c", STRANGER, ray.get_runtime_context().gcs_address]
+    assert "AuthenticationError" in subprocess.run(command, capture_output=True, text=True).stderr
+assert os.environ["RAY_AUTH_MODE"] == "disabled"
+"""
+    subprocess.run(python(code), check=True, env=os.environ | {"RAY_AUTH_MODE": "disabled"})
+
+
+def test_workers_fit_into_a_limited_address_space_or_say_that_they_do_not():
+    code = """
+import psutil, pytest, resource
+from toy_programs import swap
+from distbp.runtime.options import Placement, RunOptions
+from distbp.runtime.session import Session
+from distbp.runtime.watch import Watch
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9, 6 * 10**9))
+with pytest.raises(distbp.ClusterError, match="ulimit -v"): solve_chain(np.ones(2), workers=2)
+assert Session(RunOptions.parse({}), Placement(2, 2)).placement == Placement(0, 2)
+resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9, 6 * 10**9))
+options = RunOptions.parse({"workers": 2})
+with Session(options, options.placement()) as session:
+    swapped = session.run(swap, lambda k: np.full(10**7, k), Watch(options))
+assert [array.sum() for array, _ in swapped] == [10**7, 0]
+"""
+    subprocess.run(python(code), check=True, timeout=120)
+
+
+def test_a_forked_child_is_refused_and_leaves_the_ray_of_its_parent_alone():
+    code = """
+import os, pytest, ray
+from distbp.runtime.options import Placement, RunOptions
+from distbp.runtime.session import Session
+def fork(**where):
+    if not os.fork():
+        with pytest.raises(distbp.ClusterError, match="forked"): solve_chain(np.ones(2), **where)
+        assert Session(RunOptions.parse({}), Placement(2, 2)).placement.workers == 0
+        sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+with distbp.Cluster(2) as cluster:
+    fork(cluster=cluster)
+    fork(workers=2)
+    _, verdict, watch = solve_chain(np.ones(2), cluster=cluster)
+    assert (verdict.stop, watch.recoveries) == ("converged", 0)
+    assert os.path.exists(ray.nodes()[0]["RayletSocketName"])
+fork(workers=2)
+"""
+    subprocess.run(python(code), check=True, timeout=120)
+
+
+def test_ray_outlives_the_thread_that_started_it_and_ends_with_a_dropped_solver():
+    code = """
+import gc, psutil, time
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(1) as pool:
+    solver = pool.submit(distbp.Solver, [[2, -1], [-1, 2]], workers=2, method="exact").result()
+result = solver.solve([1, 1])
+assert np.allclose(result.x, 1) and not result.recoveries
+del solver
+gc.collect()
+while psutil.Process().children(): time.sleep(0.05)
+"""
+    subprocess.run(python(code), check=True, timeout=120)

@@ -1,6 +1,10 @@
 """Block programs with no numerics to speak of, for testing the runtime alone."""
 
 import os
+import signal
+import tempfile
+import threading
+import time
 
 import numpy as np
 
@@ -11,6 +15,7 @@ from distbp.runtime.options import RunOptions
 from distbp.runtime.relaxation import iterate
 from distbp.runtime.session import Session
 from distbp.runtime.watch import Watch
+from partitioners import jit
 
 
 class Chain:
@@ -111,3 +116,35 @@ def die(block, _):
     if block.index == 1:
         os._exit(1)
     yield from block.receive(1)
+
+
+def hang(block, payload):
+    """One block's process stops, or only its program does, while the other block waits for it."""
+    victim, whole_process = payload
+    if block.index == victim:
+        os.kill(os.getpid(), signal.SIGSTOP) if whole_process else threading.Event().wait()
+    yield from block.receive(1 - block.index)
+
+
+def compile_slowly(block, seconds):
+    """Block 1 compiles a kernel for `seconds`, while block 0 waits for it."""
+
+    def slow():
+        pass
+
+    def add_one(x):
+        slow()
+        return x + 1
+
+    if block.index == 1:
+        from numba.extending import overload
+
+        overload(slow)(lambda: time.sleep(seconds) or (lambda: None))
+        jit.kernel(add_one)(1)
+    yield from collectives.allreduce(block, 1)
+    return block.control.deadline.remaining
+
+
+def keep_file(block, path):
+    """Keep a file that is removed once the block's store is freed."""
+    block.store["file"] = tempfile.NamedTemporaryFile(dir=path)  # noqa: SIM115
