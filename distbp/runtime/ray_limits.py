@@ -85,18 +85,19 @@ def _disown_ray() -> None:
     """In a forked child, leave the parent's Ray alone, also at exit."""
     global _forked
     _forked = _forked or _used or _connected()
-    if _connected():
-        worker = sys.modules["ray._private.worker"]
-        atexit.unregister(worker.shutdown)
+    if not _forked:
+        return
+    worker = sys.modules["ray._private.worker"]
+    atexit.unregister(worker.shutdown)
+    if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
-        # The destructors of Ray's clients crash without their threads, so the clients are never freed.
-        modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "ray"]
-        globals_ = [dict(vars(module)) for module in modules]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(globals_))
-        # Its native exit handlers would wait for those threads. The last one registered runs first.
-        libc = ctypes.CDLL(None)
-        if hasattr(libc, "on_exit"):
-            libc.on_exit(libc._exit, None)
+    # The destructors of Ray's clients crash without their threads, so the clients are never freed.
+    modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "ray"]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([dict(vars(module)) for module in modules]))
+    # Its native exit handlers would wait for those threads. The last one registered runs first.
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 os.register_at_fork(after_in_child=_disown_ray)
