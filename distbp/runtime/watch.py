@@ -90,7 +90,9 @@ class Watch:
         self._exits.close()
         if kind in (None, LimitReached) and self.interrupted:
             raise Interrupted
-        if kind is None and self._path and self._stop in (None, Stop.CONVERGED):
+        cut_short = self.stopping or self.deadline.remaining <= 0
+        finished = self._stop == Stop.CONVERGED or (self._stop is None and not cut_short)
+        if kind is None and self._path and finished:
             self._path.unlink(missing_ok=True)
 
     @property

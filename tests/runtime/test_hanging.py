@@ -11,7 +11,7 @@ import psutil
 import pytest
 from toy_programs import compile_slowly, hang, keep_file, remember, solve_chain
 
-from distbp import Cluster, Interrupted
+from distbp import Cluster, Interrupted, NotConvergedError, gallery, solve
 from distbp.runtime.crew import Crew
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
@@ -120,3 +120,18 @@ def test_a_dropped_session_frees_its_blocks_even_from_inside_another_call(cluste
     gc.collect()
     while os.listdir(tmp_path):
         time.sleep(0.05)
+
+
+def test_a_solve_with_a_hung_actor_returns_its_snapshot_and_keeps_its_checkpoint(cluster, tmp_path):
+    A, b = gallery.membrane(30)
+    settings = {"method": "min-sum", "checkpoint": tmp_path / "run.ckpt"}
+    with pytest.raises(NotConvergedError) as early:
+        solve(A, b, workers=0, maxiter=20, **settings)
+    process = actors(cluster)[0]
+    process.suspend()
+    with pytest.raises(NotConvergedError) as late:
+        solve(A, b, cluster=cluster, time_limit=1, **settings)
+    assert late.value.result.reason == "time limit"
+    assert np.allclose(late.value.result.x, early.value.result.x)
+    assert settings["checkpoint"].exists()
+    assert_replaced(process, cluster)
