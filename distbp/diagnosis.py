@@ -36,7 +36,7 @@ def diagnose(problem: Any, evidence: Any = None, **options: Any) -> Any:
         return diagnose_model(problem, evidence, **options)
     if evidence is not None:
         raise InputError("evidence applies to a discrete model, not to a matrix")
-    from distbp.gaussian.diagnosis import diagnose_matrix
+    from distbp.gaussian.analysis.diagnosis import diagnose_matrix
 
     return diagnose_matrix(problem, **options)
 

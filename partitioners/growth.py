@@ -6,7 +6,7 @@ There every visit to a node misses the cache. Rounds of matching visit each many
 import numpy as np
 import scipy.sparse as sp
 
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 from partitioners.matching import FREE, Aggregates, Graph, unsigned
 
 BALL = 24

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 FREE = np.uint32(0xFFFFFFFF)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from partitioners.graph import undirected
-from partitioners.interruption import supervised
+from partitioners._core.interruption import supervised
 
 # Below this METIS takes less time than loading the coarsening kernels.
 _COARSEN_ABOVE = 50_000

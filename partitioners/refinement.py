@@ -5,8 +5,8 @@ import heapq
 import numpy as np
 from numba import int64
 
-from partitioners.interruption import poll
-from partitioners.jit import kernel
+from partitioners._core.interruption import poll
+from partitioners._core.jit import kernel
 from partitioners.matching import Graph
 
 # A pass costs about as much as this many nodes of coarsening for each node on the boundary.

@@ -28,7 +28,7 @@ import scipy.sparse
 import distbp
 import partitioners
 from distbp import covers, gallery, plots
-from partitioners.jit import compile_seconds
+from partitioners._core.jit import compile_seconds
 
 LINEAR_SIZES = (100, 60_000, 600_000)
 DISCRETE_SIZES = (30, 3_000, 30_000)

@@ -25,7 +25,7 @@ import distbp
 from distbp import gallery
 from distbp.runtime.options import RunOptions
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 
 class Job(NamedTuple):
@@ -83,7 +83,7 @@ def jobs(side: int) -> list[Job]:
 def actor_ids(cluster: distbp.Cluster) -> list[int]:
     options = RunOptions(cluster=cluster)
     with Session(options, options.placement()) as session:
-        return session.run(lambda *_: os.getpid(), None, Watch(options))
+        return session.run(lambda *_: os.getpid(), None, Run(options))
 
 
 def run_with_a_kill(job: Job, cluster: distbp.Cluster, seconds: float, draw: random.Random) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 import distbp
 from distbp import covers
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.sweeps.messages import Messages
+from distbp.gaussian.methods.relaxation.messages import Messages
 from distbp.gaussian.validation import check_matrix
 from distbp.plots.canvas import BLUE, GREY, ORANGE, new_figure, panel, save
 

@@ -82,7 +82,7 @@ def on_host(options: argparse.Namespace, host: str, command: str) -> list[str]:
 def node_command(options: argparse.Namespace, host: str, *arguments: object) -> list[str]:
     python = f"{options.venv}/bin/python" if options.install else options.python
     cpus = [] if options.cpus is None else ["--cpus", options.cpus]
-    words = ["exec", python, "-m", "distbp.runtime.node", *cpus, *arguments]
+    words = ["exec", python, "-m", "distbp.runtime.ray.node", *cpus, *arguments]
     return on_host(options, host, shlex.join(map(str, words)))
 
 

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from scaling_description import Case, Experiment, options_of, problem_of, read
 
 import distbp
-from distbp.runtime.atomic import atomic_write
+from distbp.atomic import atomic_write
 
 Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 import distbp
 from distbp import InputError, NotConvergedError, covers
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.sweeps.messages import Messages
+from distbp.gaussian.methods.relaxation.messages import Messages
 from distbp.gaussian.validation import check_matrix
 
 FOUR = np.array([[0, 1, -1, -1], [1, 0, -1, 0], [-1, -1, 0, -1], [-1, 0, -1, 0]])

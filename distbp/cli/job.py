@@ -127,7 +127,7 @@ class Job:
         if self._shows_progress:
             options.setdefault("progress", sys.stderr.isatty())
         if self._address is not None:
-            from distbp.runtime.cluster import Cluster
+            from distbp.runtime.ray.cluster import Cluster
 
             options["cluster"] = exits.enter_context(Cluster(options.pop("workers", None), self._address))
         if self._deadline is not None:

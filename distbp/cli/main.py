@@ -96,7 +96,7 @@ def _notices() -> Iterator[None]:
     def show(message: Any, *_: Any, **__: Any) -> None:
         notify(f"warning: {message}")
 
-    compiler, handler = logging.getLogger("partitioners.jit"), _Notice()
+    compiler, handler = logging.getLogger("partitioners._core.jit"), _Notice()
     level = compiler.level
     compiler.setLevel(logging.INFO)
     compiler.addHandler(handler)

@@ -13,9 +13,9 @@ from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.options import RunOptions
-from distbp.runtime.resources import format_bytes
-from distbp.runtime.result import Result
-from distbp.runtime.watch import Watch
+from distbp.resources import format_bytes
+from distbp.results import Result
+from distbp.runtime.run import Run
 
 # The table ends at the first cluster size that needs this many times the memory allowed.
 _BEYOND = 1000
@@ -123,13 +123,13 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     options.reject(*sorted(options.given - {"time_limit", "memory_limit", "seed"}), because="to a diagnosis")
     model = as_model(model)
     given = resolve_evidence(model, evidence)
-    with Watch(options) as watch, explained(model, given):
-        watch.deadline.reprieve(GRACE_SECONDS)
+    with Run(options) as run, explained(model, given):
+        run.deadline.reprieve(GRACE_SECONDS)
         planner = Planner(model, reduce_model(model, given), seed=options.seed)
-        budget = Budget(options, watch.deadline, planner.held)
+        budget = Budget(options, run.deadline, planner.held)
         width, complete, costs = 0, True, []
         if len(planner.reduced.variables):
-            order = planner.order_for_exact(budget.total, watch.deadline)
+            order = planner.order_for_exact(budget.total, run.deadline)
             width, complete = order.width, order.complete
             costs = _costs(planner, budget, width + 1 if complete else 64)
     fitting = [row for row in costs if row.fits]

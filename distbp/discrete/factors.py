@@ -7,7 +7,7 @@ from numba import uint64 as u64
 
 from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 
 class Factors(NamedTuple):

@@ -23,9 +23,11 @@ from distbp.discrete.sum_product.result import Marginals
 from distbp.discrete.sum_product.strategy import Choice, Strategy
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.coordinator import Checked
+from distbp.results import Progress
+from distbp.results import Reason
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 
 def marginals(
@@ -81,12 +83,12 @@ def marginals(
     settings = MarginalOptions.parse(options)
     model = as_model(model)
     given = resolve_evidence(model, evidence)
-    with _watch(model, settings, joint, given) as watch, ExitStack() as exits, explained(model, given):
+    with _watch(model, settings, joint, given) as run, ExitStack() as exits, explained(model, given):
         question = Question(model, given, joint)
         choice, answer = None, _settled(question.reduced)
         if len(question.reduced.variables):
-            choice, answer = _strategy(model, question, settings, watch, exits).best()
-        return _result(model, question, choice, answer, settings, watch)
+            choice, answer = _strategy(model, question, settings, run, exits).best()
+        return _result(model, question, choice, answer, settings, run)
 
 
 class Inference:
@@ -113,11 +115,11 @@ class Inference:
         self._choice: Choice | None = None
         self._closed = self._busy = False
         self._lock = threading.RLock()
-        with Watch(self._options) as watch, ExitStack() as exits, explained(model, self._evidence):
+        with Run(self._options) as run, ExitStack() as exits, explained(model, self._evidence):
             self._question = Question(model, self._evidence, joint, open_to_evidence=True)
             self._reduced = self._question.reduced
             if len(self._reduced.variables):
-                strategy = _strategy(model, self._question, self._options, watch, exits)
+                strategy = _strategy(model, self._question, self._options, run, exits)
                 self._choice = strategy.single()
                 self._propagation, self._reduced = strategy.compile(self._choice), strategy.planner.reduced
             self._exits = exits.pop_all()
@@ -127,17 +129,17 @@ class Inference:
         model, given = self._model, resolve_evidence(self._model, evidence)
         with (
             self._turn(),
-            _watch(model, self._options, self._joint, self._evidence, given) as watch,
+            _watch(model, self._options, self._joint, self._evidence, given) as run,
             explained(model, self._evidence, given),
         ):
             reduced = self._with_evidence(given)
             answer: Answer | None = _settled(reduced)
             if self._choice:
                 punctual = self._choice.plan.exact
-                answer = self._propagation.run(watch, self._choice.maxiter, reduced, punctual)
+                answer = self._propagation.run(run, self._choice.maxiter, reduced, punctual)
             if answer is None:
                 raise NotConvergedError("exact inference cannot end within time_limit. Raise it")
-            return _result(model, self._question, self._choice, answer, self._options, watch)
+            return _result(model, self._question, self._choice, answer, self._options, run)
 
     def close(self) -> None:
         """Free the tables, and stop Ray if this object started it."""
@@ -181,23 +183,23 @@ class Inference:
         return replace(reduced, factors=reduced.factors._replace(values=values), log_scale=log_scale)
 
 
-def _watch(model: Model, options: MarginalOptions, joint: Any, *evidence: Evidence) -> Watch:
+def _watch(model: Model, options: MarginalOptions, joint: Any, *evidence: Evidence) -> Run:
     def problem() -> str:
         arrays = model.cardinalities, model.scope_ptr, model.scope_vars, model.values
         given = [part for e in evidence for part in (e.observed, list(e.soft), *e.soft.values())]
         graph = options.method, options.ibound, options.construction, options.seed, options.order, joint
         return fingerprint(*arrays, *given, *graph)
 
-    watch = Watch(options, problem)
-    watch.deadline.reprieve(GRACE_SECONDS)
-    return watch
+    run = Run(options, problem)
+    run.deadline.reprieve(GRACE_SECONDS)
+    return run
 
 
 def _strategy(
-    model: Model, question: Question, options: MarginalOptions, watch: Watch, exits: ExitStack
+    model: Model, question: Question, options: MarginalOptions, run: Run, exits: ExitStack
 ) -> Strategy:
     planner = Planner(model, question.reduced, question.joints, options.order, options.ibound, options.seed)
-    return Strategy(planner, options, watch, exits)
+    return Strategy(planner, options, run, exits)
 
 
 def _settled(reduced: Reduced) -> Answer:
@@ -210,18 +212,18 @@ def _reason(method: str, answer: Answer, options: MarginalOptions) -> str:
         return "exact"
     if method == "mini-clustering":
         return "two passes"
-    budgeted = answer.ending.stop == Stop.MAXITER and answer.ending.iterations != options.maxiter
+    budgeted = answer.ending.stop == Reason.MAXITER and answer.ending.iterations != options.maxiter
     return "budget" if budgeted and options.method == "auto" else str(answer.ending.stop)
 
 
-def _possible(answer: Answer, choice: Choice | None, options: MarginalOptions, watch: Watch) -> bool | None:
+def _possible(answer: Answer, choice: Choice | None, options: MarginalOptions, run: Run) -> bool | None:
     factors = answer.reduced.factors
     if choice is None or answer.exact or factors.values.all():
         return True
-    in_use = choice.plan.own_bytes if watch.placement.workers else choice.plan.cost.memory
+    in_use = choice.plan.own_bytes if run.placement.workers else choice.plan.cost.memory
     spare = driver_memory(options, MEMORY_SHARE) - in_use
     try:
-        return None if watch.stopping else find_witness(factors, watch.deadline, spare)
+        return None if run.stopping else find_witness(factors, run.deadline, spare)
     except (Interrupted, LimitReached):
         return None
 
@@ -232,19 +234,19 @@ def _result(
     choice: Choice | None,
     answer: Answer,
     options: MarginalOptions,
-    watch: Watch,
+    run: Run,
 ) -> Marginals:
     method = choice.method if choice else "exact" if options.method == "auto" else options.method
     stop, iterations, residual = answer.ending
     if not (choice and len(choice.plan.loop)):
-        watch.handle(Checked(Progress(iterations, residual, watch.deadline.elapsed), stop))
-        watch.end()
+        run.handle(Checked(Progress(iterations, residual, run.deadline.elapsed), stop))
+        run.end()
     estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
-    possible = _possible(answer, choice, options, watch)
+    possible = _possible(answer, choice, options, run)
     result = Marginals(
         probabilities=question.marginals(answer),
         exact=answer.exact,
-        converged=stop == Stop.CONVERGED,
+        converged=stop == Reason.CONVERGED,
         reason=_reason(method, answer, options),
         method=method,
         ibound=choice.ibound if choice else options.ibound,
@@ -255,6 +257,6 @@ def _result(
         evidence_possible=possible,
         _model=model,
         _joints=question.joint_tables(answer),
-        **watch.account(),
+        **run.account(),
     )
-    return watch.deliver(result)
+    return run.deliver(result)

@@ -11,7 +11,7 @@ import numpy as np
 
 from distbp.runtime.block import Control
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
-from partitioners.interruption import checking, haltable, poll
+from partitioners._core.interruption import checking, haltable, poll
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from distbp.discrete.factors import Factors, lengths, restrict, spans, transpose
 from distbp.discrete.model import Model, pointers
 from distbp.discrete.pacing import LONG_ENTRIES, poll_before
 from distbp.errors import InputError
-from partitioners.interruption import haltable
-from partitioners.jit import kernel
+from partitioners._core.interruption import haltable
+from partitioners._core.jit import kernel
 
 
 class Impossible(Exception):

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike, is_compressed
-from distbp.runtime.atomic import atomic_write
+from distbp.atomic import atomic_write
 
 MAX_TEXT = 1 << 30
 PIECE = 1 << 22

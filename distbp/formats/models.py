@@ -6,7 +6,7 @@ from distbp.formats.bif import read_bif
 from distbp.formats.extensions import MODEL, TABLE_ORDERS, PathLike, checked_extension
 from distbp.formats.uai import read_uai, write_uai
 from distbp.formats.xmlbif import read_xmlbif
-from distbp.runtime.options import check_choice
+from distbp.options import check_choice
 
 
 def read_model(path: PathLike, *, table_order: str | None = None) -> Model:

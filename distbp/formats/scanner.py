@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _MAX_EXPONENT = 270
 _MAX_DIGITS = 19

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 
 class Stream(IntEnum):

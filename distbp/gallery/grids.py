@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from distbp.gallery.counters import Stream, permute, uniform
 from distbp.gallery.problem import as_rows, row_storage
 from distbp.gallery.sizes import Shape
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _OBSERVED_SHARE = 0.05
 _PATCHES = 10

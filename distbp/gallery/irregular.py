@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 from distbp.gallery.counters import Stream, uniform
 from distbp.gallery.problem import as_rows, row_storage
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # With a point in every unit cell no empty circle is wider than 2 sqrt(2), so no edge spans more cells.
 _REACH = 3

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from distbp.errors import InputError
 from distbp.gallery.counters import Stream, normal
-from distbp.runtime.resources import format_bytes, usable_memory
+from distbp.resources import format_bytes, usable_memory
 
 
 @dataclass(frozen=True)

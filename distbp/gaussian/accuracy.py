@@ -11,9 +11,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
-from distbp.gaussian.spectrum import absolute
+from distbp.gaussian.analysis.spectrum import absolute
 from distbp.runtime.blas_threads import one_blas_thread
-from partitioners.interruption import poll
+from partitioners._core.interruption import poll
 
 ERROR_PER_RTOL = 300
 """The estimated relative error of x may be this many times `rtol`."""

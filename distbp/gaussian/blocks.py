@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distbp.gaussian.matrix import Indices, Matrix, Rows, Vector, read_only
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _NO_INDICES = read_only(np.empty(0), np.uint32)
 _NO_VALUES = read_only(np.empty(0), np.float64)

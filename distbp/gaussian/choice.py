@@ -17,10 +17,10 @@ from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix
 from distbp.gaussian.method import Method
 from distbp.gaussian.options import SolveOptions
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 if TYPE_CHECKING:
-    from distbp.gaussian.exact.method import Exact
+    from distbp.gaussian.methods.cholesky.method import Exact
 
 logger = logging.getLogger(__name__)
 
@@ -70,13 +70,13 @@ class Choice:
         self._decided = options.method != "auto" or options.c is not None or self.method.name == "min-sum"
         self._built = self._current = False
 
-    def decide(self, watch: Watch) -> Method:
+    def decide(self, run: Run) -> Method:
         """Return the method to start with, after analysing an elimination if that looks promising."""
         if not self._decided:
             self.patience = _FIRST_PATIENCE
             if self.method.name == "exact":
                 self._exact = cast("Exact", self.method)
-                cost = self._elimination_cost(watch, self._worthwhile)
+                cost = self._elimination_cost(run, self._worthwhile)
                 if cost < self._worthwhile:
                     self.patience = math.inf
                 else:
@@ -84,30 +84,30 @@ class Choice:
             self._decided = True
         return self.method
 
-    def set_up(self, watch: Watch) -> None:
+    def set_up(self, run: Run) -> None:
         """Bring the method in use up to date with the matrix, unless it is."""
-        method = self.decide(watch)
+        method = self.decide(run)
         if not self._built:
-            method.set_up(watch)
+            method.set_up(run)
         elif not self._current:
             for each in {method, self.lent or method}:
-                each.update(self._form(each.name), watch)
+                each.update(self._form(each.name), run)
         self._built = self._current = True
 
-    def update(self, conditioned: Conditioned, watch: Watch) -> None:
+    def update(self, conditioned: Conditioned, run: Run) -> None:
         """Take a matrix of the same pattern."""
         self.conditioned, self._current = conditioned, False
         if self._exact is not None and self._exact is not self.method:
             self._exact.close()
             self._exact = None
-        self.set_up(watch)
+        self.set_up(run)
 
-    def reconsider(self, watch: Watch, slow: bool) -> bool:
+    def reconsider(self, run: Run, slow: bool) -> bool:
         """After a run that was `slow`, or else stuck, say whether another one is worth making."""
         if self.patience == math.inf:
             return False
         limit = 10 * self.patience if slow and self.patience < _LAST_PATIENCE else math.inf
-        cost = self._elimination_cost(watch, limit)
+        cost = self._elimination_cost(run, limit)
         if cost == math.inf or (limit < math.inf and cost > 2 * self.patience):
             self.patience = min(cost, _LAST_PATIENCE) if cost < math.inf else cost
             return slow
@@ -133,11 +133,11 @@ class Choice:
             return self.conditioned.grounded
         return self.conditioned.definite if name == "multilevel" else self.conditioned.semidefinite
 
-    def _elimination_cost(self, watch: Watch, limit: float) -> float:
+    def _elimination_cost(self, run: Run, limit: float) -> float:
         """Return the iterations that elimination is worth, at most `limit`; infinity if it cannot fit."""
         exact = self._exact = self._exact or cast("Exact", self._make("exact"))
         iteration = _FLOPS_PER_ENTRY * exact.matrix.nnz + _FLOPS_PER_ITERATION
-        forecast = exact.analyse(watch, limit * iteration)
+        forecast = exact.analyse(run, limit * iteration)
         if exact.factorisation.fits:
             return min(limit, forecast.flops / iteration)
         return math.inf if forecast.complete else limit

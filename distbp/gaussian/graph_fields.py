@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError
-from distbp.runtime.options import check_number
+from distbp.options import check_number
 
 
 def laplacian(graph: Any, *, weight: str | None = "weight") -> sp.csr_array:

@@ -11,10 +11,12 @@ from distbp.errors import InputError
 from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.stopping import StopRule
-from distbp.runtime.coordinator import Measurement, Rules, Stop
-from distbp.runtime.resources import format_bytes
+from distbp.runtime.coordinator import Measurement
+from distbp.runtime.coordinator import Criteria
+from distbp.results import Reason
+from distbp.resources import format_bytes
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 
 @dataclass
@@ -28,29 +30,29 @@ class Goal:
     b: Vector
     x0: Vector | None
     rule: StopRule
-    watch: Watch
+    run: Run
     done: int = 0
     patience: float = math.inf
 
     def __post_init__(self) -> None:
-        self._stale = self.watch.saved
+        self._stale = self.run.saved
 
-    def start(self, options: SolveOptions, **settings: Any) -> tuple[Rules, Vector | None]:
-        """Return the rules, completed by `settings`, and the whole starting vector or None for zero.
+    def start(self, options: SolveOptions, **settings: Any) -> tuple[Criteria, Vector | None]:
+        """Return the criteria, completed by `settings`, and the whole starting vector or None for zero.
 
         Call it inside a run's `inputs`: after a lost actor it gives the newest snapshot, which blocks save
         under the name "x".
         """
-        done, x0, saved = self.done, self.x0, self.watch.saved
+        done, x0, saved = self.done, self.x0, self.run.saved
         if saved is not None and saved is not self._stale:
             done, x0 = saved.iteration, read_only(saved.arrays["x"], np.float64)
-        rules = Rules.of(options, start=done, **{"target": self.rule.rtol, **settings})
+        criteria = options.criteria(start=done, **{"target": self.rule.rtol, **settings})
         if self.patience < math.inf:
-            rules = replace(rules, patience=self.patience, grace=min(rules.grace, int(self.patience / 5)))
-            if rules.maxiter is not None:
+            criteria = replace(criteria, patience=self.patience, grace=min(criteria.grace, int(self.patience / 5)))
+            if criteria.maxiter is not None:
                 # `maxiter` turns off the exit on a stall, but must not keep the other method waiting.
-                rules = replace(rules, maxiter=min(rules.maxiter, self.done + math.ceil(self.patience)))
-        return rules, x0
+                criteria = replace(criteria, maxiter=min(criteria.maxiter, self.done + math.ceil(self.patience)))
+        return criteria, x0
 
 
 def measurement(rule: StopRule, sums: Vector) -> Measurement:
@@ -64,9 +66,9 @@ class Attempt:
 
     x: Vector
     """The best iterate, in global order, in memory that the method will not touch again."""
-    stop: Stop
+    stop: Reason
     iterations: int
-    """Counted from the start of the call, as in `Verdict.iteration`."""
+    """Counted from the start of the call, as in `Status.iteration`."""
     settings: dict[str, Any] = field(default_factory=dict)
     """What the method chose or found: "c", "damping", "null_pivots", or a "remedy" for a failure."""
 
@@ -90,11 +92,11 @@ class Method(ABC):
         """Estimate the peak bytes beyond the input, over all blocks, without setting anything up."""
 
     @abstractmethod
-    def set_up(self, watch: Watch) -> None:
+    def set_up(self, run: Run) -> None:
         """Call `open`, partition, and build in the blocks whatever does not depend on b."""
 
     @abstractmethod
-    def update(self, matrix: Matrix, watch: Watch) -> None:
+    def update(self, matrix: Matrix, run: Run) -> None:
         """Take new values on the same pattern, keeping the partition or the elimination order."""
 
     @abstractmethod
@@ -105,7 +107,7 @@ class Method(ABC):
     def describe(self) -> str:
         """Return a few lines on what was set up."""
 
-    def precondition(self, r: Vector, watch: Watch) -> Vector:
+    def precondition(self, r: Vector, run: Run) -> Vector:
         """Apply a fixed, symmetric, positive definite approximation of the inverse."""
         raise NotImplementedError
 

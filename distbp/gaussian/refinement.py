@@ -16,14 +16,16 @@ from distbp.gaussian.choice import Choice
 from distbp.gaussian.matrix import EPSILON, Vector
 from distbp.gaussian.method import Attempt, Goal
 from distbp.gaussian.result import FLOAT64_LIMIT
-from distbp.gaussian.spectrum import check_curvature
+from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError, System
-from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.coordinator import Checked
+from distbp.results import Progress
+from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 if TYPE_CHECKING:
-    from distbp.gaussian.exact.method import Exact
+    from distbp.gaussian.methods.cholesky.method import Exact
 
 # A backward-stable answer with a smaller residual is of use, even if the matrix is singular to rounding.
 _USEFUL_RESIDUAL = 1e-5
@@ -47,30 +49,30 @@ class Answer:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def refine(choice: Choice, b: Vector, x0: Vector | None, watch: Watch, rtol: float | None = None) -> Answer:
+def refine(choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float | None = None) -> Answer:
     """Solve for one right-hand side, from the call's checkpoint if it has one, else from `x0`.
 
     `rtol` replaces the tolerances of the options.
     """
-    if watch.history:
-        watch.saved = None  # of the column before
+    if run.history:
+        run.saved = None  # of the column before
     if not b.any():
-        return Answer(np.zeros(len(b)), Stop.CONVERGED)
-    return _Refinement(choice, b, x0, watch, rtol).run()
+        return Answer(np.zeros(len(b)), Reason.CONVERGED)
+    return _Refinement(choice, b, x0, run, rtol).run()
 
 
 class _Refinement:
     def __init__(
-        self, choice: Choice, b: Vector, x0: Vector | None, watch: Watch, rtol: float | None
+        self, choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float | None
     ) -> None:
-        self.choice, self.watch, self.options = choice, watch, choice.options
+        self.choice, self.run, self.options = choice, run, choice.options
         tolerances = (self.options.rtol, self.options.atol) if rtol is None else (rtol, 0.0)
         self.system = System(choice.conditioned, b, *tolerances)
         self.rule = self.system.rule
         self.allowed = ERROR_PER_RTOL * self.rule.rtol  # the relative error of x
         self.x = None if x0 is None else self.system.from_caller(x0)
         self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
-        if watch.saved is not None and self.options.checkpoint is not None:
+        if run.saved is not None and self.options.checkpoint is not None:
             self._resume()
         self.error = math.inf  # of the last round
         self.best: tuple[Vector, Vector] | None = None
@@ -86,20 +88,20 @@ class _Refinement:
             reason = self._spent()
             if reason is None:
                 raise
-            if self.best is None and self.watch.saved is not None:
+            if self.best is None and self.run.saved is not None:
                 self._resume()
         x, sums = self.best or self._measured(self.x)
-        if reason in (FLOAT64_LIMIT, Stop.STALLED, Stop.DIVERGED):
+        if reason in (FLOAT64_LIMIT, Reason.STALLED, Reason.DIVERGED):
             self._blame_the_matrix(x, sums)
         if reason == FLOAT64_LIMIT:
-            self._record(sums, Stop.CONVERGED)
+            self._record(sums, Reason.CONVERGED)
         figures = self.rule.residual(sums), self.rule.error(sums), self.iterations
         return Answer(self.system.to_caller(x), reason, *figures, self.settings)
 
     def _resume(self) -> None:
-        assert self.watch.saved is not None
-        self.x = self.system.from_method(self.watch.saved.arrays["x"], self.choice.conditioned.scale)
-        self.iterations = self.watch.saved.iteration
+        assert self.run.saved is not None
+        self.x = self.system.from_method(self.run.saved.arrays["x"], self.choice.conditioned.scale)
+        self.iterations = self.run.saved.iteration
 
     def _settled_at_start(self) -> str | None:
         """Return the reason, if the start is good enough or no iteration is allowed."""
@@ -115,30 +117,30 @@ class _Refinement:
             b, start, _ = self.system.for_method(form, x, 1.0)
             assert start is not None
             self.trusted = relative_error(form, b, start, self.allowed, _STEPS_AT_START) <= self.allowed
-        reason = Stop.CONVERGED if self.trusted and self.rule.met(sums) else self._spent()
+        reason = Reason.CONVERGED if self.trusted and self.rule.met(sums) else self._spent()
         if reason:
             self._record(sums, reason)
         return reason
 
     def _round(self) -> str | None:
         """Run the method once, and return the reason to end or None to go on."""
-        self.choice.set_up(self.watch)
-        method, checks = self.choice.method, len(self.watch.history)
+        self.choice.set_up(self.run)
+        method, checks = self.choice.method, len(self.run.history)
         if method.name == "multilevel" and method.matrix.scale is None and self.system.pinned:
             self.margin = min(self.margin, _PINNED_MARGIN)
         b, x0, rule = self.system.for_method(method.matrix, self.x, self.margin)
-        attempt = method.solve(Goal(b, x0, rule, self.watch, self.iterations, self.choice.patience))
+        attempt = method.solve(Goal(b, x0, rule, self.run, self.iterations, self.choice.patience))
         self.iterations, self.settings = attempt.iterations, attempt.settings
         self.x, sums = self._measured(self.system.from_method(attempt.x, method.matrix.scale))
         trusted = self._evident(sums) or self._estimated_well(attempt, b, sums)
         met, error = trusted and self.rule.met(sums), self.rule.error(sums)
-        if len(self.watch.history) == checks:
-            self._record(sums, Stop.CONVERGED if met else Stop.METHOD)
+        if len(self.run.history) == checks:
+            self._record(sums, Reason.CONVERGED if met else Reason.METHOD)
         if self.best is None or self._rank(sums, trusted) < self._rank(self.best[1], self.trusted):
             self.best, self.trusted = (self.x, sums), trusted
         gained, self.error = error < self.error / 2, error
         floor = self.rule.at_floor(self.best[1]) and (self.trusted or not self.rule.met(self.best[1]))
-        return Stop.CONVERGED if met else self._verdict(attempt.stop, floor, gained)
+        return Reason.CONVERGED if met else self._verdict(attempt.stop, floor, gained)
 
     def _evident(self, sums: Vector) -> bool:
         return self.rule.conclusive(sums) or self.rule.backward_stable(sums)
@@ -147,7 +149,7 @@ class _Refinement:
         """Say whether the error is small. If a method's own test missed that it is not, aim lower."""
         method = self.choice.method
         if method.name in ("multilevel", "exact"):
-            return attempt.stop == Stop.CONVERGED
+            return attempt.stop == Reason.CONVERGED
         if not self.rule.met(sums):
             return False
         allowed = self.allowed
@@ -173,29 +175,29 @@ class _Refinement:
         zero = np.zeros(len(self.system.b))
         return zero, self.system.measure(zero)
 
-    def _verdict(self, stop: Stop, floor: bool, gained: bool) -> str | None:
+    def _verdict(self, stop: Reason, floor: bool, gained: bool) -> str | None:
         spent = self._spent()
         if floor and (spent or not gained):
             return FLOAT64_LIMIT
         if spent:
             return spent
-        if gained and (floor or stop == Stop.CONVERGED):
+        if gained and (floor or stop == Reason.CONVERGED):
             self.margin = min(self.margin, 0.3)
             return None
-        if not self.choice.reconsider(self.watch, slow=stop in (Stop.STALLED, Stop.MAXITER)):
-            return Stop.DIVERGED if stop == Stop.DIVERGED else Stop.STALLED
+        if not self.choice.reconsider(self.run, slow=stop in (Reason.STALLED, Reason.MAXITER)):
+            return Reason.DIVERGED if stop == Reason.DIVERGED else Reason.STALLED
         if self.choice.switched_from:
             # Elimination must not inherit the rounding of an iterate that has drifted far.
             self.x, self.error = None, math.inf
         return None
 
-    def _spent(self) -> Stop | None:
-        if self.watch.stopping:
-            return Stop.INTERRUPTED
-        if self.watch.deadline.remaining <= 0:
-            return Stop.TIME_LIMIT
+    def _spent(self) -> Reason | None:
+        if self.run.stopping:
+            return Reason.INTERRUPTED
+        if self.run.deadline.remaining <= 0:
+            return Reason.TIME_LIMIT
         maxiter = self.options.maxiter
-        return Stop.MAXITER if maxiter is not None and self.iterations >= maxiter else None
+        return Reason.MAXITER if maxiter is not None and self.iterations >= maxiter else None
 
     def _blame_the_matrix(self, x: Vector, sums: Vector) -> None:
         """Raise an `InputError` if the failure shows the matrix to be singular or indefinite."""
@@ -203,7 +205,7 @@ class _Refinement:
         if residual < _USEFUL_RESIDUAL and (self.rule.at_floor(sums) or residual < 1000 * EPSILON):
             return
         if method.name == "exact":
-            singular = not cast("Exact", method).factorisation.roundings_from_singular(self.watch)
+            singular = not cast("Exact", method).factorisation.roundings_from_singular(self.run)
         else:
             singular = check_curvature(self.choice.conditioned.shifted, x) < 0.5
         if singular:
@@ -213,7 +215,7 @@ class _Refinement:
                 "multiple of the identity to the matrix"
             )
 
-    def _record(self, sums: Vector, stop: Stop) -> None:
-        progress = Progress(self.iterations, self.rule.residual(sums), self.watch.deadline.elapsed)
-        self.watch.handle(Checked(progress, stop))
-        self.watch.end()
+    def _record(self, sums: Vector, stop: Reason) -> None:
+        progress = Progress(self.iterations, self.rule.residual(sums), self.run.deadline.elapsed)
+        self.run.handle(Checked(progress, stop))
+        self.run.end()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from distbp.errors import NotConvergedError
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.options import SolveOptions
-from distbp.runtime.coordinator import Stop
-from distbp.runtime.result import RunResult
+from distbp.results import Reason
+from distbp.results import RunResult
 
 FLOAT64_LIMIT = "as accurate as float64 allows"
 
@@ -54,7 +54,7 @@ class SolveResult(RunResult):
 
 def concluded(result: SolveResult, error: float, options: SolveOptions, remedy: str | None) -> SolveResult:
     """Return `result`, with a warning if only rounding keeps it from converging; or raise with it."""
-    if result.reason not in (Stop.CONVERGED, Stop.INTERRUPTED):
+    if result.reason not in (Reason.CONVERGED, Reason.INTERRUPTED):
         message = failure_message(result, error, options, remedy)
         if result.reason != FLOAT64_LIMIT:
             raise NotConvergedError(message, result)
@@ -73,25 +73,25 @@ def failure_message(result: SolveResult, error: float, options: SolveOptions, re
             "it solves a system that differs from this one only by rounding"
         )
     ending = {
-        Stop.DIVERGED: "diverged",
-        Stop.STALLED: "gets no further" if result.method == "exact" else "is converging too slowly to finish",
-        Stop.MAXITER: "reached maxiter",
-        Stop.TIME_LIMIT: "reached the time limit",
-    }[Stop(result.reason)]
-    verdict = f"against rtol={options.rtol:g}"
+        Reason.DIVERGED: "diverged",
+        Reason.STALLED: "gets no further" if result.method == "exact" else "is converging too slowly to finish",
+        Reason.MAXITER: "reached maxiter",
+        Reason.TIME_LIMIT: "reached the time limit",
+    }[Reason(result.reason)]
+    status = f"against rtol={options.rtol:g}"
     if error <= options.rtol:
-        verdict = f"which meets rtol={options.rtol:g}, but the error of x may still be large"
+        status = f"which meets rtol={options.rtol:g}, but the error of x may still be large"
     return (
         f"{result.method} {ending}: after {result.iterations:,} iteration{'s' * (result.iterations != 1)} "
-        f"the best iterate has {reached}, {verdict}. {remedy or _remedy(result, options)}"
+        f"the best iterate has {reached}, {status}. {remedy or _remedy(result, options)}"
     )
 
 
 def _remedy(result: SolveResult, options: SolveOptions) -> str:
     sweeps = result.method not in ("multilevel", "exact")
     faster = "use method='auto' with schedule='sync' and no c, sweep or damping, which is far faster"
-    if result.reason in (Stop.MAXITER, Stop.TIME_LIMIT):
-        budget = "maxiter" if result.reason == Stop.MAXITER else "time_limit"
+    if result.reason in (Reason.MAXITER, Reason.TIME_LIMIT):
+        budget = "maxiter" if result.reason == Reason.MAXITER else "time_limit"
         return f"Raise {budget} or rtol" + f", or {faster}" * sweeps
     if sweeps:
         return f"Give maxiter to run on regardless, or {faster} on such systems"

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distbp.gaussian.matrix import EPSILON, Indices, Matrix, Rows, Vector, read_only
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # The multipliers of the SplitMix64 generator.
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)

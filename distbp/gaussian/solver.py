@@ -19,22 +19,22 @@ from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
 from distbp.gaussian.sharded.sources import as_source
 from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern, with_stored_zeros
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Stop
-from distbp.runtime.resources import format_bytes
-from distbp.runtime.watch import Watch
+from distbp.results import Reason
+from distbp.resources import format_bytes
+from distbp.runtime.run import Run
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
 # From the mildest to the gravest.
 _REASONS = (
-    Stop.CONVERGED,
+    Reason.CONVERGED,
     FLOAT64_LIMIT,
-    Stop.STALLED,
-    Stop.MAXITER,
-    Stop.DIVERGED,
-    Stop.TIME_LIMIT,
-    Stop.INTERRUPTED,
+    Reason.STALLED,
+    Reason.MAXITER,
+    Reason.DIVERGED,
+    Reason.TIME_LIMIT,
+    Reason.INTERRUPTED,
 )
 
 
@@ -121,10 +121,10 @@ def solve(A: Any, b: Any = None, *, x0: Any = None, **options: Any) -> SolveResu
     matrix = check_matrix(A)
     b, x0 = _check_system(matrix, b, x0, settings)
     with (
-        Watch(settings, system_fingerprint(matrix, b)) as watch,
+        Run(settings, system_fingerprint(matrix, b)) as run,
         closing(Choice(Conditioned(matrix), settings, b.size // len(b))) as choice,
     ):
-        return solve_columns(choice, b, x0, watch)
+        return solve_columns(choice, b, x0, run)
 
 
 class Solver:
@@ -155,10 +155,10 @@ class Solver:
         self.shape = (matrix.size, matrix.size)
         self._closed = False
         self._turn = threading.RLock()  # Calls share the blocks' work vectors.
-        with Watch(self.options) as watch:
+        with Run(self.options) as run:
             self._choice = Choice(Conditioned(matrix), self.options)
             try:
-                self._choice.set_up(watch)
+                self._choice.set_up(run)
             except BaseException:
                 self.close()
                 raise
@@ -174,8 +174,8 @@ class Solver:
         with self._turn:
             matrix = self._open().conditioned.original
             b, x0 = _check_system(matrix, b, x0, self.options)
-            with Watch(self.options, system_fingerprint(matrix, b)) as watch:
-                return solve_columns(self._choice, b, x0, watch)
+            with Run(self.options, system_fingerprint(matrix, b)) as run:
+                return solve_columns(self._choice, b, x0, run)
 
     def update(self, A: Any) -> None:
         """Take new values on the same pattern, without partitioning or ordering again.
@@ -185,10 +185,10 @@ class Solver:
         InputError
             If `A` has an entry where the first matrix stored none. A stored zero counts as an entry.
         """
-        with self._turn, Watch(self.options) as watch:
+        with self._turn, Run(self.options) as run:
             choice = self._open()
             matrix = on_pattern(check_matrix(A, copy=True), choice.conditioned.original)
-            choice.update(Conditioned(matrix), watch)
+            choice.update(Conditioned(matrix), run)
 
     def aspreconditioner(self) -> "LinearOperator":
         """Return a fixed, symmetric, positive definite approximation of the inverse of A.
@@ -215,8 +215,8 @@ class Solver:
             if np.iscomplexobj(r):
                 return apply(r.real) + 1j * apply(r.imag)
             with self._turn:
-                self._open().set_up(watch := Watch(self.options))
-                inverse = partial(method.precondition, watch=watch)
+                self._open().set_up(run := Run(self.options))
+                inverse = partial(method.precondition, run=run)
                 return self._choice.conditioned.invert(method.matrix, inverse, np.ravel(r))
 
         return LinearOperator(self.shape, matvec=apply, rmatvec=apply, dtype=np.float64)
@@ -278,16 +278,16 @@ def system_fingerprint(matrix: Matrix, b: Vector) -> Callable[[], str]:
     return digest
 
 
-def solve_columns(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) -> SolveResult:
+def solve_columns(choice: Choice, b: Vector, x0: Vector | None, run: Run) -> SolveResult:
     """Solve for each column of a checked `b`, and return the result or raise with it."""
     columns = b.reshape(len(b), -1).T
     starts = [None] * len(columns) if x0 is None else x0.reshape(len(b), -1).T
-    answers = [refine(choice, column, start, watch) for column, start in zip(columns, starts, strict=True)]
+    answers = [refine(choice, column, start, run) for column, start in zip(columns, starts, strict=True)]
     worst: Answer = max(answers, key=lambda answer: (_REASONS.index(answer.reason), answer.residual))
     x = answers[0].x.reshape(b.shape) if len(answers) == 1 else np.column_stack([a.x for a in answers])
     result = SolveResult(
         x=x,
-        converged=worst.reason == Stop.CONVERGED,
+        converged=worst.reason == Reason.CONVERGED,
         reason=str(worst.reason),
         residual=max(answer.residual for answer in answers),
         iterations=max(answer.iterations for answer in answers),
@@ -295,6 +295,6 @@ def solve_columns(choice: Choice, b: Vector, x0: Vector | None, watch: Watch) ->
         c=worst.settings.get("c"),
         damping=worst.settings.get("damping"),
         switched_from=choice.switched_from,
-        **watch.account(),
+        **run.account(),
     )
-    return concluded(watch.deliver(result), worst.error, choice.options, worst.settings.get("remedy"))
+    return concluded(run.deliver(result), worst.error, choice.options, worst.settings.get("remedy"))

@@ -155,7 +155,7 @@ class Block:
         return news
 
     def save(self, iteration: int, arrays: SavedArrays) -> None:
-        """Hand over this block's share of a snapshot. Every block does so when a verdict says `save`."""
+        """Hand over this block's share of a snapshot. Every block does so when a status says `save`."""
         self._saves += 1
         copies = {name: (ids, np.array(values)) for name, (ids, values) in arrays.items()}
         self.emit(SavedPart(self._saves, self.index, iteration, copies))

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from distbp.errors import InputError
-from distbp.runtime.atomic import atomic_write, remove_abandoned_drafts
+from distbp.atomic import atomic_write, remove_abandoned_drafts
 from distbp.runtime.block import SavedPart
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from distbp.runtime.block import Block, BlockStats, Step
+from distbp.runtime.block import Block
+from distbp.results import BlockStats
+from distbp.runtime.block import Step
 from distbp.runtime.collectives import broadcast, reduce
 from distbp.runtime.deadline import GRACE_SECONDS
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 _WIDEST_GAP = 200
 
 
-class Stop(StrEnum):
+class Reason(StrEnum):
     """Why a run ended."""
 
     CONVERGED = "converged"
@@ -61,11 +63,11 @@ class Measurement(NamedTuple):
     converged: bool
     distance: float | None = None
     restart: bool = False
-    stop: Stop | None = None
+    stop: Reason | None = None
     details: Mapping[str, Any] = {}
 
 
-class Verdict(NamedTuple):
+class Status(NamedTuple):
     """What every block learns from a check.
 
     `improved` marks the best state so far. `save` asks for `Block.save`. `gap` is the number of iterations
@@ -75,7 +77,7 @@ class Verdict(NamedTuple):
     iteration: int
     total: Any
     measurement: Measurement
-    stop: Stop | None
+    stop: Reason | None
     improved: bool
     save: bool
     gap: int
@@ -86,11 +88,11 @@ class Checked(NamedTuple):
     """The event that block 0 emits at each check."""
 
     progress: Progress
-    stop: Stop | None
+    stop: Reason | None
 
 
 @dataclass(frozen=True)
-class Rules:
+class Criteria:
     """When a run is checked and when it is given up.
 
     A run has diverged when its distance is NaN or `divergence` times the best. It has stalled when, after
@@ -111,8 +113,8 @@ class Rules:
     spaced: bool = False
 
     @classmethod
-    def of(cls, options: "RunOptions", **settings: Any) -> "Rules":
-        """Return the rules that the user's options set, completed by a method's own `settings`."""
+    def of(cls, options: "RunOptions", **settings: Any) -> "Criteria":
+        """Return the criteria that the user's options set, completed by a method's own `settings`."""
         shared = {name: getattr(options, name) for name in ("maxiter", "schedule", "max_staleness")}
         return cls(**{"target": options.rtol, **shared, **settings})
 
@@ -120,13 +122,13 @@ class Rules:
 class Coordinator:
     """Every block makes one and calls `check` together; block 0's keeps the record and decides."""
 
-    def __init__(self, block: Block, rules: Rules) -> None:
+    def __init__(self, block: Block, criteria: Criteria) -> None:
         self._block = block
-        self._rules = rules
+        self._criteria = criteria
         self._best = math.inf
         self._iterations: list[int] = []  # since the last restart
         self._records: list[float] = []  # the least distance since then, at each of those iterations
-        self._last = (rules.start, block.control.deadline.elapsed)
+        self._last = (criteria.start, block.control.deadline.elapsed)
         self._paces: deque[float] = deque(maxlen=2)  # the seconds of an iteration, between the last checks
         block.control.deadline.reprieve(GRACE_SECONDS)
 
@@ -136,45 +138,45 @@ class Coordinator:
         local: Any,
         judge: Callable[[Any], Measurement],
         combine: Callable[[Any, Any], Any] = operator.add,
-    ) -> Step[Verdict]:
-        """Combine each block's `local` figures, have block 0 `judge` the total, and share the verdict.
+    ) -> Step[Status]:
+        """Combine each block's `local` figures, have block 0 `judge` the total, and share the status.
 
-        `iterations` counts this block's own since the program began. The total comes back in the verdict,
+        `iterations` counts this block's own since the program began. The total comes back in the status,
         so a method can put its inner products into the same reduction.
         """
         block = self._block
         summed, total = yield from reduce(
             block, (iterations, local), lambda a, b: (a[0] + b[0], combine(a[1], b[1]))
         )
-        verdict = None
+        status = None
         if block.index == 0:
-            verdict = self._decide(self._rules.start + summed // block.count, total, judge(total))
-        shared: Verdict = yield from broadcast(block, verdict)
+            status = self._decide(self._criteria.start + summed // block.count, total, judge(total))
+        shared: Status = yield from broadcast(block, status)
         # After the last check there is an answer, and handing it over is never cut short.
-        block.control.deadline.reprieve(math.inf if shared.stop else GRACE_SECONDS)
+        block.control.deadline.reprieve(math.inf if shared.reason else GRACE_SECONDS)
         return shared
 
-    def _decide(self, iteration: int, total: Any, measurement: Measurement) -> Verdict:
+    def _decide(self, iteration: int, total: Any, measurement: Measurement) -> Status:
         control = self._block.control
         distance = measurement.distance
         if distance is None:
-            distance = measurement.residual / max(self._rules.target, 1e-17)
+            distance = measurement.residual / max(self._criteria.target, 1e-17)
         improved = bool(measurement.converged or distance < self._best)
-        diverged = math.isnan(distance) or distance > self._rules.divergence * self._best
+        diverged = math.isnan(distance) or distance > self._criteria.divergence * self._best
         if improved:
             self._best = distance
         forecast = self._forecast(iteration, distance, measurement.restart)
         seconds = control.deadline.elapsed
         self._time(iteration, seconds)
         stop = self._reason(iteration, measurement, diverged, forecast)
-        save = (control.save and not stop) or (control.save_at_end and stop not in (None, Stop.CONVERGED))
+        save = (control.save and not stop) or (control.save_at_end and stop not in (None, Reason.CONVERGED))
         save = save and not (diverged or measurement.restart)
         if save:
             control.save = False
         progress = Progress(iteration, float(measurement.residual), seconds, dict(measurement.details))
         self._block.emit(Checked(progress, stop))
         gap = self._gap(iteration, forecast)
-        return Verdict(iteration, total, measurement, stop, improved, save, gap, forecast)
+        return Status(iteration, total, measurement, stop, improved, save, gap, forecast)
 
     def _time(self, iteration: int, seconds: float) -> None:
         (before, then), self._last = self._last, (iteration, seconds)
@@ -200,32 +202,32 @@ class Coordinator:
 
     def _reason(
         self, iteration: int, measurement: Measurement, diverged: bool, forecast: float
-    ) -> Stop | None:
-        rules, control = self._rules, self._block.control
+    ) -> Reason | None:
+        criteria, control = self._criteria, self._block.control
         if measurement.converged:
-            return Stop.CONVERGED
-        if measurement.stop:
-            return measurement.stop
+            return Reason.CONVERGED
+        if measurement.reason:
+            return measurement.reason
         if diverged and not measurement.restart:
-            return Stop.DIVERGED
+            return Reason.DIVERGED
         if control.stop:
-            return Stop.INTERRUPTED
+            return Reason.INTERRUPTED
         # An iteration that would outlast the grace is not begun: cutting it short would lose the iterate.
         if control.deadline.remaining <= max(0.0, min(self._paces, default=0.0) - GRACE_SECONDS / 2):
-            return Stop.TIME_LIMIT
-        if rules.maxiter is not None:
-            return Stop.MAXITER if iteration >= rules.maxiter else None
-        if forecast > rules.patience and iteration - self._iterations[0] >= rules.grace:
-            return Stop.STALLED
+            return Reason.TIME_LIMIT
+        if criteria.maxiter is not None:
+            return Reason.MAXITER if iteration >= criteria.maxiter else None
+        if forecast > criteria.patience and iteration - self._iterations[0] >= criteria.grace:
+            return Reason.STALLED
         return None
 
     def _gap(self, iteration: int, forecast: float) -> int:
-        rules = self._rules
-        if not (rules.spaced or rules.schedule == "async") or not self._iterations:
+        criteria = self._criteria
+        if not (criteria.spaced or criteria.schedule == "async") or not self._iterations:
             return 1
         gap = min((iteration - self._iterations[0]) / 3, _WIDEST_GAP, forecast)
-        if rules.maxiter is not None:
-            gap = min(gap, rules.maxiter - iteration)
+        if criteria.maxiter is not None:
+            gap = min(gap, criteria.maxiter - iteration)
         # Timing moves a check only to meet a time limit, so that runs without one repeat exactly.
         # Aiming at half of what is left still meets the limit if the pace drops.
         if self._paces:

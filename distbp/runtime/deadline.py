@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from distbp.errors import NotConvergedError
-from partitioners.jit import compile_seconds
+from partitioners._core.jit import compile_seconds
 
 GRACE_SECONDS = 0.5
 """How long a run may go on beyond the limit, to reach a check at which it ends with an answer."""

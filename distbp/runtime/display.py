@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
-from distbp.runtime.coordinator import Progress
+from distbp.results import Progress
 
 
 class Display:

@@ -6,7 +6,7 @@ from typing import Any
 from distbp.runtime.block import Message, Program
 from distbp.runtime.delays import Delays
 from distbp.runtime.host import Host
-from distbp.runtime.watch import Watch
+from distbp.runtime.monitor import Monitor
 
 
 class _ModelledNetwork:
@@ -35,13 +35,13 @@ class InProcessEngine:
         self._stores: dict[int, dict[str, Any]] = {k: {} for k in range(blocks)}
         self._delays = delays
 
-    def intact(self, watch: Watch) -> bool:
+    def intact(self, monitor: Monitor) -> bool:
         return True
 
-    def run(self, program: Program, inputs: Callable[[int], Any], watch: Watch) -> list[Any]:
+    def run(self, program: Program, inputs: Callable[[int], Any], monitor: Monitor) -> list[Any]:
         count = len(self._stores)
-        host = Host(self._stores, count, watch.control, self._delays, _ModelledNetwork(), watch.handle)
-        watch.blocks = host.stats
+        host = Host(self._stores, count, monitor.control, self._delays, _ModelledNetwork(), monitor.handle)
+        monitor.blocks = host.stats
         results = host.run(program, inputs)
         return [results[k] for k in range(count)]
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from distbp.errors import InputError, suggestion
 from distbp.runtime.delays import Delays
-from distbp.runtime.resources import usable_cores, usable_memory
+from distbp.resources import usable_cores, usable_memory
 
 if TYPE_CHECKING:
-    from distbp.runtime.cluster import Cluster
-    from distbp.runtime.coordinator import Progress
+    from distbp.runtime.ray.cluster import Cluster
+    from distbp.results import Progress
 
 SCHEDULES = ("sync", "async")
 SWEEPS = ("parallel", "sequential", "residual")
@@ -114,7 +114,7 @@ class RunOptions:
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise InputError(f"checkpoint must be a file's path, not {self.checkpoint!r}")
         if self.cluster is not None:
-            from distbp.runtime.cluster import Cluster
+            from distbp.runtime.ray.cluster import Cluster
 
             if not isinstance(self.cluster, Cluster):
                 raise InputError(f"cluster must be a distbp.Cluster, not {self.cluster!r}")

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 from distbp.errors import ClusterError
-from distbp.runtime import ray_limits
+from distbp.runtime.ray import limits as ray_limits
 from distbp.runtime.block import Program
 from distbp.runtime.in_process import InProcessEngine
-from distbp.runtime.options import Placement, RunOptions
-from distbp.runtime.watch import Watch
+from distbp.runtime.block import Placement
+from distbp.runtime.options import RunOptions
+from distbp.runtime.monitor import Monitor
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ class BlocksLost(Exception):
 
 
 class Engine(Protocol):
-    def intact(self, watch: Watch) -> bool:
+    def intact(self, monitor: Monitor) -> bool:
         """Say whether the stores are as the last run left them; if not, start again with empty ones."""
 
-    def run(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]: ...
+    def run(self, program: Program, inputs: Inputs, monitor: Monitor) -> list[Any]: ...
 
     def close(self) -> None: ...
 
@@ -55,7 +56,7 @@ class Session:
         self._wiped = False
         self._engine: Engine
         if placement.workers:
-            from distbp.runtime.ray_engine import RayEngine
+            from distbp.runtime.ray.engine import RayEngine
 
             self._engine = RayEngine(options.cluster, placement, options.delays)
         else:
@@ -72,36 +73,36 @@ class Session:
         self._prepared.clear()
         self._engine.close()
 
-    def prepare(self, program: Program, inputs: Inputs | None, watch: Watch) -> list[Any]:
+    def prepare(self, program: Program, inputs: Inputs | None, monitor: Monitor) -> list[Any]:
         """Run a program that fills `block.store`, and remember it for rebuilding the stores after a loss.
 
         It takes the place of an earlier preparation by the same program.
         """
-        results = self.run(program, inputs, watch)
+        results = self.run(program, inputs, monitor)
         if self.placement.workers:
             self._prepared.pop(program, None)
             self._prepared[program] = inputs or _nothing
         return results
 
-    def run(self, program: Program, inputs: Inputs | None, watch: Watch) -> list[Any]:
+    def run(self, program: Program, inputs: Inputs | None, monitor: Monitor) -> list[Any]:
         """Run a program on every block, and return their results in order."""
         for attempt in range(MOST_RECOVERIES + 1):
             try:
-                self._wiped |= not self._engine.intact(watch)
+                self._wiped |= not self._engine.intact(monitor)
                 for earlier in self._prepared.items() if self._wiped else ():
-                    self._run_once(*earlier, watch)
+                    self._run_once(*earlier, monitor)
                 self._wiped = False
-                return self._run_once(program, inputs or _nothing, watch)
+                return self._run_once(program, inputs or _nothing, monitor)
             except BlocksLost as loss:
                 if attempt == MOST_RECOVERIES:
                     raise ClusterError(f"gave up after {attempt} recoveries. The last loss: {loss}") from loss
-                watch.recoveries += 1
+                monitor.recoveries += 1
                 logger.warning("recovering: %s", loss)
         raise AssertionError
 
-    def _run_once(self, program: Program, inputs: Inputs, watch: Watch) -> list[Any]:
-        watch.begin(self.placement)
+    def _run_once(self, program: Program, inputs: Inputs, monitor: Monitor) -> list[Any]:
+        monitor.begin(self.placement)
         try:
-            return self._engine.run(program, inputs, watch)
+            return self._engine.run(program, inputs, monitor)
         finally:
-            watch.end()
+            monitor.end()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from partitioners.interruption import poll
+from partitioners._core.interruption import poll
 
 PAUSE_SECONDS = 0.1
 

@@ -18,7 +18,7 @@ from distbp.cli.main import main
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
 from distbp.formats.extensions import VECTOR
-from distbp.runtime.result import Result
+from distbp.results import Result
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -32,7 +32,7 @@ def main():
             print("kill a node", flush=True)
 
     with distbp.Cluster(address=parser.parse_args().address) as cluster:
-        report["nodes"] = len({member.node for member in cluster.crew().members})
+        report["nodes"] = len({member.node for member in cluster.pool().members})
         for schedule in ("sync", "async"):
             solved = distbp.solve(A, b, method="min-sum", schedule=schedule, cluster=cluster)
             found = distbp.marginals(model, method="ijgp", ibound=3, schedule=schedule, cluster=cluster)
@@ -41,7 +41,7 @@ def main():
         slow = distbp.Delays(stall_probability=1, stall_sweeps=20)
         solved = distbp.solve(A, b, method="min-sum", cluster=cluster, callback=ask_for_a_kill, delays=slow)
         report |= {"after the kill": error_of(solved), "recoveries": solved.recoveries}
-        report["survivors"] = len(cluster.crew().members)
+        report["survivors"] = len(cluster.pool().members)
     print(json.dumps(report))
     sys.exit(7)
 

@@ -19,7 +19,7 @@ CONFIGS = ROOT / "cluster-configs"
 # Stands in for ssh, srun and the local shell: notes the call, and answers as a node or an installer would.
 STAND_IN = f"""#!{sys.executable}
 import json, os, sys
-is_node = "distbp.runtime.node" in sys.argv[-1]
+is_node = "distbp.runtime.ray.node" in sys.argv[-1]
 given = sys.stdin.readline() if is_node else sys.stdin.read()
 with open(os.environ["CALLS"], "a") as calls:
     print(json.dumps([sys.argv[1:], given]), file=calls)

@@ -11,7 +11,7 @@ from enumeration import ising, random_model
 
 from distbp import Delays, Inference, InputError, Interrupted, NotConvergedError, marginals
 from distbp.discrete.planning import budget
-from distbp.runtime import relaxation
+from distbp.runtime import schedules as relaxation
 from distbp.runtime.block import Block
 
 IJGP = {"method": "ijgp", "ibound": 4, "rtol": 1e-10}

@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 
 from distbp import Inference, InputError, marginals
 from distbp.discrete.model import Model
-from partitioners.minfill import Elimination
+from partitioners.ordering.minfill import Elimination
 
 EXACT = [
     {},

@@ -7,13 +7,13 @@ from distbp.discrete.evidence import resolve_evidence
 from distbp.discrete.max_product.search import maximize
 from distbp.discrete.model import Model
 from distbp.runtime.options import RunOptions
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 
 def run(model, evidence=None, ibound=None, **keywords):
     options = RunOptions.parse(keywords)
-    with Watch(options) as watch:
-        return maximize(model, resolve_evidence(model, evidence), options, watch, ibound), watch.history
+    with Run(options) as run:
+        return maximize(model, resolve_evidence(model, evidence), options, run, ibound), run.history
 
 
 @pytest.mark.parametrize("ibound", [None, 2, 3])

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import spsolve
 
 import distbp
 from distbp import InputError, NotConvergedError, gallery
-from distbp.gaussian.loading import diagonal_loading
+from distbp.gaussian.analysis.loading import diagonal_loading
 
 
 def grid_laplacian(side):

@@ -8,13 +8,13 @@ import pytest
 import scipy.sparse as sp
 
 from distbp import gallery
-from distbp.gaussian.exact import factor
-from distbp.gaussian.exact.factor import Factor
-from distbp.gaussian.exact.factorisation import Factorisation
+from distbp.gaussian.methods.cholesky import factor
+from distbp.gaussian.methods.cholesky.factor import Factor
+from distbp.gaussian.methods.cholesky.factorisation import Factorisation
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.validation import IndefiniteError, check_matrix
-from distbp.runtime.watch import Watch
-from partitioners import dissection
+from distbp.runtime.run import Run
+from partitioners.ordering import dissection
 
 
 def random_spd(size, degree, seed, hubs=0):
@@ -52,22 +52,22 @@ MATRICES = {
 @contextmanager
 def factorised(A, **keywords):
     options = SolveOptions.parse(keywords)
-    with Watch(options) as watch, closing(Factorisation(check_matrix(A), options, True)) as factorisation:
-        factorisation.analyse(watch)
-        factorisation.eliminate(watch)
-        yield factorisation, watch
+    with Run(options) as run, closing(Factorisation(check_matrix(A), options, True)) as factorisation:
+        factorisation.analyse(run)
+        factorisation.eliminate(run)
+        yield factorisation, run
 
 
 def check_against_dense(A, **keywords):
     dense = sp.csr_array(A).toarray()
     inverse, size = np.linalg.inv(dense), len(dense)
     b = np.random.default_rng(0).standard_normal((size, 3))
-    with factorised(A, **keywords) as (factorisation, watch):
-        variances, covariances = factorisation.invert(watch, True)
-        root = factorisation.sample(watch, np.eye(size))
+    with factorised(A, **keywords) as (factorisation, run):
+        variances, covariances = factorisation.invert(run, True)
+        root = factorisation.sample(run, np.eye(size))
         close = {"rtol": 1e-9, "atol": 1e-11 * inverse.max()}
-        np.testing.assert_allclose(factorisation.solve(watch, b), inverse @ b, **close)
-        np.testing.assert_allclose(factorisation.solve(watch, b[:, 0]), inverse @ b[:, 0], **close)
+        np.testing.assert_allclose(factorisation.solve(run, b), inverse @ b, **close)
+        np.testing.assert_allclose(factorisation.solve(run, b[:, 0]), inverse @ b[:, 0], **close)
     np.testing.assert_allclose(variances, inverse.diagonal(), rtol=1e-9)
     np.testing.assert_allclose(covariances.toarray(), inverse * (dense != 0), **close)
     np.testing.assert_allclose(root @ root.T, inverse, **close)
@@ -105,8 +105,8 @@ def test_passes_can_run_under_supervision(monkeypatch):
 def test_scaling_changes_nothing(blocks):
     A = MATRICES["thinplate"]()
     scale = 10 ** np.random.default_rng(0).uniform(-50, 50, A.shape[0])
-    with factorised(sp.diags_array(scale) @ A @ sp.diags_array(scale), blocks=blocks) as (scaled, watch):
-        variances = scaled.invert(watch, False)[0]
+    with factorised(sp.diags_array(scale) @ A @ sp.diags_array(scale), blocks=blocks) as (scaled, run):
+        variances = scaled.invert(run, False)[0]
     np.testing.assert_allclose(variances * scale**2, np.linalg.inv(A.toarray()).diagonal(), rtol=1e-8)
 
 
@@ -118,9 +118,9 @@ def test_singular_matrices_are_recognised_and_solved(seed, blocks):
     L = grid_laplacian(12) * rng.random()
     for A in (root.T @ root, L @ L, sp.block_diag([L, L, root.T @ root])):
         b = A @ rng.standard_normal(A.shape[0])
-        with factorised(A, blocks=blocks) as (factorisation, watch):
-            assert factorisation.roundings_from_singular(watch) == 0
-            assert np.linalg.norm(A @ factorisation.solve(watch, b) - b) < 1e-9 * np.linalg.norm(b)
+        with factorised(A, blocks=blocks) as (factorisation, run):
+            assert factorisation.roundings_from_singular(run) == 0
+            assert np.linalg.norm(A @ factorisation.solve(run, b) - b) < 1e-9 * np.linalg.norm(b)
 
 
 @pytest.mark.parametrize("blocks", [1, 3])
@@ -143,8 +143,8 @@ def test_the_forecast_covers_what_is_allocated():
     # The first round loads the kernels.
     for _ in range(2):
         tracemalloc.start()
-        with factorised(A) as (factorisation, watch):
-            factorisation.invert(watch, False)
+        with factorised(A) as (factorisation, run):
+            factorisation.invert(run, False)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert 0.75 * factorisation.forecast.memory < peak < 1.05 * factorisation.forecast.memory

@@ -6,7 +6,7 @@ from experiment_quadratic import HARD, ONES, four_nodes, sweeps_needed
 import distbp
 from distbp import Delays, InputError, NotConvergedError, gallery
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.sweeps.messages import Messages
+from distbp.gaussian.methods.relaxation.messages import Messages
 from distbp.gaussian.validation import check_matrix
 
 
@@ -185,7 +185,7 @@ def test_settings_that_diverge_are_reported_early_with_ones_that_work(options):
 
 
 def test_a_hopeless_rate_ends_the_run_unless_maxiter_is_given(monkeypatch):
-    monkeypatch.setattr("distbp.gaussian.sweeps.method._REASONABLE_SECONDS", 0)
+    monkeypatch.setattr("distbp.gaussian.methods.relaxation.method._REASONABLE_SECONDS", 0)
     second = sp.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(3000, 3000))
     with pytest.raises(NotConvergedError, match="too slowly") as caught:
         min_sum(second @ second, np.ones(3000))

@@ -58,7 +58,7 @@ def test_actors_estimate_what_one_process_does(cube, cluster):
 def test_ray_is_used_unasked_only_where_it_pays(cube, cluster, monkeypatch):
     assert distbp.variances(cube[0]).workers == 0
     monkeypatch.setattr("distbp.runtime.options.usable_cores", lambda: 2)
-    monkeypatch.setattr("distbp.gaussian.exact.factorisation.FLOPS_PER_SECOND", 1.0)
+    monkeypatch.setattr("distbp.gaussian.methods.cholesky.factorisation.FLOPS_PER_SECOND", 1.0)
     A = gallery.membrane((60, 60)).matrix()
     v = distbp.variances(A)
     assert v.workers == 2
@@ -120,7 +120,7 @@ def test_auto_estimates_what_does_not_fit(cube):
 
 
 def test_auto_estimates_what_would_take_long_unless_estimating_takes_longer(cube, monkeypatch):
-    from distbp.gaussian.uncertainty import variances
+    from distbp.gaussian.variances import variances
 
     monkeypatch.setattr(variances, "_AFFORDABLE_FLOPS", 0)
     monkeypatch.setattr(variances, "_DOMINANT_PER_ENTRY", 100)

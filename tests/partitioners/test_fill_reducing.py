@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from partitioners import dissection
-from partitioners.fill_reducing import fill_reducing
-from partitioners.minimum_degree import KEPT, minimum_degree
+from partitioners.ordering import dissection
+from partitioners.ordering.fill_reducing import fill_reducing
+from partitioners.ordering.minimum_degree import KEPT, minimum_degree
 
 
 def arrays(graph):

@@ -8,7 +8,7 @@ import pytest
 
 from distbp import gallery
 from partitioners import metis, minimum_degree, partition
-from partitioners.interruption import checking, poll, supervised
+from partitioners._core.interruption import checking, poll, supervised
 from partitioners.matching import unsigned
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 RUN = """
 import logging, partitioners
@@ -15,12 +15,12 @@ print(outer(1))
 """
 OUTER = """
 from partitioners.inner import inner
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 @kernel
 def outer(x): return inner(x)
 """
 INNER = """
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 @kernel(inline=True, internal=True)
 def inner(x): return x + {}
 """

@@ -4,7 +4,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from partitioners.order_search import HEURISTICS, OrderSearch
+from partitioners.ordering.order_search import HEURISTICS, OrderSearch
 
 
 def search(graph, states=2, **settings):

@@ -12,8 +12,8 @@ import pytest
 from toy_programs import chain_matrix, solve_chain
 
 from distbp import InputError, Interrupted
-from distbp.runtime import watch as watch_module
-from distbp.runtime.atomic import atomic_write
+from distbp.runtime import run as watch_module
+from distbp.atomic import atomic_write
 from distbp.runtime.block import SavedPart
 from distbp.runtime.checkpoint import Snapshot, fingerprint
 
@@ -28,9 +28,9 @@ def saved(tmp_path):
 
 
 def test_a_run_resumes_and_removes_its_checkpoint_once_it_has_converged(saved):
-    x, _, watch = solve_chain(B, checkpoint=saved)
-    assert watch.history[0].iteration == 20
-    assert watch.history[0].residual == solve_chain(B, maxiter=20)[1].measurement.residual
+    x, _, run = solve_chain(B, checkpoint=saved)
+    assert run.history[0].iteration == 20
+    assert run.history[0].residual == solve_chain(B, maxiter=20)[1].measurement.residual
     assert np.allclose(chain_matrix(4) @ x, B)
     assert not saved.exists()
 
@@ -151,7 +151,7 @@ def test_a_full_disk_costs_neither_the_run_nor_the_older_checkpoint(saved, monke
 
 
 def kill_a_writer(path):
-    code = "import os, sys; from distbp.runtime.atomic import atomic_write\n"
+    code = "import os, sys; from distbp.atomic import atomic_write\n"
     subprocess.run([sys.executable, "-c", code + "with atomic_write(sys.argv[1]): os._exit(1)", path])
     (draft,) = path.parent.iterdir()
     return draft

@@ -12,19 +12,19 @@ import pytest
 from toy_programs import compile_slowly, hang, keep_file, remember, solve_chain
 
 from distbp import Cluster, Interrupted, NotConvergedError, gallery, solve
-from distbp.runtime.crew import Crew
+from distbp.runtime.ray.pool import ActorPool
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 pytestmark = pytest.mark.timeout(100)
 
 
 def run(program, payload, **keywords):
     options = RunOptions.parse(keywords)
-    with Watch(options) as watch, Session(options, options.placement()) as session:
-        return session.run(program, lambda _: payload, watch)
+    with Run(options) as run, Session(options, options.placement()) as session:
+        return session.run(program, lambda _: payload, run)
 
 
 def actors(cluster):
@@ -59,17 +59,17 @@ def test_ctrl_c_ends_a_run_that_will_make_no_further_check(cluster):
 
 @pytest.mark.parametrize("step", ["repair", "_link"])
 def test_the_limit_ends_a_repair(cluster, monkeypatch, step):
-    process, original = actors(cluster)[1], getattr(Crew, step)
-    cluster.crew().damaged = True
+    process, original = actors(cluster)[1], getattr(ActorPool, step)
+    cluster.pool().damaged = True
     with monkeypatch.context() as patch:
-        patch.setattr(Crew, step, lambda *arguments: process.suspend() or original(*arguments))
+        patch.setattr(ActorPool, step, lambda *arguments: process.suspend() or original(*arguments))
         with pytest.raises(LimitReached, match="actors to start"):
             run(remember, None, cluster=cluster, time_limit=0.5)
     assert_replaced(process, cluster)
 
 
 def test_calls_too_short_for_an_actor_to_start_complete_the_repair_between_them(cluster):
-    cluster.crew().dismiss(cluster.crew().members[:1])
+    cluster.pool().dismiss(cluster.pool().members[:1])
     found = None
     while not found:
         try:
@@ -90,7 +90,7 @@ def test_the_limit_ends_the_start_of_a_cluster(cluster):
 def test_the_limit_ends_the_wait_for_another_thread(cluster):
     before = actors(cluster)
     with (
-        cluster.crew().turn,
+        cluster.pool().turn,
         ThreadPoolExecutor(1) as pool,
         pytest.raises(LimitReached, match="another call"),
     ):
@@ -114,7 +114,7 @@ def test_closing_ends_a_hung_actor(cluster):
 def test_a_dropped_session_frees_its_blocks_even_from_inside_another_call(cluster, tmp_path):
     options = RunOptions.parse({"cluster": cluster})
     held = [Session(options, options.placement())]
-    held[0].prepare(keep_file, lambda _: tmp_path, Watch(options))
+    held[0].prepare(keep_file, lambda _: tmp_path, Run(options))
     assert len(os.listdir(tmp_path)) == 2
     solve_chain(np.ones(2), cluster=cluster, callback=lambda _: held.clear())
     gc.collect()

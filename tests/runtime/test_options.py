@@ -8,10 +8,10 @@ import pytest
 from distbp import Delays, InputError
 from distbp.gaussian.validation import IndefiniteError
 from distbp.runtime import options as options_module
-from distbp.runtime import resources
-from distbp.runtime.coordinator import Progress
+from distbp import resources
+from distbp.results import Progress
 from distbp.runtime.options import RunOptions
-from distbp.runtime.result import RunResult
+from distbp.results import RunResult
 
 
 @pytest.mark.parametrize(

@@ -8,21 +8,21 @@ from toy_programs import chain_matrix, die, every_collective, fail, recall, reme
 
 from distbp import Cluster, ClusterError, Delays, InputError
 from distbp.runtime import session as session_module
-from distbp.runtime import watch as watch_module
+from distbp.runtime import run as watch_module
 from distbp.runtime.options import RunOptions
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 
 def opened(**keywords):
     options = RunOptions.parse(keywords)
-    return Session(options, options.placement()), Watch(options)
+    return Session(options, options.placement()), Run(options)
 
 
 def actor_ids(cluster):
-    session, watch = opened(cluster=cluster)
+    session, run = opened(cluster=cluster)
     with session:
-        return session.run(remember, None, watch)
+        return session.run(remember, None, run)
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 11])
@@ -37,9 +37,9 @@ def test_sync_gives_the_bits_of_the_in_process_engine(cluster, blocks):
 def test_collectives_agree_between_engines(cluster):
     answers = []
     for keywords in ({"workers": 0}, {"cluster": cluster}):
-        session, watch = opened(blocks=19, **keywords)
+        session, run = opened(blocks=19, **keywords)
         with session:
-            answers.append(session.run(every_collective, None, watch))
+            answers.append(session.run(every_collective, None, run))
     assert answers[0] == answers[1]
 
 
@@ -47,30 +47,30 @@ def test_collectives_agree_between_engines(cluster):
 def test_async_with_delays_ends_on_a_true_residual(cluster, max_staleness):
     b = np.arange(5.0)
     delays = Delays(0.2, 10, link_sweeps=3)
-    x, _, watch = solve_chain(
+    x, _, run = solve_chain(
         b, cluster=cluster, schedule="async", delays=delays, max_staleness=max_staleness
     )
     assert np.abs(b - chain_matrix(5) @ x).max() <= 1e-8
-    assert any(stalled for stats in watch.blocks for *_, stalled in stats.activity)
+    assert any(stalled for stats in run.blocks for *_, stalled in stats.activity)
 
 
 def test_messages_larger_than_a_pipe_cross_in_both_directions(cluster):
     arrays = [np.random.default_rng(k).random(9_000_000 if k else 700_000) for k in range(2)]
-    session, watch = opened(cluster=cluster)
+    session, run = opened(cluster=cluster)
     with session:
-        (first, writable), (second, _) = session.run(swap, arrays.__getitem__, watch)
+        (first, writable), (second, _) = session.run(swap, arrays.__getitem__, run)
     assert np.array_equal(first, arrays[1])
     assert np.array_equal(second, arrays[0])
     assert writable
 
 
 def test_an_error_in_a_block_keeps_its_type_and_the_cluster_goes_on(cluster):
-    session, watch = opened(cluster=cluster)
+    session, run = opened(cluster=cluster)
     with session:
         with pytest.raises(InputError, match="pivot 3"):
-            session.run(fail, lambda _: InputError("pivot 3"), watch)
-        session.prepare(remember, lambda k: k + 1, watch)
-        assert session.run(recall, None, watch) == [3, 3]
+            session.run(fail, lambda _: InputError("pivot 3"), run)
+        session.prepare(remember, lambda k: k + 1, run)
+        assert session.run(recall, None, run) == [3, 3]
 
 
 def test_a_callback_sees_every_block_and_can_stop_the_run(cluster):
@@ -81,14 +81,14 @@ def test_a_callback_sees_every_block_and_can_stop_the_run(cluster):
 
 
 def test_the_stores_of_all_sessions_are_rebuilt_after_a_loss(cluster):
-    (first, watch), (second, other_watch) = opened(cluster=cluster), opened(cluster=cluster, blocks=3)
+    (first, run), (second, other_watch) = opened(cluster=cluster), opened(cluster=cluster, blocks=3)
     with first, second:
-        victim = first.prepare(remember, lambda k: k + 1, watch)[1]
+        victim = first.prepare(remember, lambda k: k + 1, run)[1]
         second.prepare(remember, lambda k: 10, other_watch)
         os.kill(victim, signal.SIGKILL)
-        assert first.run(recall, None, watch) == [3, 3]
+        assert first.run(recall, None, run) == [3, 3]
         assert second.run(recall, None, other_watch) == [30, 30, 30]
-    assert watch.recoveries == 1
+    assert run.recoveries == 1
     assert victim not in actor_ids(cluster)
 
 
@@ -96,38 +96,38 @@ def test_the_stores_of_all_sessions_are_rebuilt_after_a_loss(cluster):
 def test_a_run_takes_up_from_its_snapshot_after_a_kill(cluster, monkeypatch, schedule, victim):
     monkeypatch.setattr(watch_module, "SAVE_SECONDS", 0.0)
     victims, watches = [actor_ids(cluster)[victim]], []
-    monkeypatch.setattr(Watch, "__enter__", lambda watch: watches.append(watch) or watch)
+    monkeypatch.setattr(Run, "__enter__", lambda run: watches.append(run) or run)
 
     def kill(_):
         if watches[0].saved and victims:
             os.kill(victims.pop(), signal.SIGKILL)
 
     b, stalls = np.arange(4.0), Delays(stall_probability=1, stall_sweeps=100)
-    x, _, watch = solve_chain(b, gain=0.2, cluster=cluster, schedule=schedule, callback=kill, delays=stalls)
+    x, _, run = solve_chain(b, gain=0.2, cluster=cluster, schedule=schedule, callback=kill, delays=stalls)
     assert np.abs(b - chain_matrix(4) @ x).max() <= 1e-8
-    assert watch.recoveries == 1
-    assert sum(entry.iteration == 0 for entry in watch.history) == 1
+    assert run.recoveries == 1
+    assert sum(entry.iteration == 0 for entry in run.history) == 1
 
 
 def test_recoveries_are_bounded(cluster, monkeypatch):
     monkeypatch.setattr(session_module, "MOST_RECOVERIES", 1)
-    session, watch = opened(cluster=cluster)
+    session, run = opened(cluster=cluster)
     with session, pytest.raises(ClusterError, match="gave up after 1 recoveries"):
-        session.run(die, None, watch)
+        session.run(die, None, run)
     assert len(set(actor_ids(cluster))) == 2
 
 
 def test_more_workers_than_cores_work_and_end_with_the_call(cluster):
     workers = 3 if os.cpu_count() < 3 else 1
-    session, watch = opened(workers=workers)
+    session, run = opened(workers=workers)
     with session:
-        actors = [psutil.Process(pid) for pid in set(session.run(remember, None, watch))]
+        actors = [psutil.Process(pid) for pid in set(session.run(remember, None, run))]
     assert len(actors) == workers
     assert psutil.wait_procs(actors, timeout=20)[1] == []
 
 
 def test_more_workers_than_memory_fail_at_once(monkeypatch):
-    monkeypatch.setattr("distbp.runtime.crew.usable_memory", lambda: 1e9)
+    monkeypatch.setattr("distbp.runtime.ray.pool.usable_memory", lambda: 1e9)
     with pytest.raises(ClusterError, match="64 actors need about"):
         Cluster(workers=64).__enter__()
 

@@ -6,10 +6,10 @@ from toy_programs import chain_matrix, every_collective, solve_chain
 
 from distbp import Delays
 from distbp.runtime.block import POSTS_IN_FLIGHT, Block, Control
-from distbp.runtime.coordinator import Stop
+from distbp.results import Reason
 from distbp.runtime.options import RunOptions
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 delays = st.builds(
     Delays,
@@ -22,20 +22,20 @@ delays = st.builds(
 
 def run(program, **keywords):
     options = RunOptions.parse(keywords)
-    with Watch(options) as watch, Session(options, options.placement()) as session:
-        return session.run(program, None, watch)
+    with Run(options) as run, Session(options, options.placement()) as session:
+        return session.run(program, None, run)
 
 
 @given(st.integers(1, 9), delays, st.sampled_from([None, 0, 3]), st.sampled_from([0, 1e-10, 1e-3, np.inf]))
 def test_async_never_stops_early_and_never_hangs(blocks, delays, max_staleness, quiet):
     b = np.random.default_rng(delays.seed).standard_normal(blocks)
-    x, verdict, watch = solve_chain(b, quiet, schedule="async", delays=delays, max_staleness=max_staleness)
+    x, status, run = solve_chain(b, quiet, schedule="async", delays=delays, max_staleness=max_staleness)
     true = np.abs(b - chain_matrix(blocks) @ x).max()
-    assert verdict.stop is Stop.CONVERGED
+    assert status.reason is Reason.CONVERGED
     assert true <= 1e-8
-    assert verdict.measurement.residual == pytest.approx(true, abs=1e-14)
+    assert status.measurement.residual == pytest.approx(true, abs=1e-14)
     if max_staleness is not None:
-        assert max(stats.staleness for stats in watch.blocks) <= max_staleness
+        assert max(stats.staleness for stats in run.blocks) <= max_staleness
 
 
 @given(delays)
@@ -53,8 +53,8 @@ def test_async_repeats_in_process():
 
 def test_async_outruns_sync_on_the_modelled_clock_when_blocks_stall():
     def ticks(schedule):
-        watch = solve_chain(np.ones(8), gain=0.1, schedule=schedule, delays=Delays(0.2, 10))[2]
-        return max(stats.finished for stats in watch.blocks)
+        run = solve_chain(np.ones(8), gain=0.1, schedule=schedule, delays=Delays(0.2, 10))[2]
+        return max(stats.finished for stats in run.blocks)
 
     assert ticks("async") < 0.75 * ticks("sync")
 
@@ -70,30 +70,30 @@ def test_blocks_far_from_any_change_sleep():
 @pytest.mark.parametrize(
     ("settings", "stop"),
     [
-        ({"gain": 3.0, "rules": {"divergence": 1e3}}, Stop.DIVERGED),
-        ({"gain": np.nan}, Stop.DIVERGED),
-        ({"gain": 1e-7, "rules": {"patience": 1e4}}, Stop.STALLED),
-        ({"gain": 1e-7, "rules": {"patience": 1e4}, "maxiter": 90}, Stop.MAXITER),
-        ({"gain": 0.0, "time_limit": 0.02}, Stop.TIME_LIMIT),
-        ({"callback": lambda progress: progress.iteration >= 3}, Stop.INTERRUPTED),
+        ({"gain": 3.0, "criteria": {"divergence": 1e3}}, Reason.DIVERGED),
+        ({"gain": np.nan}, Reason.DIVERGED),
+        ({"gain": 1e-7, "criteria": {"patience": 1e4}}, Reason.STALLED),
+        ({"gain": 1e-7, "criteria": {"patience": 1e4}, "maxiter": 90}, Reason.MAXITER),
+        ({"gain": 0.0, "time_limit": 0.02}, Reason.TIME_LIMIT),
+        ({"callback": lambda progress: progress.iteration >= 3}, Reason.INTERRUPTED),
     ],
 )
 def test_each_reason_to_stop(schedule, settings, stop):
-    x, verdict, watch = solve_chain(np.ones(4), schedule=schedule, **settings)
-    assert verdict.stop is stop
+    x, status, run = solve_chain(np.ones(4), schedule=schedule, **settings)
+    assert status.reason is stop
     assert np.isfinite(x).all()
-    assert watch.history[-1].iteration == verdict.iteration == settings.get("maxiter", verdict.iteration)
+    assert run.history[-1].iteration == status.iteration == settings.get("maxiter", status.iteration)
 
 
 @given(delays, st.integers(0, 30), st.sampled_from([None, 0, 2]))
 def test_async_keeps_to_maxiter(delays, maxiter, max_staleness):
     settings = {"delays": delays, "maxiter": maxiter, "max_staleness": max_staleness}
-    verdict = solve_chain(np.ones(5), gain=0.01, schedule="async", **settings)[1]
-    assert (verdict.stop, verdict.iteration) == (Stop.MAXITER, maxiter)
+    status = solve_chain(np.ones(5), gain=0.01, schedule="async", **settings)[1]
+    assert (status.reason, status.iteration) == (Reason.MAXITER, maxiter)
 
 
 def test_spaced_checks_are_few_and_overshoot_little():
-    every, spaced = (solve_chain(np.ones(6), gain=0.05, rules={"spaced": flag}) for flag in (False, True))
+    every, spaced = (solve_chain(np.ones(6), gain=0.05, criteria={"spaced": flag}) for flag in (False, True))
     assert len(spaced[2].history) < len(every[2].history) / 20
     assert spaced[1].iteration <= every[1].iteration * 1.02
 

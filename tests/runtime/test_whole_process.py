@@ -80,7 +80,7 @@ except distbp.Interrupted as stop: print(stop.result[1].stop, stop.result[0].min
 def test_a_ray_that_the_caller_started_is_used_and_left_running():
     code = """
 import os, ray, pytest
-from distbp.runtime.ray_connection import discreet_ray, scratch_folder
+from distbp.runtime.ray.connection import discreet_ray, scratch_folder
 os.environ["RAY_AUTH_TOKEN"] = os.urandom(16).hex()
 with scratch_folder() as folder:
     with discreet_ray():
@@ -110,16 +110,17 @@ def test_workers_fit_into_a_limited_address_space_or_say_that_they_do_not():
     code = """
 import psutil, pytest, resource
 from toy_programs import swap
-from distbp.runtime.options import Placement, RunOptions
+from distbp.runtime.block import Placement
+from distbp.runtime.options import RunOptions
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9, 6 * 10**9))
 with pytest.raises(distbp.ClusterError, match="ulimit -v"): solve_chain(np.ones(2), workers=2)
 assert Session(RunOptions.parse({}), Placement(2, 2)).placement == Placement(0, 2)
 resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9, 6 * 10**9))
 options = RunOptions.parse({"workers": 2})
 with Session(options, options.placement()) as session:
-    swapped = session.run(swap, lambda k: np.full(10**7, k), Watch(options))
+    swapped = session.run(swap, lambda k: np.full(10**7, k), Run(options))
 assert [array.sum() for array, _ in swapped] == [10**7, 0]
 """
     subprocess.run(python(code), check=True, timeout=120)
@@ -128,7 +129,8 @@ assert [array.sum() for array, _ in swapped] == [10**7, 0]
 def test_a_forked_child_is_refused_and_leaves_the_ray_of_its_parent_alone():
     code = """
 import os, pytest, ray
-from distbp.runtime.options import Placement, RunOptions
+from distbp.runtime.block import Placement
+from distbp.runtime.options import RunOptions
 from distbp.runtime.session import Session
 def fork(**where):
     if not os.fork():
@@ -139,8 +141,8 @@ def fork(**where):
 with distbp.Cluster(2) as cluster:
     fork(cluster=cluster)
     fork(workers=2)
-    _, verdict, watch = solve_chain(np.ones(2), cluster=cluster)
-    assert (verdict.stop, watch.recoveries) == ("converged", 0)
+    _, status, run = solve_chain(np.ones(2), cluster=cluster)
+    assert (status.reason, run.recoveries) == ("converged", 0)
     assert os.path.exists(ray.nodes()[0]["RayletSocketName"])
 fork(workers=2)
 """

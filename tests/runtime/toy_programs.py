@@ -10,12 +10,12 @@ import numpy as np
 
 from distbp.runtime import collectives
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Measurement, Rules
+from distbp.runtime.coordinator import Measurement, Criteria
 from distbp.runtime.options import RunOptions
-from distbp.runtime.relaxation import iterate
+from distbp.runtime.schedules import iterate
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
-from partitioners import jit
+from distbp.runtime.run import Run
+from partitioners._core import jit
 
 
 class Chain:
@@ -49,8 +49,8 @@ class Chain:
     def judge(self, total):
         return Measurement(total, total <= 1e-8)
 
-    def review(self, verdict):
-        if verdict.improved:
+    def review(self, status):
+        if status.improved:
             self.best = self.measured
 
     def snapshot(self):
@@ -58,26 +58,26 @@ class Chain:
 
 
 def chain_program(block, payload):
-    rules, *settings = payload
+    criteria, *settings = payload
     chain = Chain(block, *settings)
-    verdict = yield from iterate(block, chain, rules)
-    return chain.best, verdict
+    status = yield from iterate(block, chain, criteria)
+    return chain.best, status
 
 
 def chain_matrix(n):
     return 2.2 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
 
 
-def solve_chain(b, quiet=1e-10, gain=1.0, rules=None, **keywords):
+def solve_chain(b, quiet=1e-10, gain=1.0, criteria=None, **keywords):
     options = RunOptions.parse({"blocks": len(b), **keywords})
-    with Watch(options, lambda: fingerprint(b)) as watch, Session(options, options.placement()) as session:
+    with Run(options, lambda: fingerprint(b)) as run, Session(options, options.placement()) as session:
 
         def inputs(k):
-            start, x = (watch.saved.iteration, watch.saved.arrays["x"][k]) if watch.saved else (0, 0.0)
-            return Rules.of(options, start=start, **rules or {}), float(b[k]), float(x), quiet, gain
+            start, x = (run.saved.iteration, run.saved.arrays["x"][k]) if run.saved else (0, 0.0)
+            return options.criteria(start=start, **criteria or {}), float(b[k]), float(x), quiet, gain
 
-        results = session.run(chain_program, inputs, watch)
-        return watch.deliver((np.array([x for x, _ in results]), results[0][1], watch))
+        results = session.run(chain_program, inputs, run)
+        return run.deliver((np.array([x for x, _ in results]), results[0][1], run))
 
 
 def every_collective(block, _):

@@ -8,7 +8,7 @@ from distbp.discrete.graphs.clusters import ClusterGraph
 from distbp.discrete.graphs.packing import take_group, widest_first
 from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 
 def mini_buckets(factors: Factors, ibound: int, *, chained: bool = True) -> ClusterGraph:

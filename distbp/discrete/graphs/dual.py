@@ -13,7 +13,7 @@ from distbp.discrete.graphs.packing import take_group, widest_first
 from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
 from distbp.errors import InputError
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # Of the clusters that share a variable, edges are sought among this many neighbours in the order.
 _WINDOW = 32

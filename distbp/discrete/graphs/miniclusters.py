@@ -7,8 +7,8 @@ from distbp.discrete.factors import Factors, select, transpose
 from distbp.discrete.graphs.packing import take_group, widest_first
 from distbp.discrete.pacing import LONG_ITEMS
 from distbp.discrete.tables.circuit import DOWN, INPUT, QUERY, UP, Wiring
-from partitioners.interruption import haltable
-from partitioners.jit import kernel
+from partitioners._core.interruption import haltable
+from partitioners._core.jit import kernel
 
 # What the kernel and the compiled circuit hold for each unit of room.
 _BYTES_PER_ROOM = 160

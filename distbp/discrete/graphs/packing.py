@@ -5,7 +5,7 @@ Scope s is the variables pool[starts[s]:stops[s]].
 
 import numpy as np
 
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # A group stops looking for members after this many misfits, which keeps a huge bucket linear.
 _PATIENCE = 256

@@ -15,7 +15,7 @@ from distbp.discrete.labelling.terms import TABLE, Coupling
 from distbp.discrete.model import Model, pointers
 from distbp.discrete.pacing import poll_before
 from distbp.errors import InputError
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # Costs are scaled to this range before they are exponentiated, which changes no assignment's rank.
 _EXPONENT_RANGE = 20.0

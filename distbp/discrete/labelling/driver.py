@@ -18,10 +18,10 @@ from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError
-from distbp.runtime.coordinator import Rules
-from distbp.runtime.options import Placement
+from distbp.runtime.coordinator import Criteria
+from distbp.runtime.block import Placement
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 from partitioners.ranges import geometric
 
 # Local search gets at least as many rounds as this much work pays for, up to a limit.
@@ -31,7 +31,7 @@ _COARSE_START_ABOVE = 2000
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 110, 110
 
 
-def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch) -> Labelling:
+def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run) -> Labelling:
     """Return the best labelling that reweighted min-sum finds, feasible or not."""
     order = None if model.is_grid else _leaves_first(model)
     poll_before(len(model.edges))
@@ -52,14 +52,14 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
 
     def inputs(block: int) -> tuple[Piece, Settings, Saved]:
         poll_before(len(model.edges))
-        piece, start = pieces[block], watch.saved.iteration if watch.saved else 0
+        piece, start = pieces[block], run.saved.iteration if run.saved else 0
         first_check = int(options.maxiter is None or options.maxiter > start)
-        rules = replace(settings.rules, start=start, first_check=first_check)
-        return piece, settings._replace(rules=rules), _saved(piece, rows, watch)
+        criteria = replace(settings.criteria, start=start, first_check=first_check)
+        return piece, settings._replace(criteria=criteria), _saved(piece, rows, run)
 
     with Session(options, placement) as session:
-        outcomes = session.run(label_block, inputs, watch)
-    return _assembled(model, outcomes, settings.scales, watch)
+        outcomes = session.run(label_block, inputs, run)
+    return _assembled(model, outcomes, settings.scales, run)
 
 
 def _adjacency(model: PairwiseModel) -> Any:
@@ -118,7 +118,7 @@ def _settings(model: PairwiseModel, scales: Scales, options: MapOptions, forest:
         and _smooths(model)
     )
     return Settings(
-        rules=Rules.of(options),
+        criteria=options.criteria(),
         scales=scales,
         sweep=options.sweep,
         damping=float(damping),
@@ -176,25 +176,25 @@ def _blocks(model: PairwiseModel, options: MapOptions, count: int) -> np.ndarray
     return options.partition(_adjacency(model), count)
 
 
-def _saved(piece: Piece, rows: np.ndarray | None, watch: Watch) -> Saved:
+def _saved(piece: Piece, rows: np.ndarray | None, run: Run) -> Saved:
     saved = Saved(None if rows is None else rows[piece.edges])
-    if watch.saved is None:
+    if run.saved is None:
         return saved
-    arrays = watch.saved.arrays
+    arrays = run.saved.arrays
     if rows is not None:
         places = spans(rows[piece.edges], rows[piece.edges + 1] - rows[piece.edges])
         saved = saved._replace(messages=arrays["messages"][places])
     return saved._replace(labels=arrays["labels"][piece.nodes], bound=float(arrays["bound"][0]))
 
 
-def _assembled(model: PairwiseModel, outcomes: list[Outcome], scales: Scales, watch: Watch) -> Labelling:
+def _assembled(model: PairwiseModel, outcomes: list[Outcome], scales: Scales, run: Run) -> Labelling:
     labels, last = np.empty(model.n_variables, np.int64), outcomes[0]
     for outcome in outcomes:
         labels[outcome.nodes] = outcome.labels
     extras = {} if last.beliefs is None else _min_marginals(model, outcomes, scales)
     reason = "optimal" if last.optimal else "infeasible" if last.bound == np.inf else last.stop.value
     figures = last.energy, last.bound, last.optimal, reason, "min-sum", last.iterations
-    return Labelling(labels.reshape(model.shape), *figures, **(extras | watch.account()))
+    return Labelling(labels.reshape(model.shape), *figures, **(extras | run.account()))
 
 
 def _min_marginals(model: PairwiseModel, outcomes: list[Outcome], scales: Scales) -> dict[str, Any]:

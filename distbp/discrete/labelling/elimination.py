@@ -13,9 +13,11 @@ from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.errors import InputError
-from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.coordinator import Checked
+from distbp.results import Progress
+from distbp.results import Reason
 from distbp.runtime.deadline import Deadline
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 # Elimination over this many table entries takes about as long as min-sum needs to give up; once it has
 # given up, a proof is worth a few seconds.
@@ -28,7 +30,7 @@ _MOST_CONTRAST = 1e8
 
 
 def run_join_graph(
-    model: Model, evidence: Evidence, options: MapOptions, watch: Watch, ibound: int | None = None
+    model: Model, evidence: Evidence, options: MapOptions, run: Run, ibound: int | None = None
 ) -> Labelling:
     """Return the best labelling that max-product finds, with infinite energy if there is none."""
     from distbp.discrete.max_product.search import maximize
@@ -36,22 +38,22 @@ def run_join_graph(
 
     labels = np.maximum(evidence.observed, 0)
     try:
-        best = maximize(model, evidence, options, watch, ibound)
+        best = maximize(model, evidence, options, run, ibound)
     except InputError as error:
         if not isinstance(error.__context__, Impossible):
             raise
-        return Labelling(labels, math.inf, math.inf, False, "infeasible", "join-graph", 0, **watch.account())
+        return Labelling(labels, math.inf, math.inf, False, "infeasible", "join-graph", 0, **run.account())
     labels = labels if best.assignment is None else best.assignment.astype(np.int64)
-    reason = "optimal" if best.optimal else "budget spent" if best.stop == Stop.METHOD else best.stop.value
+    reason = "optimal" if best.optimal else "budget spent" if best.stop == Reason.METHOD else best.stop.value
     figures = best.energy, best.lower_bound, best.optimal, reason, "join-graph", best.iterations, best.ibound
-    return Labelling(labels, *figures, **watch.account())
+    return Labelling(labels, *figures, **run.account())
 
 
 def eliminate_within(
-    entries: float, model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch
+    entries: float, model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run
 ) -> Labelling | None:
     """Return the optimum of a pairwise model, or None if that takes more `entries` or breaks a limit."""
-    deadline = watch.deadline
+    deadline = run.deadline
     entries = min(entries, options.memory(0.5) / _BYTES_PER_ENTRY, deadline.remaining * _ENTRIES_PER_SECOND)
     tables = to_model(model) if _may_fit(model, entries) else None
     if tables is None or not _fits(tables.model, entries, options.seed, deadline):
@@ -60,7 +62,7 @@ def eliminate_within(
         # The tables' energies are on another scale, so the caller's history must not see them.
         limit = None if options.time_limit is None else max(0.0, deadline.remaining)
         quiet = MapOptions(rtol=0.0, seed=options.seed, time_limit=limit, memory_limit=options.memory_limit)
-        found = run_join_graph(tables.model, resolve_evidence(tables.model, None), quiet, Watch(quiet))
+        found = run_join_graph(tables.model, resolve_evidence(tables.model, None), quiet, Run(quiet))
         if found.energy > found.lower_bound:
             return None
         if not found.optimal or tables.most <= _MOST_CONTRAST * tables.least:
@@ -73,12 +75,12 @@ def eliminate_within(
             break
         else:
             return None
-    labels, iteration = found.assignment.reshape(model.shape), len(watch.history) + 1
+    labels, iteration = found.assignment.reshape(model.shape), len(run.history) + 1
     energy = model.energy(labels) + yardstick.offset if found.optimal else math.inf
     details = {"energy": energy, "lower_bound": energy}
-    watch.handle(Checked(Progress(iteration, 0.0, deadline.elapsed, details), Stop.CONVERGED))
+    run.handle(Checked(Progress(iteration, 0.0, deadline.elapsed, details), Reason.CONVERGED))
     figures = energy, energy, found.optimal, found.reason, "join-graph", iteration, found.ibound
-    return Labelling(labels, *figures, **watch.account())
+    return Labelling(labels, *figures, **run.account())
 
 
 def _may_fit(model: PairwiseModel, entries: float) -> bool:

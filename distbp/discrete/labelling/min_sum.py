@@ -18,8 +18,11 @@ from distbp.discrete.labelling.warm_start import BOOSTED_SWEEPS, FINE_BOOST, boo
 from distbp.discrete.pacing import LONG_ENTRIES, Patience, poll_before
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
-from distbp.runtime.coordinator import Measurement, Rules, Stop, Verdict
-from distbp.runtime.relaxation import iterate
+from distbp.runtime.coordinator import Measurement
+from distbp.runtime.coordinator import Criteria
+from distbp.results import Reason
+from distbp.runtime.coordinator import Status
+from distbp.runtime.schedules import iterate
 
 # What an edge costs a sweep beside its labels, in units of one label.
 EDGE_WORK = 16
@@ -32,7 +35,7 @@ _ROUNDING = 4e-15
 class Settings(NamedTuple):
     """What all blocks are told."""
 
-    rules: Rules
+    criteria: Criteria
     scales: Scales
     sweep: str
     damping: float
@@ -61,7 +64,7 @@ class Outcome(NamedTuple):
     energy: float
     bound: float
     optimal: bool
-    stop: Stop
+    stop: Reason
     iterations: int
 
 
@@ -70,8 +73,8 @@ def label_block(block: Block, payload: tuple[Piece, Settings, Saved]) -> Step[Ou
     piece, settings, saved = payload
     method = MinSum(block, piece, settings, saved)
     yield from method.resume()
-    verdict = yield from iterate(block, method, settings.rules)
-    return (yield from method.finish(verdict))
+    status = yield from iterate(block, method, settings.criteria)
+    return (yield from method.finish(status))
 
 
 class MinSum:
@@ -95,7 +98,7 @@ class MinSum:
         self._incumbent = Incumbent(
             block, self._like, field, self._scratch, self._links, settings.seed, self._attempt
         )
-        self._record = Record(scales, settings.rules.target, settings.search_rounds, saved.bound)
+        self._record = Record(scales, settings.criteria.target, settings.search_rounds, saved.bound)
         if settings.sweep == "parallel":
             self._next = aligned_zeros(len(self._messages), scales.dtype)
         if settings.sweep == "residual":
@@ -105,7 +108,7 @@ class MinSum:
         self._due = True
         self._assessed = False
         self._change = 0.0  # the largest of a message since the last assessment, where it is measured
-        self._quiet = max(settings.rules.target, 8 * np.finfo(scales.dtype).eps) * scales.fine
+        self._quiet = max(settings.criteria.target, 8 * np.finfo(scales.dtype).eps) * scales.fine
 
     def resume(self) -> Step[None]:
         """Take up the snapshot, if there is one."""
@@ -117,7 +120,7 @@ class MinSum:
             self._saved = saved._replace(messages=None)
 
     def sweep(self) -> bool:
-        if self._settings.rules.schedule == "async" and self._sweeps and self._hurried():
+        if self._settings.criteria.schedule == "async" and self._sweeps and self._hurried():
             # Every step of the last check would wait for a sweep.
             return False
         if self._sweeps == BOOSTED_SWEEPS:
@@ -150,19 +153,19 @@ class MinSum:
 
     def judge(self, total: int) -> Measurement:
         record = self._record
-        stop = Stop.METHOD if record.last.bound == math.inf else None
-        if record.stalled and self._settings.rules.maxiter is None:
-            stop = stop or Stop.STALLED
+        stop = Reason.METHOD if record.last.bound == math.inf else None
+        if record.stalled and self._settings.criteria.maxiter is None:
+            stop = stop or Reason.STALLED
         converged = record.optimal and record.last.change <= self._quiet
         details = dict(zip(("energy", "lower_bound"), record.reported, strict=True))
         # The gap shrinks in steps, so it must not feed the coordinator's forecast.
         return Measurement(record.gap, converged, distance=2.0, stop=stop, details=details)
 
-    def review(self, verdict: Verdict) -> None:
-        rules = self._settings.rules
-        coming = verdict.iteration + verdict.gap
-        self._due = self._record.due(coming - rules.start) or (
-            rules.maxiter is not None and coming >= rules.maxiter
+    def review(self, status: Status) -> None:
+        criteria = self._settings.criteria
+        coming = status.iteration + status.gap
+        self._due = self._record.due(coming - criteria.start) or (
+            criteria.maxiter is not None and coming >= criteria.maxiter
         )
 
     def snapshot(self) -> SavedArrays:
@@ -175,12 +178,12 @@ class MinSum:
             arrays["messages"] = spans(rows[owned], counts), self._rows()[self._backward_rows(owned)]
         return arrays
 
-    def finish(self, verdict: Verdict) -> Step[Outcome]:
+    def finish(self, status: Status) -> Step[Outcome]:
         """Assess the last sweeps, if the run ended between assessments, and return the block's result."""
         if not self._assessed:
             yield from self._assess()
-            if verdict.save:
-                self._block.save(verdict.iteration, self.snapshot())
+            if status.save:
+                self._block.save(status.iteration, self.snapshot())
         beliefs = None
         if self._settings.min_marginals:
             beliefs = np.empty(len(self._piece.costs), self._messages.dtype)
@@ -188,7 +191,7 @@ class MinSum:
         record, labels = self._record, self._incumbent.labels
         figures = *record.reported, record.optimal
         return Outcome(
-            self._piece.nodes, labels, beliefs, *figures, verdict.stop or Stop.METHOD, verdict.iteration
+            self._piece.nodes, labels, beliefs, *figures, status.reason or Reason.METHOD, status.iteration
         )
 
     def _hurried(self) -> bool:

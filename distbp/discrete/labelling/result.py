@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distbp.runtime.result import RunResult
+from distbp.results import RunResult
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -13,7 +13,7 @@ from distbp.discrete.labelling.lanes import Like, least, load, lowest, or_zero, 
 from distbp.discrete.labelling.layout import Field, Scratch, aligned_zeros
 from distbp.discrete.labelling.messages import add, argmin, copy, inbox, label_count, propagate, row_start
 from distbp.discrete.labelling.terms import PAD
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _POOL_ENTRIES = 1 << 16
 

@@ -25,9 +25,9 @@ from distbp.discrete.model import Model
 from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Stop
+from distbp.results import Reason
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 
 def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling:
@@ -80,14 +80,14 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
     chosen = MapOptions.parse(options)
     model = model if isinstance(model, PairwiseModel) else as_model(model)
     prepared = cache(partial(_problem, model, evidence, chosen))
-    with Watch(chosen, lambda: _fingerprint(prepared()[0])) as watch:
-        watch.deadline.reprieve(GRACE_SECONDS)
+    with Run(chosen, lambda: _fingerprint(prepared()[0])) as run:
+        run.deadline.reprieve(GRACE_SECONDS)
         problem, observed = prepared()
         if isinstance(problem, PairwiseModel):
-            result = _solve_pairwise(problem, chosen, watch)
+            result = _solve_pairwise(problem, chosen, run)
         else:
-            result = run_join_graph(model, problem, chosen, watch, chosen.ibound)
-        result = watch.deliver(replace(result, _model=model))
+            result = run_join_graph(model, problem, chosen, run, chosen.ibound)
+        result = run.deliver(replace(result, _model=model))
     if result.lower_bound == math.inf:
         if observed and isinstance(model, Model):
             raise InputError("the evidence is impossible: it has probability zero")
@@ -129,9 +129,9 @@ def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]
     return given, observed
 
 
-def _solve_pairwise(model: PairwiseModel, options: MapOptions, watch: Watch) -> Labelling:
+def _solve_pairwise(model: PairwiseModel, options: MapOptions, run: Run) -> Labelling:
     level, yardstick = levelled(model)
-    result = _solve_levelled(level, yardstick, options, watch)
+    result = _solve_levelled(level, yardstick, options, run)
     if level is model:
         return result
     energy = model.energy(result.assignment)
@@ -139,16 +139,16 @@ def _solve_pairwise(model: PairwiseModel, options: MapOptions, watch: Watch) -> 
 
 
 def _solve_levelled(
-    model: PairwiseModel, yardstick: Yardstick, options: MapOptions, watch: Watch
+    model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run
 ) -> Labelling:
     free = options.method == "auto" and not options.for_min_sum() and options.maxiter is None
-    if free and (exact := eliminate_within(CHEAP_ENTRIES, model, yardstick, options, watch)) is not None:
+    if free and (exact := eliminate_within(CHEAP_ENTRIES, model, yardstick, options, run)) is not None:
         return exact
     from distbp.discrete.labelling.driver import run_min_sum
 
-    result = run_min_sum(model, yardstick, options, watch)
-    if free and result.reason == Stop.STALLED:
+    result = run_min_sum(model, yardstick, options, run)
+    if free and result.reason == Reason.STALLED:
         with suppress(Interrupted, LimitReached):
-            result = eliminate_within(AFFORDABLE_ENTRIES, model, yardstick, options, watch) or result
-        return replace(result, seconds=watch.deadline.elapsed)
+            result = eliminate_within(AFFORDABLE_ENTRIES, model, yardstick, options, run) or result
+        return replace(result, seconds=run.deadline.elapsed)
     return result

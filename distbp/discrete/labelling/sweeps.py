@@ -9,7 +9,7 @@ from numba import int64
 from distbp.discrete.labelling.lanes import Like
 from distbp.discrete.labelling.layout import Field, Scratch
 from distbp.discrete.labelling.messages import add, argmin, copy, fill_cavity, inbox, label_count, propagate
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 FORWARD, BACKWARD, BOTH = 1, 2, 3
 # As a damping: overwrite messages unread. An edge that stores one message for both directions needs this.

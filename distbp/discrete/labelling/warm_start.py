@@ -12,7 +12,7 @@ import numpy as np
 from distbp.discrete.labelling.lanes import Like, least, load, splat, store
 from distbp.discrete.labelling.layout import Field, Piece, Scratch, aligned_zeros, lay_out
 from distbp.discrete.labelling.sweeps import BACKWARD, FORWARD, OVERWRITE, ordered_pass
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _COARSEST = 1000
 _FIRST_SWEEPS, _MOST_SWEEPS = 6, 24

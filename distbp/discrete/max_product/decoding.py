@@ -5,7 +5,7 @@ from numba import int64
 
 from distbp.discrete.tables.circuit import DOWN, INPUT, Circuit
 from distbp.discrete.tables.storage import as_log
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 MOST_BLAMED = 63
 

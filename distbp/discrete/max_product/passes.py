@@ -22,7 +22,7 @@ from distbp.discrete.tables.circuit import BACKWARD, DOWN, INPUT, TOTAL, UP, Cir
 from distbp.discrete.tables.contraction import Scratch, propagate
 from distbp.discrete.tables.messages import Messages
 from distbp.discrete.tables.storage import Update, as_log, store_logs
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # A mini-bucket reads its share of the trade through a port of this kind, and writes its max-marginal there.
 _SHIFT = BACKWARD

@@ -6,7 +6,7 @@ from distbp.discrete.factors import Factors, lengths, primal_graph, select
 from distbp.discrete.max_product.passes import MaxProduct, plan_maximum
 from distbp.discrete.model import pointers
 from distbp.discrete.simplify import simplify
-from partitioners.order_search import OrderSearch
+from partitioners.ordering.order_search import OrderSearch
 
 # Neighbourhoods grow while their cluster trees stay under this many entries.
 _ENTRIES = 3e5

@@ -17,10 +17,12 @@ from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import Impossible, explained
 from distbp.errors import Interrupted
-from distbp.runtime.coordinator import Checked, Progress, Stop
+from distbp.runtime.coordinator import Checked
+from distbp.results import Progress
+from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 _SLICE = 2e7
 # An exact run is long above this many operations, in all and for each entry of the model's tables.
@@ -41,41 +43,41 @@ class Maximum(NamedTuple):
     optimal: bool
     ibound: int
     iterations: int
-    stop: Stop
+    stop: Reason
 
 
 def maximize(
-    model: Model, evidence: Evidence, options: RunOptions, watch: Watch, ibound: int | None = None
+    model: Model, evidence: Evidence, options: RunOptions, run: Run, ibound: int | None = None
 ) -> Maximum:
     """Minimise the energy, minus the log of the product of the factors, in this process.
 
     Obeys `rtol` (on the gap), `maxiter` (for each cluster size), `time_limit`, `memory_limit` and `seed`,
-    and reports every iteration to `watch`. `ibound` caps the variables of a cluster. Evidence that is
+    and reports every iteration to `run`. `ibound` caps the variables of a cluster. Evidence that is
     proved impossible is an `InputError`.
     """
     with explained(model, evidence):
         reduced = reduce_model(model, evidence)
         if not len(reduced.variables):
             energy = -reduced.log_scale
-            return Maximum(reduced.assignment(reduced.variables), energy, energy, True, 1, 0, Stop.CONVERGED)
-        search = _Search(Planner(model, reduced, ibound=ibound, seed=options.seed), options, watch)
+            return Maximum(reduced.assignment(reduced.variables), energy, energy, True, 1, 0, Reason.CONVERGED)
+        search = _Search(Planner(model, reduced, ibound=ibound, seed=options.seed), options, run)
         try:
             search.climb(ibound)
         except Interrupted:
-            search.best = search.best._replace(stop=Stop.INTERRUPTED)
+            search.best = search.best._replace(stop=Reason.INTERRUPTED)
         except LimitReached:
             if not search.best.iterations:
                 raise
-            search.best = search.best._replace(stop=Stop.TIME_LIMIT)
+            search.best = search.best._replace(stop=Reason.TIME_LIMIT)
         return search.best
 
 
 class _Search:
-    def __init__(self, planner: Planner, options: RunOptions, watch: Watch) -> None:
-        self._planner, self._options, self._watch = planner, options, watch
-        self._budget = Budget(options, watch.deadline, planner.held)
+    def __init__(self, planner: Planner, options: RunOptions, run: Run) -> None:
+        self._planner, self._options, self._watch = planner, options, run
+        self._budget = Budget(options, run.deadline, planner.held)
         self._budget.check_tables(planner.reduced.factors.values)
-        self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Stop.METHOD)
+        self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Reason.METHOD)
         self._states: np.ndarray | None = None
         self._polisher: Polisher | None = None
 
@@ -92,7 +94,7 @@ class _Search:
         if self._options.maxiter == 0:
             planner.keep_order()
             self._run_smallest(ibound or 2)
-            self.best = self.best._replace(stop=Stop.CONVERGED if self.best.optimal else Stop.MAXITER)
+            self.best = self.best._replace(stop=Reason.CONVERGED if self.best.optimal else Reason.MAXITER)
             return
         order = planner.order_for_exact(budget.total, self._watch.deadline)
         budget.spent += planner.spent
@@ -117,10 +119,10 @@ class _Search:
                 int((1 - _POLISH_SHARE) * budget.iterations_for(rung.plan)) if rung.last else 2 * ITERATIONS
             )
             used = self._run(rung.ibound, rung.plan, max(1, at_most(allowed, self._options.maxiter)))
-            if rung.last and used == self._options.maxiter and self.best.stop == Stop.METHOD:
-                self.best = self.best._replace(stop=Stop.MAXITER)
+            if rung.last and used == self._options.maxiter and self.best.stop == Reason.METHOD:
+                self.best = self.best._replace(stop=Reason.MAXITER)
             self._polish(min(max(_POLISH_SHARE * (budget.spent - before), _SLICE), budget.left))
-            if self.best.optimal or self.best.stop in (Stop.INTERRUPTED, Stop.TIME_LIMIT):
+            if self.best.optimal or self.best.stop in (Reason.INTERRUPTED, Reason.TIME_LIMIT):
                 break
         if not self.best.iterations:
             self._run_smallest(most)
@@ -173,7 +175,7 @@ class _Search:
         """Say whether to stop; the very first pass goes on, so that there is an answer."""
         late = self._watch.deadline.remaining < _SLICE / OPERATIONS_PER_SECOND and self._budget.timed
         if self.best.iterations and (late or self._watch.stopping):
-            self.best = self.best._replace(stop=Stop.INTERRUPTED if self._watch.stopping else Stop.TIME_LIMIT)
+            self.best = self.best._replace(stop=Reason.INTERRUPTED if self._watch.stopping else Reason.TIME_LIMIT)
             return True
         return False
 
@@ -192,11 +194,11 @@ class _Search:
         bound = min(best.energy, max(best.lower_bound, bound))
         gap = self._yardstick.gap(best.energy, bound) if bound < best.energy else 0.0
         optimal = gap <= self._options.rtol
-        stop = Stop.CONVERGED if optimal else best.stop
+        stop = Reason.CONVERGED if optimal else best.stop
         iterations = best.iterations + (self._options.maxiter != 0)
         self.best = Maximum(best.assignment, best.energy, bound, optimal, ibound, iterations, stop)
         details: dict[str, Any] = {"energy": best.energy, "lower_bound": bound, "ibound": ibound}
         progress = Progress(self.best.iterations, gap, self._watch.deadline.elapsed, details)
-        self._watch.handle(Checked(progress, Stop.CONVERGED if optimal else None))
+        self._watch.handle(Checked(progress, Reason.CONVERGED if optimal else None))
         # The best is kept here, so Ctrl-C need not wait for the next report.
         self._watch.end()

@@ -7,7 +7,7 @@ from distbp.discrete.max_product.passes import MaxProduct, plan_maximum
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND
 from distbp.discrete.simplify import Impossible
 from distbp.runtime.deadline import Deadline
-from partitioners.order_search import OrderSearch
+from partitioners.ordering.order_search import OrderSearch
 
 _IBOUNDS = (3, 4, 8, 12)
 # An attempt may take this many operations, or so many for each entry of the model's own tables.

@@ -15,7 +15,7 @@ from distbp.discrete.graphs.clusters import ClusterGraph
 from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, FORWARD, INPUT, QUERY, TOTAL, UP, Wiring
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # An operation is one table entry read, multiplied or written. A core does about this many a second.
 OPERATIONS_PER_SECOND = 5e8

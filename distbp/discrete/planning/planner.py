@@ -18,9 +18,9 @@ from distbp.discrete.simplify import Reduced, simplify
 from distbp.discrete.tables.circuit import UP
 from distbp.errors import InputError
 from distbp.runtime.deadline import Deadline
-from distbp.runtime.options import check_choice
-from partitioners.minfill import Elimination
-from partitioners.order_search import HEURISTICS, OrderSearch
+from distbp.options import check_choice
+from partitioners.ordering.minfill import Elimination
+from partitioners.ordering.order_search import HEURISTICS, OrderSearch
 
 # The iterations that a run is expected to take.
 USUAL_ITERATIONS = 15

@@ -13,8 +13,11 @@ from distbp.discrete.tables.messages import Messages
 from distbp.discrete.tables.storage import Update
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allgather, allreduce, exchange
-from distbp.runtime.coordinator import Measurement, Rules, Stop, Verdict
-from distbp.runtime.relaxation import iterate
+from distbp.runtime.coordinator import Measurement
+from distbp.runtime.coordinator import Criteria
+from distbp.results import Reason
+from distbp.runtime.coordinator import Status
+from distbp.runtime.schedules import iterate
 
 # Loops drive ruled-out states towards zero ever faster. Their messages stop at 2**-_FLOOR, or twice as deep
 # as the model's own tables, which keeps them in the fast range of the kernels.
@@ -28,7 +31,7 @@ _PATIENCE, _DAMPING = 10, 0.5
 class Settings(NamedTuple):
     """How to iterate. `saved` holds the block's messages to resume from; snapshots are filed under `name`."""
 
-    rules: Rules
+    criteria: Criteria
     sweep: str
     damping: float | None
     ibound: int
@@ -39,7 +42,7 @@ class Settings(NamedTuple):
 class Ending(NamedTuple):
     """How the iterations ended."""
 
-    stop: Stop = Stop.CONVERGED
+    stop: Reason = Reason.CONVERGED
     iterations: int = 1
     residual: float = 0.0
 
@@ -62,9 +65,9 @@ class Loops:
         self._forward = clock.split(part.loop.clusters)
         self._backward = [Slice(clusters[::-1].copy(), work) for clusters, work in reversed(self._forward)]
         self._work = 2 * sum(work for _, work in self._forward)
-        self._unsynchronised = settings.rules.schedule == "async" and block.count > 1
+        self._unsynchronised = settings.criteria.schedule == "async" and block.count > 1
         self.neighbours = sorted(part.loop.sends)
-        self._change, self._impossible, self._last_best = math.inf, False, settings.rules.start
+        self._change, self._impossible, self._last_best = math.inf, False, settings.criteria.start
         self._used: dict[int, np.ndarray] = {}
         self._measured: np.ndarray | None = None
         self._base, self._began = 0, block.control.deadline.elapsed
@@ -82,14 +85,14 @@ class Loops:
         block = self._block
         self._base = sum((yield from allgather(block, len(self._messages.values)))[: block.index])
         yield from self._agree()
-        verdict = yield from iterate(block, self, self._settings.rules)
+        status = yield from iterate(block, self, self._settings.criteria)
         if self._unsynchronised:
-            if verdict.stop == Stop.CONVERGED and self._measured is not None:
+            if status.reason == Reason.CONVERGED and self._measured is not None:
                 self._messages.values = self._measured
             yield from self._agree()
         failed = yield from allreduce(block, self._impossible, max)
         return Ending(
-            verdict.stop or Stop.METHOD, verdict.iteration, verdict.total.change
+            status.reason or Reason.METHOD, status.iteration, status.total.change
         ), -math.inf if failed else 0.0
 
     def _ports(self) -> np.ndarray:
@@ -117,7 +120,7 @@ class Loops:
             np.copyto(self._spare, messages.values)
             self._visit(self._forward, update, self._spare)
             messages.values, self._spare = self._spare, messages.values
-        return self._settings.rules.target < self._change < math.inf
+        return self._settings.criteria.target < self._change < math.inf
 
     def _visit(self, slices: list[Slice], update: Update, new: np.ndarray | None) -> None:
         for turn, piece in enumerate(slices):
@@ -140,7 +143,7 @@ class Loops:
         change, used = self._change, self._used
         if self._unsynchronised:
             # A small change proves little if the sweep read messages that their senders have since moved on.
-            self._measured = self._messages.values.copy() if change <= self._settings.rules.target else None
+            self._measured = self._messages.values.copy() if change <= self._settings.criteria.target else None
             current = yield from exchange(block, {k: self.outgoing(k) for k in self.neighbours})
             for neighbour, packed in used.items():
                 lag = np.abs(np.maximum(current[neighbour], 0) - np.maximum(packed, 0))
@@ -158,17 +161,17 @@ class Loops:
         control = self._block.control
         # The driver spaces snapshots by what the last one took, which says nothing about the first.
         control.save &= control.deadline.elapsed - self._began >= self._messages.values.nbytes / _SAVED_BYTES
-        stop = Stop.METHOD if total.impossible else Stop.TIME_LIMIT if total.late else None
-        stop = stop or (Stop.MAXITER if total.overspent else None)
+        stop = Reason.METHOD if total.impossible else Reason.TIME_LIMIT if total.late else None
+        stop = stop or (Reason.MAXITER if total.overspent else None)
         details = {"ibound": self._settings.ibound}
         return Measurement(
-            total.change, total.change <= self._settings.rules.target, stop=stop, details=details
+            total.change, total.change <= self._settings.criteria.target, stop=stop, details=details
         )
 
-    def review(self, verdict: Verdict) -> None:
-        if verdict.improved:
-            self._last_best = verdict.iteration
-        elif self._settings.damping is None and verdict.iteration >= self._last_best + _PATIENCE:
+    def review(self, status: Status) -> None:
+        if status.improved:
+            self._last_best = status.iteration
+        elif self._settings.damping is None and status.iteration >= self._last_best + _PATIENCE:
             self._update = self._update._replace(damping=_DAMPING)
 
     def snapshot(self) -> SavedArrays:

@@ -10,7 +10,7 @@ from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.plan import Plan
 from distbp.discrete.tables.circuit import BACKWARD, DOWN, FORWARD, QUERY, TOTAL, UP, Wiring
 from distbp.runtime.options import RunOptions
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _NONE = np.empty(0, np.int64)
 

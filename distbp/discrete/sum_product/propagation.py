@@ -18,9 +18,9 @@ from distbp.discrete.sum_product.options import MarginalOptions
 from distbp.discrete.sum_product.program import Job
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, QUERY
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Rules
+from distbp.runtime.coordinator import Criteria
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 # Without `maxiter`, a run has stalled once its rate forecasts more iterations than fit in a minute, within
 # these bounds. The grace gives damping its chance first.
@@ -41,7 +41,7 @@ class Propagation:
     """A plan, compiled on the blocks of a session, where it takes the place of any earlier one."""
 
     def __init__(
-        self, reduced: Reduced, plan: Plan, session: Session, options: MarginalOptions, watch: Watch
+        self, reduced: Reduced, plan: Plan, session: Session, options: MarginalOptions, run: Run
     ) -> None:
         self._reduced, self.plan, self._session, self._options = reduced, plan, session, options
         if session.blocks == 1 and "partitioner" not in options.given:
@@ -51,11 +51,11 @@ class Propagation:
             block_of = parts.assign_blocks(plan, reduced.variables, count, session.blocks, options)
             self._parts = parts.cut(plan, block_of, session.blocks)
         self._readers = [self._factor_readers(part) for part in self._parts]
-        session.prepare(program.set_up, self._parts.__getitem__, watch)
+        session.prepare(program.set_up, self._parts.__getitem__, run)
 
     def run(
         self,
-        watch: Watch,
+        run: Run,
         maxiter: int | None,
         reduced: Reduced | None = None,
         punctual: bool = True,
@@ -70,7 +70,7 @@ class Propagation:
         # Without a callback, only a signal asks for a stop, and then nobody waits long for the answer.
         limits = Limits(punctual, budget.allowance if budget else math.inf, self._options.callback is None)
         shares = self._session.run(
-            program.infer, lambda k: self._job(k, tables, maxiter, limits, watch), watch
+            program.infer, lambda k: self._job(k, tables, maxiter, limits, run), run
         )
         if budget:
             budget.charge(sum(share.planned for share in shares), sum(share.surcharge for share in shares))
@@ -101,24 +101,24 @@ class Propagation:
         """What snapshots of this wiring are filed under, so that no other takes them for its own."""
         return f"places {fingerprint(self._reduced.variables, self.plan.wiring.cluster_variables)[:16]}"
 
-    def _job(self, k: int, tables: np.ndarray, maxiter: int | None, limits: Limits, watch: Watch) -> Job:
+    def _job(self, k: int, tables: np.ndarray, maxiter: int | None, limits: Limits, run: Run) -> Job:
         starts, (factors, ports) = self.plan.factors.table_ptr, self._readers[k]
         if len(self._parts) > 1:
             starts, tables = select(starts, tables, factors)
-        loops = self._settings(self._parts[k], maxiter, watch) if len(self.plan.loop) else None
+        loops = self._settings(self._parts[k], maxiter, run) if len(self.plan.loop) else None
         return Job(ports, starts, tables, loops, limits)
 
-    def _settings(self, part: parts.Part, maxiter: int | None, watch: Watch) -> Settings:
+    def _settings(self, part: parts.Part, maxiter: int | None, run: Run) -> Settings:
         plan, options = self.plan, self._options
         name = self._name if options.checkpoint or self._session.placement.workers else ""
         saved, start = None, 0
-        if watch.saved and name in watch.saved.arrays:
-            arrays, start = watch.saved.arrays, watch.saved.iteration
+        if run.saved and name in run.saved.arrays:
+            arrays, start = run.saved.arrays, run.saved.iteration
             ids = part.port_ids[part.wiring.kind & (FORWARD | BACKWARD) > 0]
             counts = plan.table_sizes[plan.wiring.table[ids]].astype(np.int64) + 1
             saved = np.empty(counts.sum())
             copy_spans(arrays["values"], arrays[name][ids], saved, pointers(counts), counts)
-        rules = Rules.of(
+        criteria = Criteria.of(
             options,
             maxiter=maxiter,
             start=start,
@@ -126,4 +126,4 @@ class Propagation:
             patience=min(max(60 * OPERATIONS_PER_SECOND / plan.cost.iteration, _FEWEST_MORE), _MOST_MORE),
             grace=_GRACE,
         )
-        return Settings(rules, options.sweep, options.damping, plan.ibound, name, saved)
+        return Settings(criteria, options.sweep, options.damping, plan.ibound, name, saved)

@@ -10,7 +10,7 @@ import numpy as np
 
 from distbp.discrete.model import Key, Model, pointers
 from distbp.errors import InputError
-from distbp.runtime.result import RunResult
+from distbp.results import RunResult
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -11,12 +11,12 @@ from distbp.discrete.planning.planner import USUAL_ITERATIONS, Planner
 from distbp.discrete.sum_product.options import DEFAULT_IBOUND, MarginalOptions
 from distbp.discrete.sum_product.propagation import Answer, Propagation
 from distbp.errors import InputError, Interrupted, NotConvergedError
-from distbp.runtime.coordinator import Stop
+from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import MOST_BLOCKS
-from distbp.runtime.resources import format_bytes
+from distbp.resources import format_bytes
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ class Choice(NamedTuple):
 class Strategy:
     """Chooses plans and runs them on one session, which `exits` closes."""
 
-    def __init__(self, planner: Planner, options: MarginalOptions, watch: Watch, exits: ExitStack) -> None:
-        self.planner, self._options, self._watch, self._exits = planner, options, watch, exits
-        self._budget = Budget(options, watch.deadline, planner.held)
+    def __init__(self, planner: Planner, options: MarginalOptions, run: Run, exits: ExitStack) -> None:
+        self.planner, self._options, self._watch, self._exits = planner, options, run, exits
+        self._budget = Budget(options, run.deadline, planner.held)
         self._budget.check_tables(planner.reduced.factors.values)
         self._session: Session | None = None
         self._named: Choice | None = None
@@ -52,7 +52,7 @@ class Strategy:
                 answer = self._run(choice)
                 if answer is None:
                     continue
-                cut_off = answer.ending.stop in (Stop.TIME_LIMIT, Stop.INTERRUPTED) or self._overspent(answer)
+                cut_off = answer.ending.stop in (Reason.TIME_LIMIT, Reason.INTERRUPTED) or self._overspent(answer)
                 if not (best and cut_off and answer.ending.iterations < _TRUSTED_ITERATIONS):
                     best = choice, answer
                 if answer.exact or self._watch.stopping or choice is self._named or self._budget.overdrawn:
@@ -139,7 +139,7 @@ class Strategy:
         return answer
 
     def _overspent(self, answer: Answer) -> bool:
-        return answer.ending.stop == Stop.MAXITER and answer.ending.iterations != self._options.maxiter
+        return answer.ending.stop == Reason.MAXITER and answer.ending.iterations != self._options.maxiter
 
     def _as_named(self) -> Iterator[Choice]:
         self._named = self.named()

@@ -12,7 +12,7 @@ from numba import uint64 as u64
 
 from distbp.discrete.factors import lengths, owners, transpose
 from distbp.discrete.pacing import poll_before
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # Kinds of port, as bits so that a visit can name several to write. An edge of a tree keeps one table, which
 # the downward message overwrites; an edge on a loop keeps one for each direction.

@@ -12,7 +12,7 @@ from numba import uint64 as u64
 
 from distbp.discrete.tables.circuit import DOWN, TOTAL, UP, Circuit
 from distbp.discrete.tables.storage import DEEPEST, LN2, Update, as_log, log_add, store, store_logs
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 # Products start from 2**_HEADROOM, which nearly doubles their range and leaves room for any sum.
 _HEADROOM = 900

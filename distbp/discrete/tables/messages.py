@@ -13,8 +13,8 @@ from distbp.discrete.pacing import LONG_ENTRIES, poll_before, runs
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Wiring, compile_circuit
 from distbp.discrete.tables.contraction import propagate, scratch_for
 from distbp.discrete.tables.storage import DEEPEST, Update, as_log, load, log_add
-from partitioners.interruption import haltable, poll
-from partitioners.jit import kernel
+from partitioners._core.interruption import haltable, poll
+from partitioners._core.jit import kernel
 
 T = TypeVar("T")
 # Is given the share of some work that is done, and says whether to give up the rest.

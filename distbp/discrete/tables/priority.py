@@ -6,8 +6,8 @@ from distbp.discrete.tables.circuit import BACKWARD, FORWARD, Circuit, Wiring
 from distbp.discrete.tables.contraction import Scratch, propagate
 from distbp.discrete.tables.messages import Messages
 from distbp.discrete.tables.storage import Update
-from partitioners.heap import sift
-from partitioners.jit import kernel
+from partitioners._core.heap import sift
+from partitioners._core.jit import kernel
 
 
 class Priorities:

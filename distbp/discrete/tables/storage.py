@@ -12,7 +12,7 @@ from numba import boolean, int64
 from numba import uint64 as u64
 
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, INPUT
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 DEEPEST = 1000.0
 LN2 = math.log(2.0)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from distbp.errors import InputError
-from distbp.gaussian.multilevel.method import hierarchy_bytes
-from distbp.runtime.resources import format_bytes
+from distbp.gaussian.methods.multigrid.method import hierarchy_bytes
+from distbp.resources import format_bytes
 
 _ACTOR_BYTES = 4e8
 

@@ -9,14 +9,14 @@ import scipy.sparse as sp
 from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
-from distbp.gaussian.multilevel.ranges import Numbering, links_of, rows_of
+from distbp.gaussian.methods.multigrid.ranges import Numbering, links_of, rows_of
 from distbp.gaussian.scan import mixed
 from distbp.gaussian.sharded.sources import Source, read_pieces
 from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.validation import MAX_ENTRIES, AsymmetricError, IndefiniteError, check_matrix
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall
-from partitioners.jit import kernel
+from partitioners._core.jit import kernel
 
 _ASYMMETRY = 1e-11
 

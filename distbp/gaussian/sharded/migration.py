@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import partitioners
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Rows
-from distbp.gaussian.multilevel.ranges import Numbering, extended_rows, rows_of
+from distbp.gaussian.methods.multigrid.ranges import Numbering, extended_rows, rows_of
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, alltoall, broadcast, reduce
 

@@ -11,10 +11,10 @@ from distbp.errors import InputError
 from distbp.formats.numpy_files import write_npy
 from distbp.formats.shards import shard_path
 from distbp.gaussian.matrix import Vector, read_only
-from distbp.gaussian.multilevel import survey
-from distbp.gaussian.multilevel.hierarchy import Hierarchy
-from distbp.gaussian.multilevel.programs import Task, iterate
-from distbp.gaussian.multilevel.ranges import THIN_BOUNDARY, Numbering, rows_of
+from distbp.gaussian.methods.multigrid import survey
+from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
+from distbp.gaussian.methods.multigrid.programs import Task, iterate
+from distbp.gaussian.methods.multigrid.ranges import THIN_BOUNDARY, Numbering, rows_of
 from distbp.gaussian.sharded.budget import Budget
 from distbp.gaussian.sharded.loading import load
 from distbp.gaussian.sharded.migration import Migration, destinations
@@ -23,7 +23,8 @@ from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.system import InconsistentError
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
-from distbp.runtime.coordinator import Rules, Stop
+from distbp.runtime.coordinator import Criteria
+from distbp.results import Reason
 
 _SAMPLE = 1000
 _NULL_CURVATURE = 1e-13
@@ -48,7 +49,7 @@ class Request(NamedTuple):
     x0: Vector | None
     rtol: float
     atol: float
-    rules: Rules
+    criteria: Criteria
     folder: Path | None
     gather: bool
 
@@ -57,7 +58,7 @@ class Outcome(NamedTuple):
     """How a solve ended. `residual` and `error` are those of `StopRule`, on the true residual."""
 
     x: Vector | None
-    stop: Stop
+    stop: Reason
     iterations: int = 0
     residual: float = 0.0
     error: float = 0.0
@@ -139,19 +140,19 @@ def _solve(block: Block, share: _Share, request: Request) -> Step[Outcome]:
         block, np.append(hierarchy.top.matrix.squares(hierarchy.inside(b)), b.any())
     )
     if not totals[2]:
-        return Outcome(np.zeros(len(b)), Stop.CONVERGED)
+        return Outcome(np.zeros(len(b)), Reason.CONVERGED)
     if not (totals[:2] > 1e-200).all() or not (totals[:2] < 1e200).all():
         raise InputError(
             "b, or b divided by the diagonal, is too large or small to square; rescale the system"
         )
     rule = StopRule.of(totals, request.rtol, request.atol)
-    task = Task(b, x0, rule, request.rules, verify=True)
-    x, verdict = yield from iterate(block, task, lambda at, x: block.save(at, {"x": (share.ids, x)}))
-    assert verdict.stop
-    sums = verdict.total
-    if verdict.stop != Stop.CONVERGED:
+    task = Task(b, x0, rule, request.criteria, verify=True)
+    x, status = yield from iterate(block, task, lambda at, x: block.save(at, {"x": (share.ids, x)}))
+    assert status.reason
+    sums = status.total
+    if status.reason != Reason.CONVERGED:
         sums = yield from _examine(block, hierarchy, hierarchy.inside(x), hierarchy.inside(b), rule)
-    return Outcome(x, verdict.stop, verdict.iteration, rule.residual(sums), rule.error(sums))
+    return Outcome(x, status.reason, status.iteration, rule.residual(sums), rule.error(sums))
 
 
 def _examine(block: Block, hierarchy: Hierarchy, x: Vector, b: Vector, rule: StopRule) -> Step[Vector]:

@@ -15,8 +15,8 @@ from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.formats.numpy_files import write_npy
 from distbp.formats.shards import RowShards, ShardedVector, shard_path
 from distbp.gaussian.matrix import Vector
-from distbp.gaussian.multilevel.method import SECONDS_PER_ENTRY, stall_rules
-from distbp.gaussian.multilevel.ranges import Numbering, even_starts
+from distbp.gaussian.methods.multigrid.method import SECONDS_PER_ENTRY, stall_rules
+from distbp.gaussian.methods.multigrid.ranges import Numbering, even_starts
 from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
 from distbp.gaussian.sharded import programs
@@ -24,10 +24,11 @@ from distbp.gaussian.sharded.budget import Budget
 from distbp.gaussian.sharded.checkpoints import bring_to_driver, read_own, shards_fingerprint
 from distbp.gaussian.sharded.sources import Source, original_ids, read_whole
 from distbp.gaussian.validation import check_vectors
-from distbp.runtime.checkpoint import check_writable
-from distbp.runtime.coordinator import Rules, Stop
+from distbp.atomic import check_writable
+from distbp.runtime.coordinator import Criteria
+from distbp.results import Reason
 from distbp.runtime.session import Session
-from distbp.runtime.watch import Watch
+from distbp.runtime.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -131,22 +132,22 @@ class _Call:
             migrate = options.partitioner == "metis"
         settings = migrate, self.budget, float(options.c or 0), options.seed, options.checkpoint is not None
         with ExitStack() as exits:
-            with Watch(options) as loading:
+            with Run(options) as loading:
                 session = exits.enter_context(Session(options, self.placement))
                 terms = session.prepare(
                     programs.set_up, lambda k: programs.Plan(source, Numbering(starts, k), *settings), loading
                 )
-            # Only now is the fingerprint known, which a watch needs in order to open the checkpoint.
+            # Only now is the fingerprint known, which a run needs in order to open the checkpoint.
             problem = shards_fingerprint(sum(terms), b) if options.checkpoint is not None else ""
             if self.resuming and read_own(options.checkpoint, problem) is None:
                 return loading.deadline.elapsed
-            with Watch(options, lambda: problem, recoverable=False) as watch:
-                watch.deadline = watch.control.deadline = loading.deadline
-                watch.recoveries = loading.recoveries
-                return self._iterate(session, watch, [slice(*pair) for pair in pairwise(starts)], b, x0)
+            with Run(options, lambda: problem, recoverable=False) as run:
+                run.deadline = run.control.deadline = loading.deadline
+                run.recoveries = loading.recoveries
+                return self._iterate(session, run, [slice(*pair) for pair in pairwise(starts)], b, x0)
 
     def _iterate(
-        self, session: Session, watch: Watch, ranges: list[slice], b: Vector | None, x0: Vector | None
+        self, session: Session, run: Run, ranges: list[slice], b: Vector | None, x0: Vector | None
     ) -> SolveResult | float:
         options, source = self.options, self.source
         small = (
@@ -154,13 +155,13 @@ class _Call:
         )
 
         def inputs(k: int) -> programs.Request:
-            saved = watch.saved
+            saved = run.saved
             patience = _SMALL_RULES if small else stall_rules(int(self.entries))
-            rules = Rules.of(options, start=saved.iteration if saved else 0, **patience)
+            criteria = options.criteria(start=saved.iteration if saved else 0, **patience)
             parts = [None if v is None else v[original_ids(source, ranges[k])] for v in (b, x0)]
             start = saved.arrays["x"][ranges[k]] if saved else parts[1]
             return programs.Request(
-                parts[0], start, options.rtol, options.atol, rules, draft.path if draft else None, self.gather
+                parts[0], start, options.rtol, options.atol, criteria, draft.path if draft else None, self.gather
             )
 
         with ExitStack() as exits:
@@ -169,22 +170,22 @@ class _Call:
                 starts = [0] + [int(rows.stop) for rows in ranges]
                 renumbered = getattr(source, "renumbered", False)
                 draft = exits.enter_context(ShardedVector.draft(self.output, starts, renumbered=renumbered))
-            outcomes = session.run(programs.solve, inputs, watch)
+            outcomes = session.run(programs.solve, inputs, run)
             outcome, reason = outcomes[0], _reason(outcomes[0])
-            hand_over = small and reason in (Stop.STALLED, Stop.DIVERGED)
-            if draft and reason not in (Stop.CONVERGED, FLOAT64_LIMIT):
+            hand_over = small and reason in (Reason.STALLED, Reason.DIVERGED)
+            if draft and reason not in (Reason.CONVERGED, FLOAT64_LIMIT):
                 draft.target = None if hand_over else _partial(self.output)
         if hand_over:
-            return watch.deadline.elapsed
+            return run.deadline.elapsed
         x: Any = draft and ShardedVector(draft.target)
         if self.gather:
             x = np.empty(source.n)
             for rows in reversed(ranges):
                 x[original_ids(source, rows)] = outcomes.pop().x
-        figures = reason == Stop.CONVERGED, str(reason), outcome.residual, outcome.iterations
-        result = SolveResult(x, *figures, "multilevel", options.c, **watch.account())
-        remedy = _SHARDED_REMEDY if reason in (Stop.STALLED, Stop.DIVERGED) else None
-        return concluded(watch.deliver(result), outcome.error, options, remedy)
+        figures = reason == Reason.CONVERGED, str(reason), outcome.residual, outcome.iterations
+        result = SolveResult(x, *figures, "multilevel", options.c, **run.account())
+        remedy = _SHARDED_REMEDY if reason in (Reason.STALLED, Reason.DIVERGED) else None
+        return concluded(run.deliver(result), outcome.error, options, remedy)
 
     def _vector(self, values: Any, name: str) -> Vector | None:
         if values is None:
@@ -205,9 +206,9 @@ class _Call:
 
 
 def _reason(outcome: programs.Outcome) -> str:
-    if outcome.stop != Stop.METHOD:
+    if outcome.stop != Reason.METHOD:
         return outcome.stop
-    return FLOAT64_LIMIT if outcome.error < _MEANINGLESS else Stop.STALLED
+    return FLOAT64_LIMIT if outcome.error < _MEANINGLESS else Reason.STALLED
 
 
 def _partial(output: Any) -> Path:

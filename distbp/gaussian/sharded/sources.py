@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from distbp.errors import InputError
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.validation import MAX_ENTRIES
-from distbp.runtime.options import check_number
+from distbp.options import check_number
 
 # Rows are asked for this many at a time, which bounds what a user's function holds while it builds them.
 _PIECE = 1 << 20

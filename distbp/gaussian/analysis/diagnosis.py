@@ -1,0 +1,191 @@
+"""What can be said of a matrix before a run."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from distbp.gaussian.analysis import spectrum
+from distbp.gaussian.choice import Choice, method_class
+from distbp.gaussian.conditioning import Conditioned
+from distbp.gaussian.matrix import Matrix, Vector
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.validation import AsymmetricError, IndefiniteError, check_matrix
+from distbp.gaussian.analysis.walks import Walks, diagnose_walks
+from distbp.resources import format_bytes
+from distbp.results import Result
+from distbp.runtime.run import Run
+
+if TYPE_CHECKING:
+    from distbp.gaussian.methods.cholesky.method import Exact
+
+# An elimination of a few seconds is the most that definiteness is worth.
+_ELIMINATION_FLOPS = 6e10
+_ELIMINATION_ENTRIES = 8_000_000
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MatrixDiagnosis(Result):
+    """What `distbp.diagnose` found out about a matrix. None means undecided, or not applicable.
+
+    ``print(diagnosis)`` says it in words.
+
+    Attributes
+    ----------
+    symmetric, positive_definite, singular, walk_summable : bool or None
+    spectral_radius : float or None
+        Of ``|R|``, where ``R = I - D^-1/2 A D^-1/2``. This estimate is a lower bound, and
+        `spectral_radius_bound` an upper one.
+    scaling : numpy.ndarray or None
+        For a walk-summable matrix, a positive s that makes ``diag(s) A diag(s)`` diagonally dominant.
+    plain_is_safe : bool or None
+        Whether min-sum with c = 1 is certain to converge, under any blocks and schedule.
+    c, damping : float or None
+        A safe edge weight, and the damping that keeps it stable under parallel sweeps or on many blocks.
+    method : str or None
+        The method with which ``method="auto"`` would start, and `memory` its estimated peak in bytes.
+    evidence : str
+        Why the matrix is or is not symmetric positive definite.
+    """
+
+    symmetric: bool
+    positive_definite: bool | None = None
+    singular: bool | None = None
+    walk_summable: bool | None = None
+    spectral_radius: float | None = None
+    spectral_radius_bound: float | None = None
+    scaling: Vector | None = None
+    plain_is_safe: bool | None = None
+    c: float | None = None
+    damping: float | None = None
+    method: str | None = None
+    memory: int | None = None
+    evidence: str = ""
+
+    def summary(self) -> dict[str, str]:
+        """Return a label and a few plain words for each finding."""
+        if not self.symmetric:
+            return {"symmetric": f"no: {self.evidence}", "auto would": "refuse it"}
+        words = {
+            "symmetric": "yes",
+            "positive definite": f"{_word(self.positive_definite)}: {self.evidence}",
+            "walk-summable": _word(self.walk_summable) + self._radius(),
+            "c = 1 is safe": _word(self.plain_is_safe),
+        }
+        if self.c is not None:
+            damped = f", with damping {self.damping:.3g} for parallel sweeps or many blocks"
+            words["safe c"] = f"{self.c:.4g}{damped if self.damping else ''}"
+        if self.method is None or self.memory is None:
+            return words | {"auto would": "refuse it"}
+        fallback = ", and switch to exact if it is slow" * (self.method == "multilevel")
+        return words | {"auto would": f"take {self.method}, in about {format_bytes(self.memory)}{fallback}"}
+
+    def _radius(self) -> str:
+        lower, upper = self.spectral_radius, self.spectral_radius_bound
+        if lower is None or upper is None:
+            return ""
+        if self.walk_summable is None:
+            return f": the spectral radius of |R| lies between {_near_one(lower)} and {_near_one(upper)}"
+        return f": the spectral radius of |R| is about {_near_one(lower)}"
+
+    def __str__(self) -> str:
+        return "\n".join(f"{label:<18} {text}" for label, text in self.summary().items())
+
+
+def diagnose_matrix(A: Any, **options: Any) -> MatrixDiagnosis:
+    """Diagnose `A`; see `distbp.diagnose`."""
+    settings = SolveOptions.parse({"workers": 0, **options})
+    settings.reject(*sorted(options.keys() - {"memory_limit", "seed"}), because="to a diagnosis")
+    try:
+        matrix = check_matrix(A)
+    except AsymmetricError as error:
+        return MatrixDiagnosis(False, evidence=str(error).partition(": ")[2])
+    except IndefiniteError as error:
+        try:
+            return _indefinite(error, diagnose_walks(check_matrix(A, minors=False)))
+        except IndefiniteError:
+            return _indefinite(error, None)  # Without a positive diagonal there is no R.
+    walks, conditioned = diagnose_walks(matrix), Conditioned(matrix)
+    try:
+        found = _safe_settings(matrix, walks) | _definiteness(conditioned, walks, settings)
+    except IndefiniteError as error:
+        return _indefinite(error, walks)
+    return MatrixDiagnosis(
+        symmetric=True,
+        walk_summable=walks.summable,
+        spectral_radius=walks.lower,
+        spectral_radius_bound=walks.upper,
+        scaling=walks.scaling,
+        plain_is_safe=walks.summable,
+        **found,
+        **_first_method(conditioned, settings),
+    )
+
+
+def _indefinite(error: IndefiniteError, walks: Walks | None) -> MatrixDiagnosis:
+    return MatrixDiagnosis(
+        symmetric=True,
+        positive_definite=False,
+        walk_summable=False,
+        spectral_radius=None if walks is None else walks.lower,
+        spectral_radius_bound=None if walks is None else walks.upper,
+        plain_is_safe=False,
+        evidence=error.evidence,
+    )
+
+
+def _safe_settings(matrix: Matrix, walks: Walks) -> dict[str, Any]:
+    if walks.summable:
+        return {"c": 1.0, "damping": 0.0}
+    R = spectrum.correlations(matrix)
+    return {"c": spectrum.safe_weight(R), "damping": spectrum.safe_damping(R)}
+
+
+def _definiteness(conditioned: Conditioned, walks: Walks, options: SolveOptions) -> dict[str, Any]:
+    if walks.summable:
+        return {"positive_definite": True, "singular": False, "evidence": "every walk-summable matrix is"}
+    roundings = _roundings_from_singular(conditioned.grounded, options)
+    floating = len(conditioned.ground)
+    if floating:
+        evidence = f"it is singular, as all rows sum to zero in {floating:,} of its connected components"
+    elif roundings == 0:
+        evidence = "float64 cannot tell it from a singular matrix"
+    elif roundings is None:
+        return {
+            "evidence": "no direction of negative curvature was found, and elimination would take too long"
+        }
+    else:
+        return {"positive_definite": True, "singular": False, "evidence": "its Cholesky factor exists"}
+    return {"positive_definite": False, "singular": True, "evidence": evidence}
+
+
+def _roundings_from_singular(matrix: Matrix, options: SolveOptions) -> float | None:
+    if matrix.nnz > _ELIMINATION_ENTRIES:
+        return None
+    with Run(options) as run, closing(cast("Exact", method_class("exact")(matrix, options))) as exact:
+        if (
+            exact.analyse(run, _ELIMINATION_FLOPS).flops > _ELIMINATION_FLOPS
+            or not exact.factorisation.fits
+        ):
+            return None
+        exact.set_up(run)
+        return exact.factorisation.roundings_from_singular(run)
+
+
+def _first_method(conditioned: Conditioned, options: SolveOptions) -> dict[str, Any]:
+    with Run(options) as run, closing(Choice(conditioned, options)) as choice:
+        method = choice.decide(run)
+        if method.name == "exact":
+            return {"method": method.name, "memory": int(cast("Exact", method).analyse(run).memory)}
+        return {"method": method.name, "memory": int(method.memory(method.matrix, 1))}
+
+
+def _word(finding: bool | None) -> str:
+    return "undecided" if finding is None else "yes" if finding else "no"
+
+
+def _near_one(radius: float) -> str:
+    """Show enough digits to tell the radius from 1."""
+    gap = max(abs(1 - radius), 1e-16)
+    return f"{radius:.{int(np.clip(2 - np.floor(np.log10(gap)), 4, 15))}g}"

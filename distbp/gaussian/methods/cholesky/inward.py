@@ -1,0 +1,158 @@
+"""The inward pass of precision messages: multifrontal Cholesky factorisation.
+
+A cluster sums its own entries and its children's messages into a front [F11 F21'; F21 F22], keeps the panel
+[L11; L21] with L11 L11' = F11 and L21 L11' = F21, and sends F22 - L21 L21' to its parent.
+"""
+
+import math
+from typing import Any
+
+from distbp.gaussian.methods.cholesky.blas import PLAIN, TRANSPOSED
+from distbp.gaussian.methods.cholesky.tiles import subtract_product, subtract_square
+from partitioners._core.jit import kernel
+from partitioners._core.pointers import at, record
+
+# The matrix is scaled to a diagonal near 1, so a smaller pivot is nothing but rounding.
+LEAST_PIVOT = 2.0**-48
+# Correlations decay exponentially with distance, and arithmetic on subnormal numbers is slow.
+_NEGLIGIBLE = 1e-100
+_STRIP = 8
+_BLAS_FROM = 600
+
+
+@kernel(inline=True, internal=True)
+def _subtract_columns(target: Any, length: int, columns: Any, lead: int, count: int) -> None:
+    # target -= sum over t < count of columns[:, t] columns[0, t]
+    t = 0
+    while t + 4 <= count:
+        a, b, c, d = (
+            at(columns, t * lead),
+            at(columns, (t + 1) * lead),
+            at(columns, (t + 2) * lead),
+            at(columns, (t + 3) * lead),
+        )
+        a0, b0, c0, d0 = a[0], b[0], c[0], d[0]
+        for i in range(length):
+            target[i] -= a[i] * a0 + b[i] * b0 + c[i] * c0 + d[i] * d0
+        t += 4
+    if t + 2 <= count:
+        a, b = at(columns, t * lead), at(columns, (t + 1) * lead)
+        a0, b0 = a[0], b[0]
+        for i in range(length):
+            target[i] -= a[i] * a0 + b[i] * b0
+        t += 2
+    if t < count:
+        a = at(columns, t * lead)
+        a0 = a[0]
+        for i in range(length):
+            target[i] -= a[i] * a0
+
+
+@kernel(internal=True)
+def _factor_panel(halt: Any, panel: Any, m: int, k: int, pivots: Any) -> None:
+    # Strips of columns are factored by hand. Strip number t then updates as many of the next strips as the
+    # lowest set bit of t says, which is the schedule of recursive Cholesky and puts most work in BLAS.
+    for start in range(0, k, _STRIP):
+        if halt[0]:
+            return
+        stop = min(start + _STRIP, k)
+        for j in range(start, stop):
+            column = at(panel, j * m + j)
+            _subtract_columns(column, m - j, at(panel, start * m + j), m, j - start)
+            pivots[j] = column[0]
+            # An infinite root pins the node to zero, which is how a singular matrix is still solved.
+            root = math.sqrt(column[0]) if column[0] > LEAST_PIVOT else math.inf
+            inverse = 1.0 / root
+            for i in range(1, m - j):
+                value = column[i] * inverse
+                column[i] = value if abs(value) > _NEGLIGIBLE else 0.0
+            column[0] = root
+        if stop < k:
+            depth = stop & -stop
+            width = min(depth, k - stop)
+            done, ahead = at(panel, (stop - depth) * m + stop), at(panel, stop * m + stop)
+            skip = width if width > 32 else 0
+            if skip:
+                subtract_square(halt, width, depth, done, m, 1.0, ahead, m)
+            rest, below, target = m - stop - skip, at(done, skip), at(ahead, skip)
+            subtract_product(halt, PLAIN, TRANSPOSED, rest, width, depth, below, m, done, m, 1.0, target, m)
+
+
+@kernel(inline=True, internal=True)
+def _add_columns(
+    halt: Any, target: Any, lead: int, shift: int, message: Any, size: int, places: Any, j: int, stop: int
+) -> int:
+    # Add the message's columns from j on whose places are below `stop`, at their places less `shift`.
+    while j < size and places[j] < stop and not halt[0]:
+        column, source = at(target, (places[j] - shift) * lead - shift), at(message, j * size)
+        for i in range(j, size):
+            column[places[i]] += source[i]
+        j += 1
+    return j
+
+
+@kernel
+def eliminate(
+    halt_array: Any,
+    indptr: Any,
+    indices: Any,
+    data: Any,
+    scale_array: Any,
+    cluster_array: Any,
+    start: int,
+    order: Any,
+    rank_array: Any,
+    rows: Any,
+    places: Any,
+    position_array: Any,
+    panels: Any,
+    stack: Any,
+    pivots: Any,
+) -> None:
+    """Factor the clusters from `start` on of diag(scale) A diag(scale) into `panels`, which start at zero."""
+    clusters, position = at(cluster_array, 0), at(position_array, 0)
+    scale, rank = at(scale_array, 0), at(rank_array, 0)
+    halt = at(halt_array, 0)
+    for s in range(start, len(cluster_array)):
+        if halt[0]:
+            return
+        cluster = record(clusters, s)
+        first, k, b = cluster.first, cluster.pivots + 0, cluster.border + 0
+        m, panel, message = k + b, at(panels, cluster.panel), at(stack, cluster.slot)
+        if len(indptr):
+            border = at(rows, cluster.listed)
+            for i in range(k):
+                position[first + i] = i
+            for i in range(b):
+                position[border[i]] = k + i
+            for j in range(k):
+                node, column = at(order, first)[j], at(panel, j * m)
+                for e in range(at(indptr, node)[0], at(indptr, node)[1]):
+                    other = indices[e]
+                    if rank[other] >= first + j:
+                        column[position[rank[other]]] = data[e] * scale[other] * scale[node]
+        c = cluster.child
+        while c >= 0:
+            child = record(clusters, c)
+            _add_columns(
+                halt, panel, m, 0, at(stack, child.slot), child.border, at(places, child.listed), 0, k
+            )
+            c = child.sibling
+
+        _factor_panel(halt, panel, m, k, at(pivots, first))
+        if k > 1 and k * b * b >= _BLAS_FROM:
+            subtract_square(halt, b, k, at(panel, k), m, 0.0, message, b)
+        else:
+            for i in range(b * b):
+                message[i] = 0.0
+            for j in range(b):
+                _subtract_columns(at(message, j * b + j), b - j, at(panel, k + j), m, k)
+
+        c = cluster.child
+        while c >= 0:
+            child = record(clusters, c)
+            place, j = at(places, child.listed), 0
+            while j < child.border and place[j] < k:
+                j += 1
+            _add_columns(halt, message, b, k, at(stack, child.slot), child.border, place, j, m)
+            c = child.sibling

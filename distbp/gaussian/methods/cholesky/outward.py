@@ -1,0 +1,164 @@
+"""The outward pass of covariance messages: selected inversion by Takahashi's equations.
+
+A cluster receives the covariance Z22 of its border. With G = L21 L11^-1 the rest of its front is
+Z21 = -Z22 G and Z11 = (L11 L11')^-1 - G' Z21, from which each child gets the part on its own border.
+"""
+
+from typing import Any
+
+from distbp.gaussian.methods.cholesky.blas import LOWER, NON_UNIT, PLAIN, RIGHT, TRANSPOSED, lauum, trmm, trtri
+from distbp.gaussian.methods.cholesky.tiles import TILE, negated_symmetric_product, subtract_product
+from partitioners._core.jit import kernel
+from partitioners._core.pointers import at, record
+
+_STRIP = 8
+_BLAS_FROM = 400
+_NEGLIGIBLE = 1e-100
+
+
+@kernel(inline=True, internal=True)
+def _subtract_image(target: Any, matrix: Any, lead: int, size: int, vector: Any) -> None:
+    # target -= S vector, where S is symmetric and its lower triangle is stored
+    for j in range(size):
+        column, factor = at(matrix, j * lead), vector[j]
+        total = column[j] * factor
+        for i in range(j + 1, size):
+            target[i] -= column[i] * factor
+            total += column[i] * vector[i]
+        target[j] -= total
+
+
+@kernel(internal=True)
+def _invert_strip(panel: Any, front: Any, m: int, k: int) -> None:
+    # Given Y = -Z22 L21 in the rows from k on of `front`, finish its k columns from the last to the first:
+    # Z[i, j] = (delta_ij / L[j, j] - sum over t > j of Z[i, t] L[t, j]) / L[j, j]
+    for j in range(k - 1, -1, -1):
+        column, factor = at(front, j * m), at(panel, j * m)
+        inverse = 1.0 / factor[j]
+        for t in range(j + 1, k):
+            later, weight = at(front, t * m), factor[t]
+            total = 0.0
+            for i in range(k, m):
+                column[i] -= later[i] * weight
+                total += later[i] * factor[i]
+            for i in range(j + 1, k):
+                total += front[min(i, t) * m + max(i, t)] * factor[i]
+            column[t] = -total
+        total = 0.0
+        for i in range(j + 1, m):
+            value = column[i] * inverse
+            column[i] = value if abs(value) > _NEGLIGIBLE else 0.0
+            total += value * factor[i]
+        column[j] = (inverse - total) * inverse
+
+
+@kernel(internal=True)
+def _invert_tile(
+    halt: Any, panel: Any, message: Any, w: int, p: int, b: int, m: int, front: Any, gain: Any, info: Any
+) -> None:
+    # The equations above for w pivots. Their border is the p later pivots, which are done, and then the
+    # cluster's own. `panel` and `front` point at the first of the w on the diagonal.
+    r, below = p + b, at(front, w)
+    for j in range(w):
+        for i in range(w):
+            front[j * m + i] = panel[j * m + i] if i >= j else 0.0
+        for i in range(r):
+            gain[j * r + i] = panel[j * m + w + i]
+    trtri(LOWER, NON_UNIT, w, front, m, info)
+    for i in range(0, r, TILE):
+        if halt[0]:
+            return
+        trmm(RIGHT, LOWER, PLAIN, NON_UNIT, min(TILE, r - i), w, 1.0, front, m, at(gain, i), r)
+    lauum(LOWER, w, front, m, info)
+    outer_gain, outer = at(gain, p), at(below, p)
+    negated_symmetric_product(halt, b, w, message, b, outer_gain, r, outer, m)
+    if p:
+        later, across = at(below, w * m), at(outer, w * m)
+        negated_symmetric_product(halt, p, w, later, m, gain, r, below, m)
+        subtract_product(halt, TRANSPOSED, PLAIN, p, w, b, across, m, outer_gain, r, 1.0, below, m)
+        subtract_product(halt, PLAIN, PLAIN, b, w, p, across, m, gain, r, 1.0, outer, m)
+    for j in range(0, w, 128):
+        left, right, target = at(gain, j * r), at(below, j * m), at(front, j * m + j)
+        subtract_product(
+            halt, TRANSPOSED, PLAIN, w - j, min(128, w - j), r, left, r, right, m, 1.0, target, m
+        )
+
+
+@kernel(internal=True)
+def _invert_front(
+    halt: Any, panel: Any, message: Any, k: int, b: int, front: Any, gain: Any, info: Any
+) -> None:
+    m, below = k + b, at(front, k)
+    if k > _STRIP:
+        for first in range((k - 1) // TILE * TILE, -1, -TILE):
+            if halt[0]:
+                return
+            w, corner = min(TILE, k - first), first * m + first
+            _invert_tile(
+                halt, at(panel, corner), message, w, k - first - w, b, m, at(front, corner), gain, info
+            )
+        return
+    if k > 1 and k * b * b >= _BLAS_FROM:
+        negated_symmetric_product(halt, b, k, message, b, at(panel, k), m, below, m)
+    else:
+        for j in range(k):
+            for i in range(b):
+                below[j * m + i] = 0.0
+            _subtract_image(at(below, j * m), message, b, b, at(panel, j * m + k))
+    _invert_strip(panel, front, m, k)
+
+
+@kernel
+def invert(
+    halt_array: Any,
+    indptr: Any,
+    indices: Any,
+    cluster_array: Any,
+    start: int,
+    order: Any,
+    rank_array: Any,
+    rows: Any,
+    places: Any,
+    position_array: Any,
+    panels: Any,
+    stack: Any,
+    scratch: Any,
+    diagonal: Any,
+    covariances: Any,
+) -> None:
+    """Write the inverse's `diagonal` by rank for the clusters from the root down to `start`.
+
+    Unless `covariances` is empty, it gets the inverse at each entry whose row is eliminated first.
+    """
+    clusters, position, rank = at(cluster_array, 0), at(position_array, 0), at(rank_array, 0)
+    front, gain = at(scratch, 0), at(scratch, len(scratch) // 2)
+    halt = at(halt_array, 0)
+    for s in range(len(cluster_array) - 1, start - 1, -1):
+        if halt[0]:
+            return
+        cluster = record(clusters, s)
+        first, k, b = cluster.first, cluster.pivots + 0, cluster.border + 0
+        m, message = k + b, at(stack, cluster.slot)
+        _invert_front(halt, at(panels, cluster.panel), message, k, b, front, gain, position)
+        for j in range(k):
+            at(diagonal, first)[j] = front[j * m + j]
+        if len(covariances):
+            for i in range(m):
+                position[first + i if i < k else rows[cluster.listed + i - k]] = i
+            for j in range(k):
+                node = order[first + j]
+                for e in range(indptr[node], indptr[node + 1]):
+                    if rank[indices[e]] > first + j:
+                        covariances[e] = front[j * m + position[rank[indices[e]]]]
+        c = cluster.child
+        while c >= 0:
+            child = record(clusters, c)
+            size, place = child.border + 0, at(places, child.listed)
+            for j in range(size):
+                if halt[0]:
+                    return
+                target = at(stack, child.slot + j * size)
+                source = at(front, place[j] * m) if place[j] < k else at(message, (place[j] - k) * b - k)
+                for i in range(j, size):
+                    target[i] = source[place[i]]
+            c = child.sibling

@@ -1,0 +1,39 @@
+"""The next coarser level of a distributed matrix, where the interpolation is constant on aggregates."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix import Matrix, Vector, read_only
+from distbp.gaussian.methods.multigrid.aggregation import Aggregates, contract
+from distbp.gaussian.methods.multigrid.ranges import Numbering, links_of
+from distbp.runtime.block import Block, Step
+
+
+def cut_weights(block: Block, matrix: BlockMatrix) -> Step[Vector]:
+    """Return each node's sum of |A_ij| sqrt(A_ii / A_jj) over its links to other blocks."""
+    cut = np.zeros(matrix.size)
+    if matrix.halo.sent:
+        ghosts = yield from matrix.halo.exchange(block, matrix.diagonal)
+        indptr, indices, data = matrix.coupling
+        links = np.add.reduceat(np.abs(data) / np.sqrt(ghosts[indices]), indptr[:-1])
+        cut[matrix.boundary] = links * np.sqrt(matrix.diagonal[matrix.boundary])
+    return cut
+
+
+def coarsen(
+    block: Block, matrix: BlockMatrix, mass: Vector, aggregates: Aggregates, numbering: Numbering
+) -> Step[tuple[BlockMatrix, Vector]]:
+    """Return this block's share of P'AP and of P' mass. An aggregate lies within one block."""
+    rows, diagonal, mass = contract(matrix.own, mass, aggregates)
+    mass = read_only(mass, np.float64)
+    if not matrix.halo.sent:
+        return replace(BlockMatrix.whole(Matrix(rows, diagonal)), nodes=numbering.own), mass
+    of, count = aggregates
+    ids = np.append(np.arange(numbering.own.start, numbering.own.stop), -1)
+    sent = {neighbour: of[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
+    ghost_ids = yield from replace(matrix.halo, sent=sent).exchange(block, ids)
+    nodes, ghosts, data = links_of(matrix)
+    kept = (of[nodes] < count) & (ghost_ids[ghosts] >= 0)
+    return numbering.linked(rows, diagonal, of[nodes[kept]], ghost_ids[ghosts[kept]], data[kept]), mass

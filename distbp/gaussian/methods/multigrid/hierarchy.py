@@ -1,0 +1,173 @@
+"""Building a block's share of every level."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from distbp.gaussian.accuracy import lightest_patch
+from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix import Indices, Vector
+from distbp.gaussian.methods.multigrid import survey
+from distbp.gaussian.methods.multigrid.aggregation import Aggregates, aggregate
+from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
+from distbp.gaussian.methods.multigrid.coarsest import ALONE, Dense, Gathered, gather_level, positive
+from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
+from distbp.gaussian.methods.multigrid.interpolation import Interpolation
+from distbp.gaussian.methods.multigrid.ranges import Numbering
+from distbp.runtime.block import Block, Step
+from distbp.runtime.collectives import allreduce
+from partitioners._core.interruption import poll
+
+_DENSE = 200
+# A level is gathered once its exchanges would take longer than its arithmetic.
+_GATHERED, _GATHERED_PER_BLOCK = 6000, 100
+# A level that keeps more than this share of the nodes has failed to coarsen.
+_LEAST_SHRINKING = 0.75
+# A level takes two steps a visit if its work then stays below this share, per level, of the finest level's.
+_WORK_DECAY = 0.7
+# Smoothing the interpolation fills the coarse matrix in, by the square of the rows' lengths.
+_SMOOTH_TWICE_UP_TO, _SMOOTH_UP_TO, _LONGEST_SMOOTHED_ROW = 30, 80, 200
+
+
+class Summary(NamedTuple):
+    """One level over all blocks. `passes` is how often an iteration smooths it, or solves it if `dense`."""
+
+    nodes: int
+    entries: int
+    blocks: int = 1
+    passes: int = 1
+    kind: str = ""
+
+    @property
+    def smoothed(self) -> bool:
+        """Whether the interpolation from the next level is smoothed."""
+        return self.kind.startswith("smoothed")
+
+
+class Hierarchy:
+    """The levels of one block. Only block 0's `summaries` reach below the level that is gathered.
+
+    On a graph that expands, coarse levels are dense and seldom needed, so they wait for `deepen`.
+    """
+
+    top: Level
+
+    def __init__(self, matrix: BlockMatrix, c: float) -> None:
+        self.nodes, self._c = matrix.nodes, c
+        self.summaries: list[Summary] = []
+        self._order: Indices | None = None
+        self._waiting: BlockMatrix | None = matrix
+        self._smoothed = False
+        self.lightest = lightest_patch(matrix.own, matrix.diagonal)
+
+    @property
+    def shallow(self) -> bool:
+        """Whether the coarse levels are yet to be built."""
+        return self._waiting is not None
+
+    def build(self, block: Block) -> Step[None]:
+        """Build the finest level, and the others unless they can wait."""
+        matrix = self._waiting
+        assert matrix is not None
+        self.lightest = yield from allreduce(block, self.lightest, min)
+        own_votes = survey.smoothing_votes(matrix.own, matrix.diagonal)
+        counts = np.array([survey.expands(matrix.own), matrix.size, _entries(matrix), *own_votes])
+        expanding, nodes, entries, *votes = (yield from allreduce(block, counts)).tolist()
+        sparse = not expanding and entries <= _SMOOTH_TWICE_UP_TO * nodes
+        self._smoothed = sparse and survey.calls_for_smoothing(votes)
+        if 2 * expanding > block.count and entries < 40 * nodes:
+            # With no long paths to carry messages along, the over-relaxation of a finite c only does harm.
+            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c or np.inf, 1)
+            self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
+            return
+        if survey.scattered(matrix.own):
+            self._waiting, self._order = survey.renumbered(matrix)
+        del matrix
+        yield from self.deepen(block)
+
+    def deepen(self, block: Block) -> Step[None]:
+        """Build all the levels."""
+        matrix, self._waiting, self.summaries = self._waiting, None, []
+        assert matrix is not None
+        nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
+        self.top = yield from self._level(block, matrix, matrix.diagonal, Summary(nodes, entries), 1)
+
+    def inside(self, values: Vector) -> Vector:
+        """Return a vector over the block's nodes in the order of the finest level."""
+        return values if self._order is None else values[self._order]
+
+    def outside(self, values: Vector) -> Vector:
+        """Undo `inside`."""
+        if self._order is None:
+            return values
+        restored = np.empty(len(values))
+        restored[self._order] = values
+        return restored
+
+    def _level(
+        self, block: Block, matrix: BlockMatrix, mass: Vector, size: Summary, steps: int
+    ) -> Step[Level]:
+        """Build a level with its smoother, after all that lies below it."""
+        poll()
+        cut = yield from cut_weights(block, matrix)
+        if size.nodes <= _DENSE:
+            aggregates = Aggregates(np.arange(matrix.size, dtype=np.uint32), matrix.size)
+        else:
+            aggregates = aggregate(matrix.own, matrix.diagonal, cut)
+        numbering = yield from Numbering.agree(block, aggregates.size)
+        stuck = numbering.total > max(_DENSE, _LEAST_SHRINKING * size.nodes)
+        if not numbering.total or (stuck and block.count == 1):
+            self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))
+            return Level(matrix, cut, self._c, steps)
+
+        poll()
+        shrinks = numbering.total <= _LEAST_SHRINKING * size.nodes
+        weights = (yield from self._smoothing(block, matrix, size)) if shrinks else ()
+        kind = "smoothed aggregates" if weights else "aggregates"
+        self.summaries.append(size._replace(blocks=block.count, kind=kind))
+        if not weights:
+            coarse = yield from coarsen(block, matrix, mass, aggregates, numbering)
+            below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
+            del coarse
+            return Level(matrix, cut, self._c, steps, *aggregates, below, stretched=shrinks)
+        interpolation = Interpolation(numbering, aggregates)
+        coarse = yield from interpolation.coarsen(block, matrix, mass, weights)
+        interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, False, twice=False)
+        del coarse
+        return Level(
+            matrix, cut, self._c, steps, np.arange(matrix.size, dtype=np.uint32), matrix.size, interpolation
+        )
+
+    def _coarse_solver(
+        self, block: Block, matrix: BlockMatrix, mass: Vector, visits: int, gather: bool, twice: bool
+    ) -> Step[CoarseSolver]:
+        matrix = replace(matrix, diagonal=positive(matrix.diagonal, mass, mass))
+        nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
+        if block.count > 1 and (gather or nodes <= max(_GATHERED, _GATHERED_PER_BLOCK * block.count)):
+            whole = yield from gather_level(block, matrix, mass)
+            if whole is None:
+                return Gathered(None, [])
+            solver = yield from self._coarse_solver(ALONE, *whole[:2], visits, False, twice)
+            return Gathered(solver, whole[2])
+        if nodes <= _DENSE:
+            self.summaries.append(Summary(nodes, entries, 1, visits, "dense"))
+            return Dense(matrix, mass)
+        budget = _WORK_DECAY ** len(self.summaries) * self.summaries[0].entries
+        steps = 2 if twice and 2 * visits * entries <= budget else 1
+        return (
+            yield from self._level(block, matrix, mass, Summary(nodes, entries, passes=steps * visits), steps)
+        )
+
+    def _smoothing(self, block: Block, matrix: BlockMatrix, size: Summary) -> Step[tuple[float, ...]]:
+        """Return the weights with which to smooth a level's interpolation; none leaves it constant."""
+        if not self._smoothed or size.entries > _SMOOTH_UP_TO * size.nodes:
+            return ()
+        longest = sum(int(np.diff(rows.indptr).max(initial=0)) for rows in (matrix.own, matrix.coupling))
+        if (yield from allreduce(block, longest, max)) > _LONGEST_SMOOTHED_ROW:
+            return ()
+        return (0.6, 0.9) if size.entries <= _SMOOTH_TWICE_UP_TO * size.nodes else (0.7,)
+
+
+def _entries(matrix: BlockMatrix) -> int:
+    return len(matrix.own.data) + len(matrix.coupling.data)

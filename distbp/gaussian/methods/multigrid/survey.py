@@ -1,0 +1,157 @@
+"""What samples of rows say about a matrix, and the renumbering of one that jumps about in memory."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
+from distbp.gaussian.methods.multigrid.ranges import rows_of
+from partitioners._core.jit import kernel
+
+_ONE = np.uint64(1)
+_UNSEEN = np.uint32(0xFFFFFFFF)
+_WINDOWS, _WINDOW = 16, 128
+_BALLS, _BALL = 4, 1000
+
+
+def smoothing_votes(rows: Rows, diagonal: Vector) -> Vector:
+    """Return the counts from which `calls_for_smoothing` decides; they add up over blocks."""
+    sample = _windows(len(diagonal)).ravel()
+    return np.array([*_count_votes(rows.indptr, rows.data, diagonal, sample), len(sample)])
+
+
+def calls_for_smoothing(votes: Any) -> bool:
+    """Say whether interpolation that is constant on aggregates would be too poor.
+
+    It is where the rows that nearly sum to zero have large positive links, as a squared Laplacian's do, or
+    are linked along lines only.
+    """
+    poor, balanced, sampled = votes
+    return bool(poor > 0.7 * max(balanced, sampled / 4))
+
+
+def band(rows: Rows, first: int = 0) -> int:
+    """Return how far a sampled row's columns lie from its diagonal at most; the rows begin at `first`."""
+    sample = _windows(len(rows.indptr) - 1).ravel()
+    ends = rows.indices[rows.indptr[sample]], rows.indices[rows.indptr[sample + 1] - 1]
+    return int(np.abs(np.array(ends, np.int64) - sample - first).max(initial=0))
+
+
+def expands(rows: Rows) -> bool:
+    """Say whether most of a ball lies on its surface, as in a random graph, where sweeps alone mix fast."""
+    size = len(rows.indptr) - 1
+    if size < 10 * _BALL:
+        return False
+    seen, queue = np.zeros(size, np.uint8), np.empty(4 * _BALL, np.uint32)
+    roots = np.linspace(0, size - 1, _BALLS, dtype=int)
+    full = sum(_ball(*rows[:2], root, mark, _BALL, seen, queue) for mark, root in enumerate(roots, 1))
+    return 2 * full >= _BALLS
+
+
+def scattered(rows: Rows) -> bool:
+    """Say whether consecutive rows seldom read the same cache lines."""
+    size = len(rows.indptr) - 1
+    if size < 2 * _WINDOWS * _WINDOW:
+        return False
+    windows = [
+        rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in _windows(size)[:, [0, -1]]
+    ]
+    lines = sum(np.count_nonzero(np.diff(np.sort(columns >> 3))) for columns in windows)
+    return bool(lines > 0.35 * sum(map(len, windows)))
+
+
+def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
+    """Return the block in breadth-first order, and the old number of each node."""
+    own = matrix.own
+    order, place = np.empty(matrix.size, np.uint32), np.full(matrix.size, _UNSEEN)
+    rows = np.zeros(matrix.size + 1, np.uint32), np.empty(len(own.data), np.uint32), np.empty(len(own.data))
+    diagonal = np.empty(matrix.size)
+    _breadth_first(*own, order, place, *rows, diagonal)
+    sent = {neighbour: place[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
+    ascending = np.argsort(place[matrix.boundary])
+    moved = replace(
+        matrix,
+        own=Rows.of(*rows),
+        diagonal=read_only(diagonal, np.float64),
+        boundary=read_only(place[matrix.boundary[ascending]], np.uint32),
+        coupling=rows_of(matrix.coupling.to_scipy(len(matrix.halo.ghosts))[ascending]),
+        halo=replace(matrix.halo, sent=sent),
+        scale=read_only(matrix.scale[order], np.float64) if len(matrix.scale) else matrix.scale,
+    )
+    return moved, order
+
+
+def _windows(size: int) -> Any:
+    """Return runs of consecutive rows, spread evenly."""
+    width = min(size, _WINDOW)
+    return np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)[:, None] + np.arange(
+        width
+    )
+
+
+@kernel
+def _count_votes(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -> tuple[int, int]:
+    poor = balanced = 0
+    for i in sample:
+        total, absolute, large = 0.0, 0.0, 0
+        for k in range(indptr[i], indptr[i + 1]):
+            total += data[k]
+            absolute += abs(data[k])
+            large += data[k] < -0.46 * diagonal[i]
+        if abs(total) < 0.1 * diagonal[i]:
+            balanced += 1
+            poor += absolute > 2.2 * diagonal[i] or large == 2
+    return poor, balanced
+
+
+@kernel
+def _ball(
+    indptr: Indices, indices: Indices, root: int, mark: int, inner: int, seen: Any, queue: Indices
+) -> bool:
+    # Whether a breadth-first search fills the queue before it has left `inner` nodes behind.
+    queue[0], seen[root] = root, mark
+    head, tail = 0, 1
+    while head < min(tail, inner):
+        for k in range(indptr[queue[head]], indptr[queue[head] + 1]):
+            if seen[indices[k]] != mark:
+                seen[indices[k]], queue[tail] = mark, indices[k]
+                tail += 1
+                if tail == len(queue):
+                    return True
+        head += 1
+    return False
+
+
+@kernel
+def _breadth_first(
+    indptr: Indices,
+    indices: Indices,
+    data: Vector,
+    order: Indices,
+    place: Indices,
+    new_indptr: Indices,
+    new_indices: Indices,
+    new_data: Vector,
+    diagonal: Vector,
+) -> None:
+    # When a node leaves the queue all its neighbours have their new numbers, so its row is copied at once.
+    tail = root = filled = np.uint64(0)
+    for head in range(len(order)):
+        if head == tail:
+            while place[root] != _UNSEEN:
+                root += _ONE
+            place[root], order[tail] = tail, root
+            tail += _ONE
+        i = np.uint64(order[head])
+        for k in range(indptr[i], indptr[i + _ONE]):
+            j = indices[k]
+            if place[j] == _UNSEEN:
+                place[j], order[tail] = tail, j
+                tail += _ONE
+            if j == i:
+                diagonal[head] = data[k]
+            new_indices[filled], new_data[filled] = place[j], data[k]
+            filled += _ONE
+        new_indptr[head + 1] = filled

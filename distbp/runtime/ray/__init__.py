@@ -1,0 +1,1 @@
+"""The engine on Ray actors. Importing `cluster` or `limits` does not import Ray."""

@@ -1,0 +1,143 @@
+"""One node of a scripted launch: ``python -m distbp.runtime.ray.node``, as `scripts/launch.py` runs it.
+
+The first line of standard input is the cluster's token. The node prints ``ready HOST:PORT`` once it is up,
+and ends with all its processes when standard input closes, so a broken connection leaves nothing behind.
+The head also waits for the other nodes, runs the job, and exits with the job's code.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from distbp.errors import ClusterError
+from distbp.runtime.ray import limits as ray_limits
+from distbp.runtime.ray.connection import discreet_ray, kill_all, reread_authentication, scratch_folder
+from distbp.resources import usable_cores
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    role = parser.add_mutually_exclusive_group(required=True)
+    role.add_argument("--head", metavar="IP", help="be the head, at this address")
+    role.add_argument("--join", metavar="HOST:PORT", help="be a worker of this head")
+    parser.add_argument("--port", type=int, default=0, help="the head's port; by default a free one")
+    parser.add_argument("--cpus", type=int, default=usable_cores())
+    parser.add_argument(
+        "--nodes", type=int, default=1, help="nodes that the job waits for, the head included"
+    )
+    parser.add_argument("--wait", type=float, default=120, help="seconds to wait for them")
+    parser.add_argument("job", nargs="*", help="a distbp command, or a Python script and its arguments")
+    return parser.parse_args()
+
+
+def _free_port(ip: str) -> int:
+    with socket.socket() as probe:
+        probe.bind((ip, 0))
+        return int(probe.getsockname()[1])
+
+
+def _address_facing(head: str) -> str:
+    """Return this node's address on the route to the head. Connecting a datagram socket sends nothing."""
+    host, _, port = head.rpartition(":")
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, int(port)))
+        return str(probe.getsockname()[0])
+
+
+def _start(arguments: argparse.Namespace, folder: str) -> Node:
+    ray_limits.check()
+    with discreet_ray():
+        settings = RayParams(
+            node_ip_address=arguments.head or _address_facing(arguments.join),
+            gcs_address=arguments.join,
+            gcs_server_port=(arguments.port or _free_port(arguments.head)) if arguments.head else None,
+            num_cpus=arguments.cpus,
+            num_gpus=0,
+            object_store_memory=ray_limits.object_store_bytes(),
+            temp_dir=folder,
+            include_dashboard=False,
+            include_log_monitor=False,
+            # Every worker binds a free port; Ray's fixed range collides between nodes on one machine.
+            min_worker_port=0,
+            max_worker_port=0,
+        )
+        return Node(settings, head=bool(arguments.head), shutdown_at_exit=False, spawn_reaper=True)
+
+
+def _await_nodes(node: Node, count: int, seconds: float, ended: threading.Event) -> None:
+    give_up = time.monotonic() + seconds
+    while (up := len(node.get_gcs_client().get_all_node_info())) < count:
+        if ended.wait(0.2) or time.monotonic() > give_up:
+            raise ClusterError(f"only {up} of {count} nodes joined")
+
+
+def _run_job(job: Sequence[str], address: str, ended: threading.Event) -> int:
+    module = [] if job[0].endswith(".py") else ["-m", "distbp"]
+    command = [sys.executable, *module, job[0], "--address", address, *job[1:]]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
+        while process.poll() is None and not ended.wait(0.1):
+            pass
+        process.terminate()  # a job that is still running then keeps its best state
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _serve(arguments: argparse.Namespace, folder: str, ended: threading.Event) -> int:
+    node = _start(arguments, folder)
+    print("ready", node.address, flush=True)
+    if arguments.job:
+        _await_nodes(node, arguments.nodes, arguments.wait, ended)
+        return _run_job(arguments.job, node.address, ended)
+    while not ended.wait(0.5):
+        if any(kind in ("raylet", "gcs_server") for kind, _ in node.dead_processes()):
+            raise ClusterError("Ray has died on this node")
+    return 0
+
+
+def _end_descendants() -> None:
+    family = psutil.Process().children(recursive=True)
+    kill_all(family)
+    psutil.wait_procs(family, timeout=3)
+
+
+def _await_end_of_input(ended: threading.Event) -> None:
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    ended.set()
+
+
+def main() -> int:
+    arguments = _arguments()
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    ended = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: ended.set())
+    with scratch_folder() as folder:
+        token = Path(folder, "token")
+        token.write_text(sys.stdin.readline().strip())
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
+        reread_authentication()
+        threading.Thread(target=_await_end_of_input, args=(ended,), daemon=True).start()
+        try:
+            return _serve(arguments, folder, ended)
+        except Exception as error:
+            print(f"node {socket.gethostname()}: {error}", file=sys.stderr)
+            return ClusterError.exit_code
+        finally:
+            _end_descendants()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""What the kernels of both packages stand on: the JIT wrapper, interruption and graph primitives."""

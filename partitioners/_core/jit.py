@@ -1,0 +1,166 @@
+"""The one place that sets Numba's options and decides where compiled kernels are kept."""
+
+import fcntl
+import hashlib
+import logging
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from numbers import Number
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any, TypeVar, overload
+
+import numba
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.types import unliteral
+
+from partitioners._core import linking
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+logger = logging.getLogger(__name__)
+
+# Without `nnan` and `ninf`, so that a NaN still compares as one and divergence cannot read as convergence.
+_FASTMATH = {"nsz", "arcp", "contract", "afn", "reassoc"}
+
+
+class _Compiler(event.Listener):
+    """Announces and times compilation, and makes the processes of a machine take turns at it."""
+
+    def __init__(self) -> None:
+        self.clock: tuple[float, float | None] = (0.0, None)  # seconds so far, and since when it runs
+        self._misses = 0
+        self._nested = False
+
+    def on_start(self, _: Any) -> None:
+        if not self._misses:
+            logger.info("compiling kernels; later runs load them from the cache")
+        self._misses += 1
+        if self._nested:
+            self.clock = (self.clock[0], self.clock[1] or time.monotonic())
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+    def in_turn(self, load_or_compile: Callable[[Any], Any], lock: Path, signature: Any) -> Any:
+        """Compile under a file lock, so that an actor that had to wait finds the kernel in the cache."""
+        with global_compiler_lock, ExitStack() as stack:
+            if self._nested:
+                return load_or_compile(signature)
+            self.clock = (self.clock[0], time.monotonic())
+            fcntl.flock(stack.enter_context(lock.open("a")), fcntl.LOCK_EX)
+            self.clock = (compile_seconds(), None)
+            self._nested = True
+            try:
+                return load_or_compile(signature)
+            finally:
+                self._nested = False
+                self.clock = (compile_seconds(), None)
+
+
+_compiler = _Compiler()
+event.register("numba:compile", _compiler)
+
+
+def compile_seconds() -> float:
+    """Return the time this process has spent compiling, or waiting for another process that was."""
+    seconds, since = _compiler.clock
+    return seconds if since is None else seconds + time.monotonic() - since
+
+
+@cache
+def _scratch_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="distbp-kernels-")
+
+
+def _ingredients(function: Any, found: dict[Any, str]) -> dict[Any, str]:
+    """Collect a digest of the file of each function that `function` reaches, and each constant it reads."""
+    found[function] = _digest(function.__code__.co_filename)
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        for name in code.co_names:
+            value = function.__globals__.get(name)
+            value = getattr(value, "py_func", None) or getattr(value, "_defn", value)
+            if isinstance(value, Number):
+                found[function, name] = f"{name}={value!r}"
+            elif isinstance(value, FunctionType) and value not in found and _is_own(value):
+                _ingredients(value, found)
+    return found
+
+
+def _is_own(function: Any) -> bool:
+    return bool(function.__module__.startswith(("distbp.", "partitioners.")))
+
+
+@cache
+def _digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def _load_or_compile(dispatcher: Any, signature: Any) -> Any:
+    # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
+    # in another file, it would go on running the old code.
+    stamp = sorted(
+        {_digest(__file__), _digest(linking.__file__), *_ingredients(dispatcher.py_func, {}).values()}
+    )
+    dispatcher._cache._cache_file._source_stamp = stamp
+    return type(dispatcher).compile(dispatcher, signature)
+
+
+def _call_template(dispatcher: Any, arguments: Any, keywords: Any) -> Any:
+    # Numba would compile a helper again for each constant passed to it, even for a counter's first value.
+    return type(dispatcher).get_call_template(dispatcher, tuple(map(unliteral, arguments)), keywords)
+
+
+def _refuse_call(*_: Any) -> None:
+    raise TypeError("an internal kernel can be called only from other kernels")
+
+
+@overload
+def kernel(function: F, /) -> F: ...
+@overload
+def kernel(**settings: bool) -> Callable[[F], F]: ...
+def kernel(function: F | None = None, /, **settings: bool) -> Any:
+    """Compile a function with Numba on first use: cached, without the GIL, dividing as NumPy does.
+
+    ``inline=True`` copies the function into its callers. ``fastmath=False`` forbids reordered arithmetic,
+    which compensated sums and products near the range of a float need. ``allocates=False`` promises that the
+    function makes no array, and spares it the counting of references. ``internal=True`` promises that only
+    kernels call it, and spares the compiling of its entry from Python.
+    """
+    return partial(_jitted, **settings) if function is None else _jitted(function, **settings)
+
+
+def _jitted(
+    function: Any, inline: bool = False, fastmath: bool = True, allocates: bool = True, internal: bool = False
+) -> Any:
+    jit = numba.njit(
+        cache=True,
+        nogil=True,
+        error_model="numpy",
+        fastmath=_FASTMATH if fastmath else False,
+        forceinline=inline,
+        no_cfunc_wrapper=True,
+        no_cpython_wrapper=internal,
+        _nrt=allocates,
+        pipeline_class=linking.KernelCompiler,
+    )
+    try:
+        dispatcher = jit(function)
+    except RuntimeError:
+        # Numba found no folder to write to: a read-only install and a read-only home.
+        numba.config.CACHE_DIR = _scratch_cache().name
+        dispatcher = jit(function)
+    lock = Path(dispatcher.stats.cache_path) / f"{function.__module__}.lock"
+    dispatcher.compile = partial(_compiler.in_turn, partial(_load_or_compile, dispatcher), lock)
+    dispatcher.get_call_template = partial(_call_template, dispatcher)
+    if internal:
+        # With no entry registered, a call from Python is an error and not a crash.
+        dispatcher._insert = lambda *_: None
+        dispatcher._compile_for_args = _refuse_call
+    return dispatcher

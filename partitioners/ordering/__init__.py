@@ -1,0 +1,1 @@
+"""Elimination orders, for sparse matrices and for discrete models."""

@@ -1,0 +1,167 @@
+"""Nested dissection: stages that make minimum degree eliminate separators after the parts they separate."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from partitioners.graph import row_of_entries
+from partitioners._core.interruption import haltable, poll
+from partitioners._core.jit import kernel
+from partitioners.metis import metis
+from partitioners._core.pointers import at
+
+# Minimum degree is as good as dissection on parts this far down, or this small.
+_DEPTH = 6
+_SMALLEST_PART = 200
+_METIS_BLOCKS = 8
+_LARGE = 100_000
+
+
+def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
+    """Separate the nodes of stage 0 by the levels of breadth-first searches.
+
+    On a lattice these are diagonals, the smallest separators there are, which edge cuts do not find.
+    """
+    stages = stages.copy()
+    scratch = np.zeros(len(stages), np.int8), *np.empty((3, len(stages) + 1), np.int32)
+    haltable(_cut_levels, indptr, indices, stages, *scratch, long=len(stages) > _LARGE)
+    return stages
+
+
+def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
+    """Separate the nodes of stage 0 along METIS's recursive bisection, which coarsens a large graph first."""
+    size, free = len(stages), np.flatnonzero(stages == 0)
+    pattern = np.ones(len(indices), np.int8), indices.view(np.int32), indptr.view(np.int32)
+    graph = sp.csr_array(pattern, shape=(size, size))
+    if len(free) < size:
+        graph = graph[free][:, free]
+    stages = stages.copy()
+    if len(free) < _SMALLEST_PART:
+        return stages
+    blocks = metis(graph, _METIS_BLOCKS, None, False, 0)
+    rows, columns = row_of_entries(graph), graph.indices
+    cut = blocks[rows] > blocks[columns]
+    rows, columns = rows[cut], columns[cut]
+    heights = np.frexp(blocks[rows] ^ blocks[columns])[1]
+    rows, columns = free[rows], free[columns]
+    for height in range(heights.max(initial=0), 0, -1):
+        poll()
+        uncovered = (heights == height) & (stages[rows] == 0) & (stages[columns] == 0)
+        stages[_cover(rows[uncovered], columns[uncovered])] = height
+    return stages
+
+
+def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
+    """Return a block for each node, by halving breadth-first orders as often as it takes to make `count`."""
+    size = len(indptr) - 1
+    blocks, seen, starts = np.empty(size, np.int32), np.zeros(size, np.int8), np.empty(size + 1, np.int32)
+    parts = [(np.arange(size, dtype=np.int32), 0, count)]
+    while parts:
+        nodes, first, stop = parts.pop()
+        if stop - first == 1:
+            blocks[nodes] = first
+            continue
+        poll()
+        order, middle = np.empty_like(nodes), (first + stop) // 2
+        _order_by_levels(indptr, indices, seen, nodes, order, starts)
+        half = len(nodes) * (middle - first) // (stop - first)
+        parts += [(order[:half], first, middle), (order[half:], middle, stop)]
+    return blocks
+
+
+def looks_like_lattice(indptr: np.ndarray) -> bool:
+    """Say whether the graph is large, and nearly all its nodes have the same number of neighbours."""
+    if len(indptr) < _LARGE:
+        return False
+    degrees = np.diff(indptr)
+    return bool(degrees.max() > 3 and np.count_nonzero(degrees == degrees.max()) > 0.8 * len(degrees))
+
+
+def _cover(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return the fewest nodes that touch every edge of a bipartite graph, by Koenig's theorem."""
+    from scipy.sparse.csgraph import breadth_first_order, maximum_bipartite_matching
+
+    if not len(left):
+        return left
+    (lefts, rows), (rights, columns) = (np.unique(side, return_inverse=True) for side in (left, right))
+    edges = sp.csr_array((np.ones(len(rows)), (rows, columns)))
+    mate = maximum_bipartite_matching(edges)
+    # Alternating paths, from a source that is joined to the unmatched left nodes.
+    source, unmatched = len(lefts), np.setdiff1d(np.arange(len(lefts)), mate)
+    tails = np.concatenate([rows, np.full(len(unmatched), source)])
+    heads = np.concatenate([np.where(mate[columns] < 0, rows, mate[columns]), unmatched])
+    paths = sp.csr_array((np.ones(len(tails)), (tails, heads)), shape=(source + 1, source + 1))
+    reached = np.zeros(source + 1, bool)
+    reached[breadth_first_order(paths, source, return_predecessors=False)] = True
+    return np.concatenate([lefts[~reached[:source]], rights[columns[reached[rows]]]])
+
+
+@kernel(internal=True)
+def _search(indptr: Any, indices: Any, seen: Any, stamp: int, root: Any, queue: Any, starts: Any) -> int:
+    # Level l is queue[starts[l]:starts[l + 1]]. Nodes whose `seen` has reached `stamp` are walls.
+    queue[0], seen[root], starts[0] = root, stamp, 0
+    levels, tail = 0, 1
+    while starts[levels] < tail:
+        levels += 1
+        starts[levels] = tail
+        for head in range(starts[levels - 1], starts[levels]):
+            i = queue[head]
+            for e in range(indptr[i], indptr[i + 1]):
+                j = indices[e]
+                if seen[j] < stamp:
+                    seen[j], queue[tail] = stamp, j
+                    tail += 1
+    return levels
+
+
+@kernel
+def _order_by_levels(indptr: Any, indices: Any, seen: Any, nodes: Any, order: Any, starts: Any) -> None:
+    # Each component is searched twice, the second time from the far end that the first one found.
+    graph, filled = (at(indptr, 0), at(indices, 0), at(seen, 0)), 0
+    for i in nodes:
+        seen[i] = 0
+    for i in nodes:
+        if not seen[i]:
+            root, size = np.int64(i), 0
+            for stamp in range(1, 3):
+                size = starts[_search(*graph, stamp, root, at(order, filled), at(starts, 0))]
+                root = np.int64(order[filled + size - 1])
+            filled += size
+
+
+@kernel
+def _cut_levels(
+    halt: Any, indptr: Any, indices: Any, stages: Any, seen: Any, queue: Any, starts: Any, separators: Any
+) -> None:
+    # The first search of a component finds a far end. Later ones start next to the end of a separator,
+    # which is a corner of the part. Each takes the level that minimises size / (nodes before * nodes after).
+    if halt[0]:
+        return
+    wall, done, count = 127, 0, 0
+    graph = at(indptr, 0), at(indices, 0), at(seen, 0)
+    for i in range(len(stages)):
+        seen[i] = wall if stages[i] else 0
+    for depth in range(_DEPTH):
+        stamp, begin, done = depth + 2, done, count
+        for k in range(begin, done if depth else len(stages)):
+            node = separators[k] if depth else k
+            for e in range(indptr[node], indptr[node + 1]):
+                root = np.int64(indices[e])
+                if seen[root] >= stamp:
+                    continue
+                if halt[0]:
+                    return
+                if not depth:
+                    levels = _search(*graph, stamp - 1, root, at(queue, 0), at(starts, 0))
+                    root = np.int64(queue[starts[levels] - 1])
+                levels = _search(*graph, stamp, root, at(queue, 0), at(starts, 0))
+                best, least, total = 0, np.inf, starts[levels]
+                for level in range(1, levels - 1 if total >= _SMALLEST_PART else 0):
+                    before, through = float(starts[level]), float(starts[level + 1])
+                    if (through - before) / (before * (total - through)) < least:
+                        best, least = level, (through - before) / (before * (total - through))
+                for position in range(starts[best], starts[best + 1] if best else 0):
+                    i = separators[count] = queue[position]
+                    stages[i], seen[i] = _DEPTH - depth, wall
+                    count += 1
