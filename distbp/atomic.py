@@ -15,6 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from distbp.errors import InputError
+
 _SUFFIX = ".distbp-draft"
 # Where locks cannot tell, a draft counts as abandoned after this long without a write.
 _ABANDONED_SECONDS = 24 * 3600
@@ -29,7 +31,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield stream
         return
     target = Path(path).resolve()
-    remove_abandoned_drafts(target.parent)
+    _remove_abandoned_drafts(target.parent)
     with _draft(target.parent) as file:
         if target.exists():
             shutil.copymode(target, file.name)
@@ -39,7 +41,25 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         os.replace(file.name, target)
 
 
-def remove_abandoned_drafts(folder: Path) -> None:
+def check_writable(path: str | os.PathLike[str], name: str = "", folder: bool = False) -> None:
+    """Refuse, before any work, a file or a `folder` that could not be put at `path`."""
+    target, name = Path(os.path.realpath(path)), name or str(path)
+    try:
+        if target.is_dir() and not folder:
+            raise InputError(f"cannot write {name}: it is a folder")
+        if not target.parent.is_dir():
+            raise InputError(f"cannot write {name}: the folder {target.parent} does not exist")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise InputError(f"cannot write {name}: it is read-only")
+        if folder or target.is_file() or not target.exists():
+            _remove_abandoned_drafts(target.parent)
+            with _draft(target.parent):
+                pass
+    except OSError as error:
+        raise InputError(f"cannot write {name}: {error.strerror}") from None
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
     """Remove the drafts in `folder` whose writers have died."""
     for draft in folder.glob(f".*{_SUFFIX}"):
         with suppress(OSError):

@@ -1,16 +1,89 @@
-"""What all results share: a short repr, a notebook view, and conversion to plain data."""
+"""What all results share: the reasons for which a run ends, its account, and the ways to show it."""
 
 import html
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import Any
 
 import numpy as np
 
-from distbp.results import BlockStats
-from distbp.results import Progress
+
+class Reason(StrEnum):
+    """Why a run ended. A member is equal to its text, and prints as it."""
+
+    CONVERGED = "converged"
+    EXACT = "exact"
+    OPTIMAL = "optimal"
+    TWO_PASSES = "two passes"
+    FLOAT64_LIMIT = "as accurate as float64 allows"
+    INFEASIBLE = "infeasible"
+    METHOD = "ended by the method"
+    STALLED = "stalled"
+    BUDGET = "budget"
+    MAXITER = "maxiter"
+    DIVERGED = "diverged"
+    TIME_LIMIT = "time limit"
+    INTERRUPTED = "interrupted"
+
+    __repr__ = str.__repr__
+
+    @property
+    def converged(self) -> bool:
+        """Whether the method has reached its goal, so that more work would change nothing."""
+        return self in (Reason.CONVERGED, Reason.EXACT, Reason.OPTIMAL, Reason.TWO_PASSES)
+
+    @property
+    def remedy(self) -> str:
+        """What to try after a run that ended short of its goal, where the method knows no better."""
+        return _REMEDIES.get(self, "")
+
+
+_REMEDIES = {
+    Reason.STALLED: "Try damping, raise rtol, or give maxiter to run on regardless",
+    Reason.BUDGET: "Give a time_limit",
+    Reason.MAXITER: "Raise maxiter or rtol",
+    Reason.DIVERGED: "Try damping",
+    Reason.TIME_LIMIT: "Raise time_limit or rtol",
+}
+
+
+@dataclass
+class BlockStats:
+    """What one block did.
+
+    `staleness` is the most sweeps by which it led a neighbour's messages that it used. `activity` lists its
+    first spells of work and of stalls as (start, end, stalled), in seconds; in process with ``delays``,
+    `modelled` is set, and they and `finished` count ticks of the modelled clock.
+    """
+
+    index: int
+    residual: float = math.nan
+    sweeps: int = 0
+    staleness: int = 0
+    messages: int = 0
+    bytes: int = 0
+    compute_seconds: float = 0.0
+    exchange_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    finished: float = 0.0
+    modelled: bool = False
+    activity: list[tuple[float, float, bool]] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One check of a run: an entry of ``history``, and what ``callback`` receives.
+
+    `details` holds a method's own figures, such as an energy. Only the callback gets `blocks`.
+    """
+
+    iteration: int
+    residual: float
+    seconds: float
+    details: Mapping[str, Any] = field(default_factory=dict)
+    blocks: tuple[BlockStats, ...] = field(default=(), repr=False, compare=False)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -50,7 +123,7 @@ class Result:
     """
 
     def _public(self) -> dict[str, Any]:
-        # Keyword-only fields, the account of the run, go after the answer.
+        # Keyword-only fields, which every run has, go after the answer.
         ordered = sorted(fields(self), key=lambda entry: bool(entry.kw_only))
         return {entry.name: getattr(self, entry.name) for entry in ordered if not entry.name.startswith("_")}
 
@@ -91,11 +164,38 @@ class Result:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class RunResult(Result):
-    """A result with the account of its run, which `Run.account` supplies as keywords."""
+    """The base of every solver's result, which `Run.result` fills in.
 
+    Attributes
+    ----------
+    converged : bool
+        Whether the method reached its goal. It follows from `reason`.
+    reason : Reason
+        Why the run ended.
+    method : str
+        The method that gave the answer; never "auto".
+    iterations : int
+        Its sweeps, cycles or samples.
+    seconds : float
+        The time of the whole call, compilation aside.
+    workers, blocks, recoveries : int
+        The actors (0 is this process), the blocks, and how often lost ones were rebuilt.
+    history : tuple of Progress
+        An entry for each check.
+    block_stats : tuple of BlockStats
+        What each block did in the last pass.
+    """
+
+    converged: bool = field(init=False)
+    reason: Reason
+    method: str
+    iterations: int
     seconds: float = 0.0
     workers: int = 0
     blocks: int = 1
     recoveries: int = 0
-    history: tuple[Progress, ...] = field(default=())
-    block_stats: tuple[BlockStats, ...] = field(default=())
+    history: tuple[Progress, ...] = ()
+    block_stats: tuple[BlockStats, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "converged", self.reason.converged)

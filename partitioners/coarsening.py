@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from partitioners.graph import looks_symmetric, strengths, undirected
-from partitioners.growth import BALL, grow, is_scattered
 from partitioners._core.interruption import poll
 from partitioners._core.jit import kernel
+from partitioners.graph import looks_symmetric, strengths, undirected
+from partitioners.growth import BALL, grow, is_scattered
 from partitioners.matching import Aggregates, Graph, contract, match, unsigned
 from partitioners.refinement import refine
 

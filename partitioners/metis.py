@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from partitioners.graph import undirected
 from partitioners._core.interruption import supervised
+from partitioners.graph import undirected
 
 # Below this METIS takes less time than loading the coarsening kernels.
 _COARSEN_ABOVE = 50_000

@@ -24,8 +24,8 @@ import numpy as np
 import distbp
 from distbp import gallery
 from distbp.runtime.options import RunOptions
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 
 class Job(NamedTuple):

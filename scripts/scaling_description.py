@@ -11,8 +11,7 @@ from typing import Any
 from distbp import Delays, InputError, gallery
 from distbp.errors import suggestion
 from distbp.gaussian.options import SolveOptions
-from distbp.options import check_choice
-from distbp.options import check_number
+from distbp.options import check_choice, check_number
 
 MEASURES = ("seconds", "iterations", "messages", "bytes", "ticks", "split")
 DELAYS = ("stall_probability", "stall_sweeps", "link_sweeps")

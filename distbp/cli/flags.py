@@ -69,7 +69,7 @@ run_flags = _together(
     click.option(
         "--partitioner",
         metavar="NAME|FILE",
-        help="metis, geometric, contiguous, random, or a file of block numbers.  [default: metis]",
+        help="auto, metis, geometric, contiguous, random, or a file of block numbers.  [default: auto]",
     ),
     click.option("--schedule", type=_choice("sync", "async"), help="Whether blocks wait.  [default: sync]"),
     click.option(

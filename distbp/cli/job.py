@@ -146,7 +146,7 @@ def run_fields(result: Any) -> dict[str, Any]:
 
 
 def _partition_file(partitioner: str | None) -> str | None:
-    if partitioner is None:
+    if partitioner in (None, "auto"):
         return None
     from partitioners import METHODS
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
+from distbp.atomic import check_writable
 from distbp.errors import InputError
 from distbp.formats.extensions import is_compressed
 
@@ -17,10 +18,7 @@ def check_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> None:
                 raise InputError(f"{path} would overwrite the input {source}; choose another name")
         if any(_same_file(path, other) for other in outputs[:k]):
             raise InputError(f"{path} is named for two outputs")
-        try:
-            _check_writable(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        check_writable(path)
 
 
 def check_outside(folder: str | None, paths: Sequence[str | None]) -> None:
@@ -43,17 +41,3 @@ def _same_file(first: str, second: str) -> bool:
     if os.path.exists(first) and os.path.exists(second):
         return os.path.samefile(first, second)
     return os.path.realpath(first) == os.path.realpath(second)
-
-
-def _check_writable(path: str) -> None:
-    target = Path(os.path.realpath(path))
-    if target.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
-    if target.exists() and not os.access(target, os.W_OK):
-        raise InputError(f"cannot write {path}: it is read-only")
-    if target.is_file() or not target.exists():
-        import tempfile
-
-        tempfile.TemporaryFile(dir=target.parent).close()

@@ -11,10 +11,10 @@ from distbp.discrete.planning.budget import ITERATIONS, Budget
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
-from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
-from distbp.runtime.options import RunOptions
 from distbp.resources import format_bytes
 from distbp.results import Result
+from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
+from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
 
 # The table ends at the first cluster size that needs this many times the memory allowed.

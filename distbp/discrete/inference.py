@@ -22,10 +22,9 @@ from distbp.discrete.sum_product.question import Question
 from distbp.discrete.sum_product.result import Marginals
 from distbp.discrete.sum_product.strategy import Choice, Strategy
 from distbp.errors import InputError, Interrupted, NotConvergedError
+from distbp.results import Progress, Reason
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Checked
-from distbp.results import Progress
-from distbp.results import Reason
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.run import Run
 

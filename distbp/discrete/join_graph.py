@@ -17,8 +17,7 @@ from distbp.discrete.model import Model
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import explained
 from distbp.errors import InputError
-from distbp.options import check_choice
-from distbp.options import check_number
+from distbp.options import check_choice, check_number
 from partitioners.ordering.minimum_degree import minimum_degree
 from partitioners.ordering.order_search import OrderSearch
 

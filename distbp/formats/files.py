@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+from distbp.atomic import atomic_write
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike, is_compressed
-from distbp.atomic import atomic_write
 
 MAX_TEXT = 1 << 30
 PIECE = 1 << 22

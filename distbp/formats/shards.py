@@ -19,6 +19,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from distbp.atomic import check_writable
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import writing
@@ -72,8 +73,7 @@ class _Folder:
     def check_target(cls, folder: PathLike) -> None:
         """Refuse a path that `draft` could not take without loss. Shards of the same kind may be replaced."""
         target = Path(folder).resolve()
-        if not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
-            raise InputError(f"cannot write {folder}: {target.parent} is not a folder that can be written to")
+        check_writable(folder, folder=True)
         if not target.exists() or (target.is_dir() and not any(target.iterdir())):
             return
         try:

@@ -10,8 +10,8 @@ from itertools import islice, pairwise
 import numpy as np
 import scipy.sparse as sp
 
-from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
 from distbp.gaussian.analysis.spectrum import absolute
+from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
 from distbp.runtime.blas_threads import one_blas_thread
 from partitioners._core.interruption import poll
 

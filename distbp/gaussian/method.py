@@ -11,12 +11,11 @@ from distbp.errors import InputError
 from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.stopping import StopRule
-from distbp.runtime.coordinator import Measurement
-from distbp.runtime.coordinator import Criteria
-from distbp.results import Reason
 from distbp.resources import format_bytes
-from distbp.runtime.session import Session
+from distbp.results import Reason
+from distbp.runtime.coordinator import Criteria, Measurement
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 
 @dataclass
@@ -48,10 +47,14 @@ class Goal:
             done, x0 = saved.iteration, read_only(saved.arrays["x"], np.float64)
         criteria = options.criteria(start=done, **{"target": self.rule.rtol, **settings})
         if self.patience < math.inf:
-            criteria = replace(criteria, patience=self.patience, grace=min(criteria.grace, int(self.patience / 5)))
+            criteria = replace(
+                criteria, patience=self.patience, grace=min(criteria.grace, int(self.patience / 5))
+            )
             if criteria.maxiter is not None:
                 # `maxiter` turns off the exit on a stall, but must not keep the other method waiting.
-                criteria = replace(criteria, maxiter=min(criteria.maxiter, self.done + math.ceil(self.patience)))
+                criteria = replace(
+                    criteria, maxiter=min(criteria.maxiter, self.done + math.ceil(self.patience))
+                )
         return criteria, x0
 
 

@@ -6,10 +6,9 @@ from numbers import Real
 from typing import Any
 
 from distbp.errors import InputError
-from distbp.runtime.options import RunOptions
-from distbp.options import check_choice
-from distbp.options import check_number
+from distbp.options import check_choice, check_number
 from distbp.resources import usable_memory
+from distbp.runtime.options import RunOptions
 
 METHODS = ("auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel")
 

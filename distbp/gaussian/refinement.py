@@ -12,15 +12,14 @@ import numpy as np
 
 from distbp.errors import Interrupted, NotConvergedError
 from distbp.gaussian.accuracy import ERROR_PER_RTOL, relative_error
+from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.choice import Choice
 from distbp.gaussian.matrix import EPSILON, Vector
 from distbp.gaussian.method import Attempt, Goal
 from distbp.gaussian.result import FLOAT64_LIMIT
-from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError, System
+from distbp.results import Progress, Reason
 from distbp.runtime.coordinator import Checked
-from distbp.results import Progress
-from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 
@@ -62,9 +61,7 @@ def refine(choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float |
 
 
 class _Refinement:
-    def __init__(
-        self, choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float | None
-    ) -> None:
+    def __init__(self, choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float | None) -> None:
         self.choice, self.run, self.options = choice, run, choice.options
         tolerances = (self.options.rtol, self.options.atol) if rtol is None else (rtol, 0.0)
         self.system = System(choice.conditioned, b, *tolerances)

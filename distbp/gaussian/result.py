@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from distbp.errors import NotConvergedError
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.options import SolveOptions
-from distbp.results import Reason
-from distbp.results import RunResult
+from distbp.results import Reason, RunResult
 
 FLOAT64_LIMIT = "as accurate as float64 allows"
 
@@ -42,11 +41,7 @@ class SolveResult(RunResult):
     """
 
     x: Vector
-    converged: bool
-    reason: str
     residual: float
-    iterations: int
-    method: str
     c: float | None = None
     damping: float | None = None
     switched_from: str | None = None
@@ -74,7 +69,9 @@ def failure_message(result: SolveResult, error: float, options: SolveOptions, re
         )
     ending = {
         Reason.DIVERGED: "diverged",
-        Reason.STALLED: "gets no further" if result.method == "exact" else "is converging too slowly to finish",
+        Reason.STALLED: "gets no further"
+        if result.method == "exact"
+        else "is converging too slowly to finish",
         Reason.MAXITER: "reached maxiter",
         Reason.TIME_LIMIT: "reached the time limit",
     }[Reason(result.reason)]

@@ -18,9 +18,9 @@ from distbp.gaussian.refinement import Answer, refine
 from distbp.gaussian.result import FLOAT64_LIMIT, SolveResult, concluded
 from distbp.gaussian.sharded.sources import as_source
 from distbp.gaussian.validation import check_matrix, check_vectors, on_pattern, with_stored_zeros
-from distbp.runtime.checkpoint import fingerprint
-from distbp.results import Reason
 from distbp.resources import format_bytes
+from distbp.results import Reason
+from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.run import Run
 
 if TYPE_CHECKING:

@@ -6,7 +6,6 @@ drive any number of blocks. A payload belongs to the message once sent: in proce
 same object, so neither side may write to an array that the other still uses.
 """
 
-import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from distbp.results import BlockStats
 from distbp.runtime.deadline import Deadline
 
 T = TypeVar("T")
@@ -49,6 +49,13 @@ class Message(NamedTuple):
     payload: Any
 
 
+class Placement(NamedTuple):
+    """How many actors run (0: this process), and how many blocks they share."""
+
+    workers: int = 0
+    blocks: int = 1
+
+
 class SavedPart(NamedTuple):
     """The event by which a block hands the driver its share of snapshot number `serial`."""
 
@@ -56,29 +63,6 @@ class SavedPart(NamedTuple):
     block: int
     iteration: int
     arrays: SavedArrays
-
-
-@dataclass
-class BlockStats:
-    """What one block did.
-
-    `staleness` is the most sweeps by which it led a neighbour's messages that it used. `activity` lists its
-    first spells of work and of stalls as (start, end, stalled), in seconds; in process with ``delays``,
-    `modelled` is set, and they and `finished` count ticks of the modelled clock.
-    """
-
-    index: int
-    residual: float = math.nan
-    sweeps: int = 0
-    staleness: int = 0
-    messages: int = 0
-    bytes: int = 0
-    compute_seconds: float = 0.0
-    exchange_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    finished: float = 0.0
-    modelled: bool = False
-    activity: list[tuple[float, float, bool]] = field(default_factory=list, repr=False)
 
 
 @dataclass

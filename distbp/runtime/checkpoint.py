@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+import time
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from distbp.atomic import atomic_write, check_writable
 from distbp.errors import InputError
-from distbp.atomic import atomic_write, remove_abandoned_drafts
-from distbp.runtime.block import SavedPart
+from distbp.runtime.block import Placement, SavedPart
+from distbp.runtime.deadline import Deadline
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,9 @@ FORMAT = "distbp checkpoint"
 VERSION = 1
 _HEADER = "header.json"
 _PIECE = 1 << 15
+# Snapshots are at least this many seconds apart, and this many times what the last one took.
+SAVE_SECONDS = 2.0
+_SAVE_SPACING = 40
 
 
 def fingerprint(*parts: Any) -> str:
@@ -106,14 +111,62 @@ class Snapshot:
         raise InputError(f"{path} {objection}. It was left as it is; delete it or name another checkpoint")
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuse, before any work, a checkpoint that could not be written, and clear what a killed run left."""
-    folder = Path(path).resolve().parent
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(
-            f"cannot write the checkpoint {path}: {folder} is not a folder that can be written to"
-        )
-    remove_abandoned_drafts(folder)
+class Snapshots:
+    """Collects the blocks' parts into snapshots, spaces them, and keeps the newest, also in a checkpoint."""
+
+    def __init__(self, deadline: Deadline) -> None:
+        self.newest: Snapshot | None = None
+        self.path: Path | None = None
+        self.recoverable = True
+        self._deadline = deadline
+        self._problem = ""
+        self._placement = Placement()
+        self._parts: dict[int, list[SavedPart]] = {}
+        self._due = deadline.elapsed + SAVE_SECONDS
+
+    def open(self, path: str | os.PathLike[str], problem: Callable[[], str]) -> None:
+        """Write snapshots to `path` from now on, and take up the one that it holds."""
+        check_writable(path, f"the checkpoint {path}")
+        self._problem = problem()
+        if os.path.exists(path):
+            self.newest = Snapshot.read(path, self._problem)
+            logger.info("resuming from iteration %d of %s", self.newest.iteration, path)
+        self.path = Path(path)
+
+    def discard_file(self) -> None:
+        if self.path:
+            self.path.unlink(missing_ok=True)
+
+    def expect(self, placement: Placement) -> None:
+        """Get ready for the parts of a new program."""
+        self._placement = placement
+        self._parts = {}
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether some blocks still owe their part."""
+        return bool(self._parts)
+
+    def claim(self) -> bool:
+        """Say whether it is time to ask for a snapshot, and if so start the wait for the next."""
+        wanted = self.path is not None or (self.recoverable and self._placement.workers > 0)
+        if not wanted or self._deadline.elapsed < self._due:
+            return False
+        self._due = self._deadline.elapsed + SAVE_SECONDS
+        return True
+
+    def completed_by(self, part: SavedPart) -> bool:
+        """Take a part, and say whether it was the last of its snapshot."""
+        parts = self._parts.setdefault(part.serial, [])
+        parts.append(part)
+        if len(parts) < self._placement.blocks:
+            return False
+        start = time.monotonic()
+        self.newest = Snapshot.assemble(self._parts.pop(part.serial))
+        if self.path:
+            self.newest.write(self.path, self._problem)
+        self._due = self._deadline.elapsed + max(SAVE_SECONDS, _SAVE_SPACING * (time.monotonic() - start))
+        return True
 
 
 def _end(ids: Any, values: np.ndarray) -> int:

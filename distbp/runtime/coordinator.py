@@ -9,61 +9,28 @@ import operator
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from distbp.runtime.block import Block
-from distbp.results import BlockStats
-from distbp.runtime.block import Step
+from distbp.results import Progress, Reason
+from distbp.runtime.block import Block, Control, Step
 from distbp.runtime.collectives import broadcast, reduce
 from distbp.runtime.deadline import GRACE_SECONDS
 
-if TYPE_CHECKING:
-    from distbp.runtime.options import RunOptions
-
 _WIDEST_GAP = 200
-
-
-class Reason(StrEnum):
-    """Why a run ended."""
-
-    CONVERGED = "converged"
-    DIVERGED = "diverged"
-    STALLED = "stalled"
-    MAXITER = "maxiter"
-    TIME_LIMIT = "time limit"
-    INTERRUPTED = "interrupted"
-    METHOD = "ended by the method"
-
-
-@dataclass(frozen=True)
-class Progress:
-    """One check of a run: an entry of ``history``, and what ``callback`` receives.
-
-    `details` holds a method's own figures, such as an energy. Only the callback gets `blocks`.
-    """
-
-    iteration: int
-    residual: float
-    seconds: float
-    details: Mapping[str, Any] = field(default_factory=dict)
-    blocks: tuple[BlockStats, ...] = field(default=(), repr=False, compare=False)
 
 
 class Measurement(NamedTuple):
     """A method's judgement of one consistent state.
 
     `distance` is the factor by which the state misses convergence; by default, the residual over the
-    target. `restart` says that the method is about to go back to an earlier state, which excuses a
-    divergence and voids the messages in flight. `stop` ends the run for a reason of the method's own.
+    target. `reason` ends the run on grounds of the method's own.
     """
 
     residual: float
     converged: bool
     distance: float | None = None
-    restart: bool = False
-    stop: Reason | None = None
+    reason: Reason | None = None
     details: Mapping[str, Any] = {}
 
 
@@ -77,7 +44,7 @@ class Status(NamedTuple):
     iteration: int
     total: Any
     measurement: Measurement
-    stop: Reason | None
+    reason: Reason | None
     improved: bool
     save: bool
     gap: int
@@ -88,7 +55,7 @@ class Checked(NamedTuple):
     """The event that block 0 emits at each check."""
 
     progress: Progress
-    stop: Reason | None
+    reason: Reason | None
 
 
 @dataclass(frozen=True)
@@ -112,11 +79,16 @@ class Criteria:
     first_check: int = 0
     spaced: bool = False
 
-    @classmethod
-    def of(cls, options: "RunOptions", **settings: Any) -> "Criteria":
-        """Return the criteria that the user's options set, completed by a method's own `settings`."""
-        shared = {name: getattr(options, name) for name in ("maxiter", "schedule", "max_staleness")}
-        return cls(**{"target": options.rtol, **shared, **settings})
+
+def limit_reached(
+    control: Control, iteration: int, maxiter: int | None, reserve: float = 0.0
+) -> Reason | None:
+    """Return the caller's limit that ends a run, if any. The time is up `reserve` seconds early."""
+    if control.stop:
+        return Reason.INTERRUPTED
+    if control.deadline.remaining <= reserve:
+        return Reason.TIME_LIMIT
+    return Reason.MAXITER if maxiter is not None and iteration >= maxiter else None
 
 
 class Coordinator:
@@ -126,8 +98,8 @@ class Coordinator:
         self._block = block
         self._criteria = criteria
         self._best = math.inf
-        self._iterations: list[int] = []  # since the last restart
-        self._records: list[float] = []  # the least distance since then, at each of those iterations
+        self._iterations: list[int] = []
+        self._records: list[float] = []  # the least distance so far, at each of those iterations
         self._last = (criteria.start, block.control.deadline.elapsed)
         self._paces: deque[float] = deque(maxlen=2)  # the seconds of an iteration, between the last checks
         block.control.deadline.reprieve(GRACE_SECONDS)
@@ -165,29 +137,25 @@ class Coordinator:
         diverged = math.isnan(distance) or distance > self._criteria.divergence * self._best
         if improved:
             self._best = distance
-        forecast = self._forecast(iteration, distance, measurement.restart)
+        forecast = self._forecast(iteration, distance)
         seconds = control.deadline.elapsed
         self._time(iteration, seconds)
-        stop = self._reason(iteration, measurement, diverged, forecast)
-        save = (control.save and not stop) or (control.save_at_end and stop not in (None, Reason.CONVERGED))
-        save = save and not (diverged or measurement.restart)
+        reason = self._reason(iteration, measurement, diverged, forecast)
+        save = not diverged and (control.save_at_end and not reason.converged if reason else control.save)
         if save:
             control.save = False
         progress = Progress(iteration, float(measurement.residual), seconds, dict(measurement.details))
-        self._block.emit(Checked(progress, stop))
+        self._block.emit(Checked(progress, reason))
         gap = self._gap(iteration, forecast)
-        return Status(iteration, total, measurement, stop, improved, save, gap, forecast)
+        return Status(iteration, total, measurement, reason, improved, save, gap, forecast)
 
     def _time(self, iteration: int, seconds: float) -> None:
         (before, then), self._last = self._last, (iteration, seconds)
         if iteration > before and seconds > then:
             self._paces.append((seconds - then) / (iteration - before))
 
-    def _forecast(self, iteration: int, distance: float, restart: bool) -> float:
+    def _forecast(self, iteration: int, distance: float) -> float:
         """Return the iterations left at the rate of the later half of the run, or NaN if none is known."""
-        if restart:
-            self._iterations, self._records = [], []
-            return math.nan
         best = min(self._records[-1] if self._records else math.inf, distance)
         self._iterations.append(iteration)
         self._records.append(best)
@@ -208,22 +176,18 @@ class Coordinator:
             return Reason.CONVERGED
         if measurement.reason:
             return measurement.reason
-        if diverged and not measurement.restart:
+        if diverged:
             return Reason.DIVERGED
-        if control.stop:
-            return Reason.INTERRUPTED
         # An iteration that would outlast the grace is not begun: cutting it short would lose the iterate.
-        if control.deadline.remaining <= max(0.0, min(self._paces, default=0.0) - GRACE_SECONDS / 2):
-            return Reason.TIME_LIMIT
-        if criteria.maxiter is not None:
-            return Reason.MAXITER if iteration >= criteria.maxiter else None
-        if forecast > criteria.patience and iteration - self._iterations[0] >= criteria.grace:
-            return Reason.STALLED
-        return None
+        reserve = max(0.0, min(self._paces, default=0.0) - GRACE_SECONDS / 2)
+        if limit := limit_reached(control, iteration, criteria.maxiter, reserve):
+            return limit
+        slow = forecast > criteria.patience and iteration - self._iterations[0] >= criteria.grace
+        return Reason.STALLED if slow and criteria.maxiter is None else None
 
     def _gap(self, iteration: int, forecast: float) -> int:
         criteria = self._criteria
-        if not (criteria.spaced or criteria.schedule == "async") or not self._iterations:
+        if not (criteria.spaced or criteria.schedule == "async"):
             return 1
         gap = min((iteration - self._iterations[0]) / 3, _WIDEST_GAP, forecast)
         if criteria.maxiter is not None:

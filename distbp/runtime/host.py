@@ -9,14 +9,9 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from distbp.runtime.blas_threads import one_blas_thread
-from distbp.runtime.block import Block
 from distbp.results import BlockStats
-from distbp.runtime.block import Control
-from distbp.runtime.block import Message
-from distbp.runtime.block import Program
-from distbp.runtime.block import Request
-from distbp.runtime.block import Step
+from distbp.runtime.blas_threads import one_blas_thread
+from distbp.runtime.block import Block, Control, Message, Program, Request, Step
 from distbp.runtime.deadline import GRACE_SECONDS, working_time
 from distbp.runtime.delays import Delays, Disturbance
 from partitioners._core.interruption import checking

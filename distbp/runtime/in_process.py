@@ -41,7 +41,7 @@ class InProcessEngine:
     def run(self, program: Program, inputs: Callable[[int], Any], monitor: Monitor) -> list[Any]:
         count = len(self._stores)
         host = Host(self._stores, count, monitor.control, self._delays, _ModelledNetwork(), monitor.handle)
-        monitor.blocks = host.stats
+        monitor.account.blocks = host.stats
         results = host.run(program, inputs)
         return [results[k] for k in range(count)]
 

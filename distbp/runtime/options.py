@@ -1,25 +1,24 @@
 """The options that every solver takes."""
 
-import math
 import os
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from distbp.errors import InputError, suggestion
+from distbp.errors import InputError
+from distbp.options import Options, check_choice, check_flag, check_number
+from distbp.resources import usable_cores
+from distbp.results import Progress
+from distbp.runtime.block import Placement
+from distbp.runtime.coordinator import Criteria
 from distbp.runtime.delays import Delays
-from distbp.resources import usable_cores, usable_memory
-
-if TYPE_CHECKING:
-    from distbp.runtime.ray.cluster import Cluster
-    from distbp.results import Progress
+from distbp.runtime.ray import limits
+from distbp.runtime.ray.cluster import MOST_WORKERS, Cluster
 
 SCHEDULES = ("sync", "async")
 SWEEPS = ("parallel", "sequential", "residual")
-MOST_WORKERS = 4096
 MOST_BLOCKS = 65536
 
 # Starting Ray and its actors, loading kernels there, and stopping it all again.
@@ -28,44 +27,15 @@ _RAY_SECONDS = 7.0
 _EFFICIENCY = 0.6
 
 
-class Placement(NamedTuple):
-    """How many actors run (0: this process), and how many blocks they share."""
-
-    workers: int
-    blocks: int
-
-
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    """Raise an `InputError` unless `value` is one of `choices`."""
-    if not (isinstance(value, str) and value in choices):
-        raise InputError(
-            f"{name} must be one of {', '.join(choices)}, not {value!r}.{suggestion(value, choices)}"
-        )
-
-
-def check_number(name: str, value: Any, least: float, most: float = math.inf, whole: bool = False) -> None:
-    """Raise an `InputError` unless `value` is None or a finite number from `least` to `most`."""
-    if value is None:
-        return
-    kind = Integral if whole else Real
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, kind)
-        or not least <= float(value) <= min(most, 1e308)
-    ):
-        span = f"from {least:g} " + ("up" if most == math.inf else f"to {most:g}")
-        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}")
-
-
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """A solver subclasses this with its own options, extends `__post_init__`, and builds it with `parse`."""
+class RunOptions(Options):
+    """docs/clusters.md describes these. A solver's own options extend them."""
 
     rtol: float = 1e-8
     workers: int | None = None
-    cluster: "Cluster | None" = None
+    cluster: Cluster | None = None
     blocks: int | None = None
-    partitioner: Any = "metis"
+    partitioner: Any = "auto"
     schedule: str = "sync"
     sweep: str = "sequential"
     damping: float | None = None
@@ -75,20 +45,9 @@ class RunOptions:
     memory_limit: float | None = None
     seed: int = 0
     checkpoint: str | os.PathLike[str] | None = None
-    callback: "Callable[[Progress], Any] | None" = None
+    callback: Callable[[Progress], Any] | None = None
     progress: bool = False
     delays: Delays | None = None
-    given: frozenset[str] = field(default=frozenset(), repr=False)
-
-    @classmethod
-    def parse(cls, keywords: Mapping[str, Any]) -> Self:
-        """Build the options from a caller's keywords, where None stands for the default."""
-        known = [option.name for option in fields(cls) if option.name != "given"]
-        for name in keywords:
-            if name not in known:
-                raise InputError(f"unknown option {name!r}.{suggestion(name, known)}")
-        chosen = {name: value for name, value in keywords.items() if value is not None}
-        return cls(**chosen, given=frozenset(chosen))
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, SCHEDULES)
@@ -100,6 +59,7 @@ class RunOptions:
         check_number("workers", self.workers, 0, MOST_WORKERS, whole=True)
         check_number("blocks", self.blocks, 1, MOST_BLOCKS, whole=True)
         check_number("damping", self.damping, 0, 1)
+        check_flag("progress", self.progress)
         if self.damping == 1:
             raise InputError("damping must be below 1: at 1 no message ever changes")
         if self.max_staleness is not None and self.schedule != "async":
@@ -114,24 +74,20 @@ class RunOptions:
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise InputError(f"checkpoint must be a file's path, not {self.checkpoint!r}")
         if self.cluster is not None:
-            from distbp.runtime.ray.cluster import Cluster
-
             if not isinstance(self.cluster, Cluster):
                 raise InputError(f"cluster must be a distbp.Cluster, not {self.cluster!r}")
             if self.workers not in (None, self.cluster.workers):
                 raise InputError(f"workers={self.workers} contradicts the cluster's {self.cluster.workers}")
 
-    def reject(self, *names: str, because: str) -> None:
-        """Raise an `InputError` if the caller set one of the options `names`."""
-        for name in names:
-            if name in self.given:
-                raise InputError(f"the option {name} does not apply {because}")
+    def criteria(self, **settings: Any) -> Criteria:
+        """Return the stopping criteria that these options set, completed by a method's own `settings`."""
+        shared = {name: getattr(self, name) for name in ("maxiter", "schedule", "max_staleness")}
+        return Criteria(**{"target": self.rtol, **shared, **settings})
 
-    def memory(self, share: float = 1.0) -> float:
-        """Return `memory_limit`, or else `share` of the bytes that the run's machines allow."""
-        if self.memory_limit is not None:
-            return self.memory_limit
-        return share * (usable_memory() if self.cluster is None else self.cluster.memory)
+    @property
+    def auto_partition(self) -> bool:
+        """Whether the solver may cut the problem as it sees fit."""
+        return isinstance(self.partitioner, str) and self.partitioner == "auto"
 
     def placement(self, seconds: float = 0.0, nodes: int = MOST_BLOCKS) -> Placement:
         """Choose workers and blocks for work that would take about `seconds` on one core.
@@ -147,15 +103,17 @@ class RunOptions:
         workers = self.workers if self.cluster is None else self.cluster.workers
         if workers is None:
             cores = min(usable_cores(), blocks or MOST_WORKERS)
-            workers = cores if _RAY_SECONDS + seconds / (1 + _EFFICIENCY * (cores - 1)) < seconds else 0
+            pays = _RAY_SECONDS + seconds / (1 + _EFFICIENCY * (cores - 1)) < seconds
+            workers = cores if pays and not limits.obstacle() else 0
         return Placement(int(workers), int(max(1, min(blocks or workers, nodes))))
 
     def partition(self, graph: Any, blocks: int, **hints: Any) -> np.ndarray:
-        """Return a block number per node of `graph`. `hints` go to `partitioners.partition`."""
+        """Return a block number per node of `graph`. Here "auto" is METIS, which gets the `hints`."""
         import partitioners
 
         count = blocks if isinstance(self.partitioner, str) else self.blocks
+        method = "metis" if self.auto_partition else self.partitioner
         try:
-            return partitioners.partition(graph, count, self.partitioner, seed=self.seed, **hints).assignment
+            return partitioners.partition(graph, count, method, seed=self.seed, **hints).assignment
         except partitioners.PartitionError as error:
             raise InputError(str(error)) from error

@@ -1,180 +1,225 @@
-"""The driver's side of one call: its clock, history, callback, progress bar, snapshots and signals."""
+"""One call of a solver: its limits, signals, checkpoint and result."""
 
-import logging
+import copy
 import signal
 import threading
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
-from distbp.errors import Interrupted
-from distbp.results import BlockStats
+from distbp.errors import InputError, Interrupted
+from distbp.resources import format_bytes, usable_memory
+from distbp.results import Progress, Reason, RunResult
 from distbp.runtime.block import Control
-from distbp.runtime.block import SavedPart
 from distbp.runtime.checkpoint import Snapshot
-from distbp.atomic import check_writable
-from distbp.runtime.coordinator import Checked
-from distbp.results import Progress
-from distbp.results import Reason
+from distbp.runtime.coordinator import Checked, limit_reached
 from distbp.runtime.deadline import Deadline, LimitReached
-from distbp.runtime.block import Placement
+from distbp.runtime.monitor import Account, Monitor
 from distbp.runtime.options import RunOptions
+from distbp.runtime.waiting import holding
 from partitioners._core.interruption import checking
 
-T = TypeVar("T")
+R = TypeVar("R", bound=RunResult)
 
-logger = logging.getLogger(__name__)
-
-# Snapshots are at least this many seconds apart, and this many times what the last one took.
-SAVE_SECONDS = 2.0
-_SAVE_SPACING = 40
+# Without `memory_limit`, the rest is left for the caller's own data and the system.
+_MEMORY_SHARE = 0.9
 
 
-class Monitor:
-    """A context manager around one call of a solver, which every `Session.run` of the call reports to.
+class Run:
+    """A context manager around one call of a solver, to which every `Session` of the call reports.
 
-    `problem` returns the `fingerprint` of the whole problem, and is called only with ``checkpoint=``.
-    `saved` is the newest snapshot, from the checkpoint file or from this call; the inputs of a run read it,
-    so that a run which is started again after a failure takes up from there. `recoverable=False` takes no
-    snapshots unless there is a checkpoint, for a state that the driver should not hold.
-
-    Inside the block, `partitioners._core.interruption.poll` raises `LimitReached` once the time is up.
+    Inside it, `interruption.poll` raises `LimitReached` once the time is up, Ctrl-C and SIGTERM
+    end the work at its next check, and `lock` is held.
     """
 
-    def __init__(
-        self, options: RunOptions, problem: Callable[[], str] | None = None, recoverable: bool = True
-    ) -> None:
+    def __init__(self, options: RunOptions, lock: AbstractContextManager[Any] | None = None) -> None:
+        self.options = options
         self.deadline = Deadline(options.time_limit)
-        self.control = Control(self.deadline)
-        self.history: list[Progress] = []
-        self.blocks: Sequence[BlockStats] = ()
-        self.placement = Placement(0, 1)
-        self.recoveries = 0
-        self.saved: Snapshot | None = None
-        self.interrupted = False
-        self._options = options
-        self._recoverable = recoverable
-        self._path = Path(options.checkpoint) if options.checkpoint is not None and problem else None
-        self._problem = ""
-        if self._path and problem:
-            check_writable(self._path)
-            self._problem = problem()
-            if self._path.exists():
-                self.saved = Snapshot.read(self._path, self._problem)
-                logger.info("resuming from iteration %d of %s", self.saved.iteration, self._path)
-        self._parts: dict[int, list[SavedPart]] = {}
-        self._next_save = self.deadline.elapsed + SAVE_SECONDS
-        self._stop: Reason | None = None
-        self._listening = False
-        self._show: Callable[[Progress], None] | None = None
+        self.account = Account()
+        self.monitor = Monitor(Control(self.deadline), self.account, options.callback)
+        self._lock = lock
+        self._signals: list[int] = []
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number, usual in (
-                (signal.SIGINT, signal.default_int_handler),
-                (signal.SIGTERM, signal.SIG_DFL),
-            ):
-                if signal.getsignal(number) == usual:
-                    signal.signal(number, self._on_signal)
-                    self._exits.callback(signal.signal, number, usual)
-        if self._options.progress:
-            from distbp.runtime.display import Display
+        with ExitStack() as exits:
+            self._catch_signals(exits)
+            exits.enter_context(checking(self.deadline.enforce))
+            if self._lock is not None:
+                exits.enter_context(self._lock)
+            if self.options.progress:
+                from distbp.runtime.display import Display
 
-            display = Display(self._options.rtol)
-            self._show = display.update
-            self._exits.callback(display.close)
-        self._exits.enter_context(checking(lambda: self.deadline.enforce()))
+                display = Display(self.options.rtol)
+                self.monitor.show = display.update
+                exits.callback(display.close)
+            self._exits = exits.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self._exits.close()
-        if kind in (None, LimitReached) and self.interrupted:
-            raise Interrupted
-        cut_short = self.stopping or self.deadline.remaining <= 0
-        finished = self._stop == Reason.CONVERGED or (self._stop is None and not cut_short)
-        if kind is None and self._path and finished:
-            self._path.unlink(missing_ok=True)
+        with self._exits:
+            # Numba makes a SystemError of a signal that arrives while a kernel returns a tuple.
+            if kind in (None, LimitReached, SystemError) and self._signals:
+                raise Interrupted
+            reason = self.monitor.reason
+            if kind is None and reason and (reason.converged or reason == Reason.FLOAT64_LIMIT):
+                self.monitor.snapshots.discard_file()
+
+    @contextmanager
+    def nested(self, options: RunOptions | None = None, visible: bool = False) -> Iterator["Run"]:
+        """Yield a run for a part of the work, under other `options`, on this one's clock and account.
+
+        Unless it is `visible`, the history, the callback and the checkpoint see nothing of it.
+        """
+        inner = copy.copy(self)
+        inner.options = options or self.options
+        if visible:
+            yield inner
+            return
+        inner.monitor = Monitor(self.monitor.control, self.account)
+        inner.recoverable = False
+        try:
+            yield inner
+        finally:
+            inner.monitor.end()
+
+    def resume(self, problem: Callable[[], str]) -> None:
+        """Open the checkpoint, if one was asked for. `problem` returns the problem's `fingerprint`."""
+        if self.options.checkpoint is not None:
+            self.monitor.snapshots.open(self.options.checkpoint, problem)
+
+    @property
+    def saved(self) -> Snapshot | None:
+        """The newest snapshot. A program's inputs read it, so that one started again takes up from there."""
+        return self.monitor.snapshots.newest
+
+    @saved.setter
+    def saved(self, snapshot: Snapshot | None) -> None:
+        self.monitor.snapshots.newest = snapshot
+
+    @property
+    def recoverable(self) -> bool:
+        """Whether actors send snapshots without a checkpoint. Unset it for a very large state."""
+        return self.monitor.snapshots.recoverable
+
+    @recoverable.setter
+    def recoverable(self, value: bool) -> None:
+        self.monitor.snapshots.recoverable = value
+
+    @property
+    def history(self) -> list[Progress]:
+        """An entry for each check so far."""
+        return self.monitor.history
 
     @property
     def stopping(self) -> bool:
-        """Whether a signal or the callback has asked for the end, so that no further run should start."""
-        return self.control.stop
+        """Whether a signal or the callback has asked for the end, so that no further work should start."""
+        return self.monitor.stopping
 
-    @property
-    def curious(self) -> bool:
-        """Whether all blocks must be reached before the run ends: for figures, snapshot parts or a stop."""
-        return self._options.callback is not None or bool(self._parts) or self.control.stop
+    def spent(self, iterations: int | None = None) -> Reason | None:
+        """Return the limit that has been reached, if any; `maxiter` counts only if `iterations` is given."""
+        maxiter = None if iterations is None else self.options.maxiter
+        return limit_reached(self.monitor.control, iterations or 0, maxiter)
 
-    def account(self) -> dict[str, Any]:
-        """Return the fields of `RunResult`."""
-        return {
-            "seconds": self.deadline.elapsed,
-            **self.placement._asdict(),
-            "recoveries": self.recoveries,
-            "history": tuple(self.history),
-            "block_stats": tuple(self.blocks),
-        }
+    def report(self, iteration: int, residual: float, reason: Reason | None = None, **details: Any) -> None:
+        """Record a check that the driver made itself. Without a `reason`, another one must follow."""
+        self.monitor.handle(Checked(Progress(iteration, residual, self.deadline.elapsed, details), reason))
+        if reason:
+            self.monitor.end()
 
-    def deliver(self, result: T) -> T:
-        """Inside the block: return `result`, or raise `Interrupted` with it if a signal ended the run."""
-        if self.interrupted:
+    def memory(self, driver: bool = False) -> float:
+        """Return the bytes that the call may use, on all its nodes or on the `driver` alone."""
+        limit, cluster = self.options.memory_limit, self.options.cluster
+        if cluster is not None and not driver:
+            return _MEMORY_SHARE * cluster.memory if limit is None else limit
+        own = _MEMORY_SHARE * usable_memory()
+        return own if limit is None else limit if cluster is None else min(limit, own)
+
+    def require_memory(self, needed: float, what: str, remedy: str = "", driver: bool = False) -> None:
+        """Refuse `what` before it is allocated, if it needs more bytes than `memory` allows."""
+        allowed = self.memory(driver)
+        if needed <= allowed:
+            return
+        if allowed == self.options.memory_limit:
+            more = "raise memory_limit"
+        else:
+            more = "use a machine with more memory" if driver else "use a cluster with more memory"
+        amount = f"about {format_bytes(needed)} of" if needed < float("inf") else "far more"
+        raise InputError(
+            f"{what} needs {amount} memory, but only {format_bytes(allowed)} are allowed; "
+            + (f"{remedy}, or {more}" if remedy else more)
+        )
+
+    def result(self, kind: type[R], reason: Reason, **fields: Any) -> R:
+        """Return the call's result with its account, or raise `Interrupted` with it after a signal."""
+        self.monitor.reason = reason
+        result = kind(
+            reason=reason,
+            seconds=self.deadline.elapsed,
+            workers=self.account.placement.workers,
+            blocks=self.account.placement.blocks,
+            recoveries=self.account.recoveries,
+            history=tuple(self.history),
+            block_stats=tuple(self.account.blocks),
+            **fields,
+        )
+        if self._signals:
             raise Interrupted(result)
         return result
 
-    def begin(self, placement: Placement) -> None:
-        """Start following a run."""
-        self.placement = placement
-        self.control.save = False
-        self.control.save_at_end = self._path is not None
-        self._parts = {}
-
-    def end(self) -> None:
-        """Stop following it."""
-        self._listening = False
-
-    def handle(self, event: Checked | SavedPart) -> None:
-        """Take an event that a block emitted."""
-        if isinstance(event, SavedPart):
-            self._keep(event)
+    def _catch_signals(self, exits: ExitStack) -> None:
+        if threading.current_thread() is not threading.main_thread():
             return
-        self._stop, self._listening = event.reason, True
-        if event.reason == Reason.TIME_LIMIT:
-            self.deadline.expire()
-        self.history.append(event.progress)
-        if self._show:
-            self._show(event.progress)
-        callback = self._options.callback
-        if callback:
-            answer = callback(replace(event.progress, blocks=tuple(self.blocks)))
-            if answer is True or answer is np.True_:
-                self.control.stop = True
-        wanted = self._path is not None or (self._recoverable and self.placement.workers > 0)
-        if wanted and self.deadline.elapsed >= self._next_save:
-            self.control.save = True
-            self._next_save = self.deadline.elapsed + SAVE_SECONDS
+        for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+            if signal.getsignal(number) == usual:
+                signal.signal(number, self._on_signal)
+                exits.callback(signal.signal, number, usual)
 
-    def _keep(self, part: SavedPart) -> None:
-        parts = self._parts.setdefault(part.serial, [])
-        parts.append(part)
-        if len(parts) < self.placement.blocks:
-            return
-        start = time.monotonic()
-        self.saved = Snapshot.assemble(self._parts.pop(part.serial))
-        if self._path:
-            self.saved.write(self._path, self._problem)
-        self.control.save = False
-        self._next_save = self.deadline.elapsed + max(
-            SAVE_SECONDS, _SAVE_SPACING * (time.monotonic() - start)
-        )
-
-    def _on_signal(self, *_: Any) -> None:
-        """Let a run that makes checks end at its next one; stop anything else, or a second time, at once."""
-        again, self.interrupted, self.control.stop = self.interrupted, True, True
-        if again or not self._listening:
+    def _on_signal(self, number: int, _: Any) -> None:
+        """Let work that makes checks end at its next one; stop anything else, or a second time, at once."""
+        self._signals.append(number)
+        self.monitor.control.stop = True
+        if len(self._signals) > 1 or not self.account.checking:
             raise Interrupted
+
+
+class Reusable:
+    """Base of the objects that keep blocks between calls. Calls from several threads take turns.
+
+    A subclass makes each call inside `_run`, and has `_exits` close what it opens.
+    """
+
+    def __init__(self) -> None:
+        self._exits = ExitStack()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._busy = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the blocks, and stop Ray if this object started it."""
+        with self._lock:
+            self._closed = True
+            self._exits.close()
+
+    def _run(self, options: RunOptions) -> Run:
+        return Run(options, self._turn())
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        name = type(self).__name__
+        with holding(self._lock):
+            if self._closed:
+                raise InputError(f"this {name} is closed")
+            if self._busy:
+                raise InputError(f"a callback cannot ask the {name} that is running it; use a second one")
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False

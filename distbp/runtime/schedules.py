@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from distbp.runtime.block import Block, Request, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
-from distbp.runtime.coordinator import Coordinator, Measurement, Criteria, Status
+from distbp.runtime.coordinator import Coordinator, Criteria, Measurement, Status
 
 # Between checks that lie far apart, blocks ask this often whether the driver wants the run to stop.
 _SWEEPS_UNASKED = 16
@@ -42,10 +42,7 @@ class Relaxation(Protocol):
         """On block 0, turn the figures of all blocks into a measurement."""
 
     def review(self, status: Status) -> None:
-        """Act on a status: keep the measured state if it `improved`, go back if it asked to `restart`.
-
-        Going back includes this block's copies of its neighbours' messages.
-        """
+        """Act on a status: keep the measured state if it `improved`."""
 
     def snapshot(self) -> SavedArrays:
         """Return what a restart needs, keyed by global ids."""
@@ -54,7 +51,7 @@ class Relaxation(Protocol):
 def iterate(block: Block, method: Relaxation, criteria: Criteria) -> Step[Status]:
     """Sweep under `criteria.schedule` until the coordinator says stop, and return its last status."""
     if criteria.schedule == "async" and block.count > 1:
-        return (yield from _Unsynchronised(block, method, criteria).run())
+        return (yield from _Asynchronous(block, method, criteria).run())
     coordinator = Coordinator(block, criteria)
     sweeps, gap = 0, criteria.first_check
     while True:
@@ -84,13 +81,12 @@ def _check(block: Block, method: Relaxation, coordinator: Coordinator, sweeps: i
 
 
 class _Post(NamedTuple):
-    era: int  # restarts so far
     clock: int
     active: bool
     payload: Any
 
 
-class _Unsynchronised:
+class _Asynchronous:
     """The `async` schedule: sweeps never wait, and each check advances between them as its messages come.
 
     A block joins the next check once it has made its share of sweeps or cannot sweep. Falling quiet only
@@ -102,11 +98,9 @@ class _Unsynchronised:
         self._coordinator = Coordinator(block, criteria)
         self._sweeps = 0
         self._clock = 0  # sweeps, plus the rounds that passed while asleep
-        self._era = 0
         self._awake = True
         self._allowance = math.inf if criteria.maxiter is None else criteria.maxiter - criteria.start
-        self._heard = dict.fromkeys(method.neighbours, _Post(0, 0, True, None))
-        self._early: dict[int, _Post] = {}
+        self._heard = dict.fromkeys(method.neighbours, _Post(0, True, None))
 
     def run(self) -> Step[Status]:
         checks = self._checks()
@@ -137,10 +131,6 @@ class _Unsynchronised:
                 return status
             due = max(measured + status.gap, self._sweeps + 1)
             self._awake = True
-            if status.measurement.restart:
-                self._era += 1
-                self._listen()
-                self._post(active=True)
 
     def _may_sweep(self) -> bool:
         if not self._awake or self._sweeps >= self._allowance:
@@ -161,19 +151,16 @@ class _Unsynchronised:
     def _post(self, active: bool) -> None:
         for neighbour in self._method.neighbours:
             payload = self._method.outgoing(neighbour)
-            self._block.post(neighbour, _Post(self._era, self._clock, active, payload))
+            self._block.post(neighbour, _Post(self._clock, active, payload))
 
     def _listen(self) -> None:
-        news, self._early = self._early | self._block.news(), {}
+        news = self._block.news()
         asleep = not self._awake
         for neighbour, post in news.items():
-            if post.era > self._era:
-                self._early[neighbour] = post
-            elif post.era == self._era:
-                self._method.absorb(neighbour, post.payload)
-                # A active post may have been replaced by a quiet one on its way; the gap in clocks shows it.
-                self._awake |= post.active or post.clock > self._heard[neighbour].clock + 1
-                self._heard[neighbour] = post._replace(payload=None)
+            self._method.absorb(neighbour, post.payload)
+            # A active post may have been replaced by a quiet one on its way; the gap in clocks shows it.
+            self._awake |= post.active or post.clock > self._heard[neighbour].clock + 1
+            self._heard[neighbour] = post._replace(payload=None)
         if asleep and news:
             self._keep_up()
 

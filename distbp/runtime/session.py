@@ -1,35 +1,19 @@
 """A set of blocks that lives through several runs, in whichever engine, and survives lost actors."""
 
 import logging
-from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from distbp.errors import ClusterError
-from distbp.runtime.ray import limits as ray_limits
-from distbp.runtime.block import Program
+from distbp.runtime.block import Placement, Program
+from distbp.runtime.engine import BlocksLost, Engine, Inputs
 from distbp.runtime.in_process import InProcessEngine
-from distbp.runtime.block import Placement
-from distbp.runtime.options import RunOptions
 from distbp.runtime.monitor import Monitor
+from distbp.runtime.options import RunOptions
+from distbp.runtime.run import Run
 
 logger = logging.getLogger(__name__)
 
 MOST_RECOVERIES = 5
-
-Inputs = Callable[[int], Any]
-
-
-class BlocksLost(Exception):
-    """An actor or its node died, and with it the stores of its blocks."""
-
-
-class Engine(Protocol):
-    def intact(self, monitor: Monitor) -> bool:
-        """Say whether the stores are as the last run left them; if not, start again with empty ones."""
-
-    def run(self, program: Program, inputs: Inputs, monitor: Monitor) -> list[Any]: ...
-
-    def close(self) -> None: ...
 
 
 def _nothing(_: int) -> None:
@@ -48,8 +32,6 @@ class Session:
     """
 
     def __init__(self, options: RunOptions, placement: Placement) -> None:
-        if placement.workers and options.workers is None and not options.cluster and ray_limits.obstacle():
-            placement = placement._replace(workers=0)
         self.placement = placement
         self.blocks = placement.blocks
         self._prepared: dict[Program, Inputs] = {}
@@ -73,19 +55,20 @@ class Session:
         self._prepared.clear()
         self._engine.close()
 
-    def prepare(self, program: Program, inputs: Inputs | None, monitor: Monitor) -> list[Any]:
+    def prepare(self, program: Program, inputs: Inputs | None, run: Run) -> list[Any]:
         """Run a program that fills `block.store`, and remember it for rebuilding the stores after a loss.
 
         It takes the place of an earlier preparation by the same program.
         """
-        results = self.run(program, inputs, monitor)
+        results = self.run(program, inputs, run)
         if self.placement.workers:
             self._prepared.pop(program, None)
             self._prepared[program] = inputs or _nothing
         return results
 
-    def run(self, program: Program, inputs: Inputs | None, monitor: Monitor) -> list[Any]:
+    def run(self, program: Program, inputs: Inputs | None, run: Run) -> list[Any]:
         """Run a program on every block, and return their results in order."""
+        monitor = run.monitor
         for attempt in range(MOST_RECOVERIES + 1):
             try:
                 self._wiped |= not self._engine.intact(monitor)
@@ -96,7 +79,7 @@ class Session:
             except BlocksLost as loss:
                 if attempt == MOST_RECOVERIES:
                     raise ClusterError(f"gave up after {attempt} recoveries. The last loss: {loss}") from loss
-                monitor.recoveries += 1
+                run.account.recoveries += 1
                 logger.warning("recovering: %s", loss)
         raise AssertionError
 

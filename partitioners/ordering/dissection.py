@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from partitioners.graph import row_of_entries
 from partitioners._core.interruption import haltable, poll
 from partitioners._core.jit import kernel
-from partitioners.metis import metis
 from partitioners._core.pointers import at
+from partitioners.graph import row_of_entries
+from partitioners.metis import metis
 
 # Minimum degree is as good as dissection on parts this far down, or this small.
 _DEPTH = 6

@@ -58,7 +58,16 @@ def test_no_token(head, tmp_path, monkeypatch):
 
 def test_the_job_of_a_launch_has_the_token(tmp_path):
     (tmp_path / "job.py").write_text(JOIN.replace("argv[1]", "argv[2]") + "open('joined', 'w')")
-    command = [sys.executable, "-m", "distbp.runtime.ray.node", "--cpus", "1", "--head", "127.0.0.1", "job.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "distbp.runtime.ray.node",
+        "--cpus",
+        "1",
+        "--head",
+        "127.0.0.1",
+        "job.py",
+    ]
     environment = os.environ | {"RAY_AUTH_MODE": "disabled"}
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, text=True, env=environment, cwd=tmp_path

@@ -12,8 +12,8 @@ import pytest
 from toy_programs import chain_matrix, solve_chain
 
 from distbp import InputError, Interrupted
-from distbp.runtime import run as watch_module
 from distbp.atomic import atomic_write
+from distbp.runtime import checkpoint as checkpoint_module
 from distbp.runtime.block import SavedPart
 from distbp.runtime.checkpoint import Snapshot, fingerprint
 
@@ -36,7 +36,7 @@ def test_a_run_resumes_and_removes_its_checkpoint_once_it_has_converged(saved):
 
 
 def test_checkpoints_are_written_while_the_run_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch_module, "SAVE_SECONDS", 0.0)
+    monkeypatch.setattr(checkpoint_module, "SAVE_SECONDS", 0.0)
     path = tmp_path / "run.ckpt"
 
     def crash(progress):
@@ -143,7 +143,7 @@ def failing(number):
 
 def test_a_full_disk_costs_neither_the_run_nor_the_older_checkpoint(saved, monkeypatch, caplog):
     older = saved.read_bytes()
-    monkeypatch.setattr(watch_module, "SAVE_SECONDS", 0.0)
+    monkeypatch.setattr(checkpoint_module, "SAVE_SECONDS", 0.0)
     monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     assert solve_chain(B, maxiter=30, checkpoint=saved)[1].iteration == 30
     assert "No space left" in caplog.text

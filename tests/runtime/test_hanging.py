@@ -12,11 +12,11 @@ import pytest
 from toy_programs import compile_slowly, hang, keep_file, remember, solve_chain
 
 from distbp import Cluster, Interrupted, NotConvergedError, gallery, solve
-from distbp.runtime.ray.pool import ActorPool
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
-from distbp.runtime.session import Session
+from distbp.runtime.ray.pool import ActorPool
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 pytestmark = pytest.mark.timeout(100)
 

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from distbp import Delays, InputError
+from distbp import Delays, InputError, resources
 from distbp.gaussian.validation import IndefiniteError
+from distbp.results import Progress, Reason, RunResult
 from distbp.runtime import options as options_module
-from distbp import resources
-from distbp.results import Progress
 from distbp.runtime.options import RunOptions
-from distbp.results import RunResult
 
 
 @pytest.mark.parametrize(
@@ -70,14 +68,19 @@ def test_the_tightest_control_group_sets_the_limits(monkeypatch):
 @dataclass(frozen=True, repr=False, eq=False)
 class Answer(RunResult):
     x: np.ndarray
-    reason: str
 
 
 def test_results_become_plain_data_and_keep_text_as_text():
-    result = Answer(np.array([1.0, np.inf]), "<b>", history=(Progress(0, np.nan, 0.5),))
+    result = Answer(
+        np.array([1.0, np.inf]),
+        reason=Reason.STALLED,
+        method="<b>",
+        iterations=0,
+        history=(Progress(0, np.nan, 0.5),),
+    )
     plain = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert plain["x"] == [1.0, None]
     assert plain["history"] == [{"iteration": 0, "residual": None, "seconds": 0.5, "details": {}}]
     assert "x" not in result.to_dict(vectors=False)
-    assert repr(result).startswith("Answer(x=<2 float64>, reason='<b>'")
+    assert repr(result).startswith("Answer(x=<2 float64>, converged=False, reason='stalled', method='<b>'")
     assert "&lt;b&gt;" in result._repr_html_()

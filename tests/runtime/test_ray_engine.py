@@ -7,11 +7,11 @@ import pytest
 from toy_programs import chain_matrix, die, every_collective, fail, recall, remember, solve_chain, swap
 
 from distbp import Cluster, ClusterError, Delays, InputError
-from distbp.runtime import session as session_module
 from distbp.runtime import run as watch_module
+from distbp.runtime import session as session_module
 from distbp.runtime.options import RunOptions
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 
 def opened(**keywords):
@@ -31,7 +31,9 @@ def test_sync_gives_the_bits_of_the_in_process_engine(cluster, blocks):
     here, there = solve_chain(b, workers=0), solve_chain(b, cluster=cluster)
     assert here[0].tobytes() == there[0].tobytes()
     assert [entry.residual for entry in here[2].history] == [entry.residual for entry in there[2].history]
-    assert [stats.bytes for stats in here[2].blocks] == [stats.bytes for stats in there[2].blocks]
+    assert [stats.bytes for stats in here[2].account.blocks] == [
+        stats.bytes for stats in there[2].account.blocks
+    ]
 
 
 def test_collectives_agree_between_engines(cluster):
@@ -47,11 +49,9 @@ def test_collectives_agree_between_engines(cluster):
 def test_async_with_delays_ends_on_a_true_residual(cluster, max_staleness):
     b = np.arange(5.0)
     delays = Delays(0.2, 10, link_sweeps=3)
-    x, _, run = solve_chain(
-        b, cluster=cluster, schedule="async", delays=delays, max_staleness=max_staleness
-    )
+    x, _, run = solve_chain(b, cluster=cluster, schedule="async", delays=delays, max_staleness=max_staleness)
     assert np.abs(b - chain_matrix(5) @ x).max() <= 1e-8
-    assert any(stalled for stats in run.blocks for *_, stalled in stats.activity)
+    assert any(stalled for stats in run.account.blocks for *_, stalled in stats.activity)
 
 
 def test_messages_larger_than_a_pipe_cross_in_both_directions(cluster):
@@ -88,7 +88,7 @@ def test_the_stores_of_all_sessions_are_rebuilt_after_a_loss(cluster):
         os.kill(victim, signal.SIGKILL)
         assert first.run(recall, None, run) == [3, 3]
         assert second.run(recall, None, other_watch) == [30, 30, 30]
-    assert run.recoveries == 1
+    assert run.account.recoveries == 1
     assert victim not in actor_ids(cluster)
 
 
@@ -105,7 +105,7 @@ def test_a_run_takes_up_from_its_snapshot_after_a_kill(cluster, monkeypatch, sch
     b, stalls = np.arange(4.0), Delays(stall_probability=1, stall_sweeps=100)
     x, _, run = solve_chain(b, gain=0.2, cluster=cluster, schedule=schedule, callback=kill, delays=stalls)
     assert np.abs(b - chain_matrix(4) @ x).max() <= 1e-8
-    assert run.recoveries == 1
+    assert run.account.recoveries == 1
     assert sum(entry.iteration == 0 for entry in run.history) == 1
 
 

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from toy_programs import chain_matrix, every_collective, solve_chain
 
 from distbp import Delays
-from distbp.runtime.block import POSTS_IN_FLIGHT, Block, Control
 from distbp.results import Reason
+from distbp.runtime.block import POSTS_IN_FLIGHT, Block, Control
 from distbp.runtime.options import RunOptions
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 delays = st.builds(
     Delays,
@@ -35,7 +35,7 @@ def test_async_never_stops_early_and_never_hangs(blocks, delays, max_staleness, 
     assert true <= 1e-8
     assert status.measurement.residual == pytest.approx(true, abs=1e-14)
     if max_staleness is not None:
-        assert max(stats.staleness for stats in run.blocks) <= max_staleness
+        assert max(stats.staleness for stats in run.account.blocks) <= max_staleness
 
 
 @given(delays)
@@ -54,7 +54,7 @@ def test_async_repeats_in_process():
 def test_async_outruns_sync_on_the_modelled_clock_when_blocks_stall():
     def ticks(schedule):
         run = solve_chain(np.ones(8), gain=0.1, schedule=schedule, delays=Delays(0.2, 10))[2]
-        return max(stats.finished for stats in run.blocks)
+        return max(stats.finished for stats in run.account.blocks)
 
     assert ticks("async") < 0.75 * ticks("sync")
 
@@ -62,7 +62,7 @@ def test_async_outruns_sync_on_the_modelled_clock_when_blocks_stall():
 def test_blocks_far_from_any_change_sleep():
     b = np.zeros(80)
     b[0] = 1
-    stats = solve_chain(b, schedule="async")[2].blocks
+    stats = solve_chain(b, schedule="async")[2].account.blocks
     assert stats[-1].sweeps < stats[0].sweeps / 3
 
 

@@ -116,7 +116,7 @@ from distbp.runtime.session import Session
 from distbp.runtime.run import Run
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9, 6 * 10**9))
 with pytest.raises(distbp.ClusterError, match="ulimit -v"): solve_chain(np.ones(2), workers=2)
-assert Session(RunOptions.parse({}), Placement(2, 2)).placement == Placement(0, 2)
+assert RunOptions(blocks=2).placement(seconds=1e6) == Placement(0, 2)
 resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9, 6 * 10**9))
 options = RunOptions.parse({"workers": 2})
 with Session(options, options.placement()) as session:
@@ -135,14 +135,14 @@ from distbp.runtime.session import Session
 def fork(**where):
     if not os.fork():
         with pytest.raises(distbp.ClusterError, match="forked"): solve_chain(np.ones(2), **where)
-        assert Session(RunOptions.parse({}), Placement(2, 2)).placement.workers == 0
+        assert RunOptions(blocks=2).placement(seconds=1e6).workers == 0
         sys.exit(7)
     assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
 with distbp.Cluster(2) as cluster:
     fork(cluster=cluster)
     fork(workers=2)
     _, status, run = solve_chain(np.ones(2), cluster=cluster)
-    assert (status.reason, run.recoveries) == ("converged", 0)
+    assert (status.reason, run.account.recoveries) == ("converged", 0)
     assert os.path.exists(ray.nodes()[0]["RayletSocketName"])
 fork(workers=2)
 """

@@ -5,16 +5,18 @@ import signal
 import tempfile
 import threading
 import time
+from dataclasses import dataclass
 
 import numpy as np
 
+from distbp.results import RunResult
 from distbp.runtime import collectives
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Measurement, Criteria
+from distbp.runtime.coordinator import Measurement
 from distbp.runtime.options import RunOptions
+from distbp.runtime.run import Run
 from distbp.runtime.schedules import iterate
 from distbp.runtime.session import Session
-from distbp.runtime.run import Run
 from partitioners._core import jit
 
 
@@ -68,16 +70,30 @@ def chain_matrix(n):
     return 2.2 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1)
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Solved(RunResult):
+    """Unpacks into x, the last status and the run."""
+
+    parts: tuple
+
+    def __getitem__(self, index):
+        return self.parts[index]
+
+
 def solve_chain(b, quiet=1e-10, gain=1.0, criteria=None, **keywords):
     options = RunOptions.parse({"blocks": len(b), **keywords})
-    with Run(options, lambda: fingerprint(b)) as run, Session(options, options.placement()) as session:
+    with Run(options) as run, Session(options, options.placement()) as session:
+        run.resume(lambda: fingerprint(b))
 
         def inputs(k):
             start, x = (run.saved.iteration, run.saved.arrays["x"][k]) if run.saved else (0, 0.0)
             return options.criteria(start=start, **criteria or {}), float(b[k]), float(x), quiet, gain
 
         results = session.run(chain_program, inputs, run)
-        return run.deliver((np.array([x for x, _ in results]), results[0][1], run))
+        x, status = np.array([x for x, _ in results]), results[0][1]
+        return run.result(
+            Solved, status.reason, method="chain", iterations=status.iteration, parts=(x, status, run)
+        )
 
 
 def every_collective(block, _):

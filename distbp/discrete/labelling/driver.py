@@ -18,10 +18,9 @@ from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError
-from distbp.runtime.coordinator import Criteria
 from distbp.runtime.block import Placement
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 from partitioners.ranges import geometric
 
 # Local search gets at least as many rounds as this much work pays for, up to a limit.

@@ -13,9 +13,8 @@ from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.errors import InputError
+from distbp.results import Progress, Reason
 from distbp.runtime.coordinator import Checked
-from distbp.results import Progress
-from distbp.results import Reason
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.run import Run
 

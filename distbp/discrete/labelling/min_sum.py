@@ -16,12 +16,10 @@ from distbp.discrete.labelling.scales import Scales
 from distbp.discrete.labelling.terms import TABLE
 from distbp.discrete.labelling.warm_start import BOOSTED_SWEEPS, FINE_BOOST, boosted, first_messages
 from distbp.discrete.pacing import LONG_ENTRIES, Patience, poll_before
+from distbp.results import Reason
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
-from distbp.runtime.coordinator import Measurement
-from distbp.runtime.coordinator import Criteria
-from distbp.results import Reason
-from distbp.runtime.coordinator import Status
+from distbp.runtime.coordinator import Criteria, Measurement, Status
 from distbp.runtime.schedules import iterate
 
 # What an edge costs a sweep beside its labels, in units of one label.

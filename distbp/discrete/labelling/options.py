@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import InputError
+from distbp.options import check_choice, check_number
 from distbp.runtime.options import RunOptions
-from distbp.options import check_choice
-from distbp.options import check_number
 
 METHODS = ("auto", "min-sum", "join-graph")
 REWEIGHTINGS = ("auto", "tree-reweighted", "convex", "plain")

@@ -34,9 +34,6 @@ class Labelling(RunResult):
     energy: float
     lower_bound: float
     optimal: bool
-    reason: str
-    method: str
-    iterations: int
     ibound: int | None = None
     min_marginals: np.ndarray | None = None
     unique: bool | None = None

@@ -24,8 +24,8 @@ from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError, Interrupted, NotConvergedError
-from distbp.runtime.checkpoint import fingerprint
 from distbp.results import Reason
+from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.run import Run
 
@@ -138,9 +138,7 @@ def _solve_pairwise(model: PairwiseModel, options: MapOptions, run: Run) -> Labe
     return replace(result, energy=energy, lower_bound=min(result.lower_bound, energy))
 
 
-def _solve_levelled(
-    model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run
-) -> Labelling:
+def _solve_levelled(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run) -> Labelling:
     free = options.method == "auto" and not options.for_min_sum() and options.maxiter is None
     if free and (exact := eliminate_within(CHEAP_ENTRIES, model, yardstick, options, run)) is not None:
         return exact

@@ -17,9 +17,8 @@ from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import Impossible, explained
 from distbp.errors import Interrupted
+from distbp.results import Progress, Reason
 from distbp.runtime.coordinator import Checked
-from distbp.results import Progress
-from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
@@ -59,7 +58,9 @@ def maximize(
         reduced = reduce_model(model, evidence)
         if not len(reduced.variables):
             energy = -reduced.log_scale
-            return Maximum(reduced.assignment(reduced.variables), energy, energy, True, 1, 0, Reason.CONVERGED)
+            return Maximum(
+                reduced.assignment(reduced.variables), energy, energy, True, 1, 0, Reason.CONVERGED
+            )
         search = _Search(Planner(model, reduced, ibound=ibound, seed=options.seed), options, run)
         try:
             search.climb(ibound)
@@ -175,7 +176,9 @@ class _Search:
         """Say whether to stop; the very first pass goes on, so that there is an answer."""
         late = self._watch.deadline.remaining < _SLICE / OPERATIONS_PER_SECOND and self._budget.timed
         if self.best.iterations and (late or self._watch.stopping):
-            self.best = self.best._replace(stop=Reason.INTERRUPTED if self._watch.stopping else Reason.TIME_LIMIT)
+            self.best = self.best._replace(
+                stop=Reason.INTERRUPTED if self._watch.stopping else Reason.TIME_LIMIT
+            )
             return True
         return False
 

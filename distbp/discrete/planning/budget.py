@@ -8,9 +8,9 @@ import numpy as np
 
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.errors import InputError
+from distbp.resources import format_bytes, usable_memory
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.options import RunOptions
-from distbp.resources import format_bytes, usable_memory
 
 # The defaults: seconds of one core's operations, and the share of the memory that the process may use.
 SECONDS, MEMORY_SHARE = 30.0, 0.5

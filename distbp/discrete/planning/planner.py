@@ -17,8 +17,8 @@ from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan, Queries, 
 from distbp.discrete.simplify import Reduced, simplify
 from distbp.discrete.tables.circuit import UP
 from distbp.errors import InputError
-from distbp.runtime.deadline import Deadline
 from distbp.options import check_choice
+from distbp.runtime.deadline import Deadline
 from partitioners.ordering.minfill import Elimination
 from partitioners.ordering.order_search import HEURISTICS, OrderSearch
 

@@ -11,12 +11,10 @@ from distbp.discrete.sum_product.parts import Part
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD
 from distbp.discrete.tables.messages import Messages
 from distbp.discrete.tables.storage import Update
+from distbp.results import Reason
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allgather, allreduce, exchange
-from distbp.runtime.coordinator import Measurement
-from distbp.runtime.coordinator import Criteria
-from distbp.results import Reason
-from distbp.runtime.coordinator import Status
+from distbp.runtime.coordinator import Criteria, Measurement, Status
 from distbp.runtime.schedules import iterate
 
 # Loops drive ruled-out states towards zero ever faster. Their messages stop at 2**-_FLOOR, or twice as deep
@@ -143,7 +141,9 @@ class Loops:
         change, used = self._change, self._used
         if self._unsynchronised:
             # A small change proves little if the sweep read messages that their senders have since moved on.
-            self._measured = self._messages.values.copy() if change <= self._settings.criteria.target else None
+            self._measured = (
+                self._messages.values.copy() if change <= self._settings.criteria.target else None
+            )
             current = yield from exchange(block, {k: self.outgoing(k) for k in self.neighbours})
             for neighbour, packed in used.items():
                 lag = np.abs(np.maximum(current[neighbour], 0) - np.maximum(packed, 0))

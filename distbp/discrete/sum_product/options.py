@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from distbp.errors import InputError
+from distbp.options import check_choice, check_number
 from distbp.runtime.options import RunOptions
-from distbp.options import check_choice
-from distbp.options import check_number
 
 METHODS = ("auto", "ijgp", "bp", "mini-clustering", "exact")
 CONSTRUCTIONS = ("partition", "grouping")

@@ -19,8 +19,8 @@ from distbp.discrete.sum_product.program import Job
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, QUERY
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.coordinator import Criteria
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 # Without `maxiter`, a run has stalled once its rate forecasts more iterations than fit in a minute, within
 # these bounds. The grace gives damping its chance first.
@@ -69,9 +69,7 @@ class Propagation:
         tables = reduced.factors.values
         # Without a callback, only a signal asks for a stop, and then nobody waits long for the answer.
         limits = Limits(punctual, budget.allowance if budget else math.inf, self._options.callback is None)
-        shares = self._session.run(
-            program.infer, lambda k: self._job(k, tables, maxiter, limits, run), run
-        )
+        shares = self._session.run(program.infer, lambda k: self._job(k, tables, maxiter, limits, run), run)
         if budget:
             budget.charge(sum(share.planned for share in shares), sum(share.surcharge for share in shares))
         if any(share.log_z == -math.inf for share in shares):

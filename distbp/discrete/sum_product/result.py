@@ -49,11 +49,7 @@ class Marginals(RunResult):
 
     probabilities: np.ndarray
     exact: bool
-    converged: bool
-    reason: str
-    method: str
     ibound: int | None
-    iterations: int
     residual: float
     log_z: float
     log_z_kind: str

@@ -11,12 +11,12 @@ from distbp.discrete.planning.planner import USUAL_ITERATIONS, Planner
 from distbp.discrete.sum_product.options import DEFAULT_IBOUND, MarginalOptions
 from distbp.discrete.sum_product.propagation import Answer, Propagation
 from distbp.errors import InputError, Interrupted, NotConvergedError
+from distbp.resources import format_bytes
 from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import MOST_BLOCKS
-from distbp.resources import format_bytes
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ class Strategy:
                 answer = self._run(choice)
                 if answer is None:
                     continue
-                cut_off = answer.ending.stop in (Reason.TIME_LIMIT, Reason.INTERRUPTED) or self._overspent(answer)
+                cut_off = answer.ending.stop in (Reason.TIME_LIMIT, Reason.INTERRUPTED) or self._overspent(
+                    answer
+                )
                 if not (best and cut_off and answer.ending.iterations < _TRUSTED_ITERATIONS):
                     best = choice, answer
                 if answer.exact or self._watch.stopping or choice is self._named or self._budget.overdrawn:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from distbp.gaussian.analysis import spectrum
+from distbp.gaussian.analysis.walks import Walks, diagnose_walks
 from distbp.gaussian.choice import Choice, method_class
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix, Vector
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.validation import AsymmetricError, IndefiniteError, check_matrix
-from distbp.gaussian.analysis.walks import Walks, diagnose_walks
 from distbp.resources import format_bytes
 from distbp.results import Result
 from distbp.runtime.run import Run
@@ -164,10 +164,7 @@ def _roundings_from_singular(matrix: Matrix, options: SolveOptions) -> float | N
     if matrix.nnz > _ELIMINATION_ENTRIES:
         return None
     with Run(options) as run, closing(cast("Exact", method_class("exact")(matrix, options))) as exact:
-        if (
-            exact.analyse(run, _ELIMINATION_FLOPS).flops > _ELIMINATION_FLOPS
-            or not exact.factorisation.fits
-        ):
+        if exact.analyse(run, _ELIMINATION_FLOPS).flops > _ELIMINATION_FLOPS or not exact.factorisation.fits:
             return None
         exact.set_up(run)
         return exact.factorisation.roundings_from_singular(run)

@@ -8,16 +8,15 @@ import scipy.sparse as sp
 
 from distbp.errors import InputError, NotConvergedError
 from distbp.gaussian.accuracy import ERROR_PER_RTOL, relative_error
+from distbp.gaussian.analysis.spectrum import absolute, correlations, ritz_values
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.result import SolveResult
 from distbp.gaussian.solver import Solver
-from distbp.gaussian.analysis.spectrum import absolute, correlations, ritz_values
 from distbp.gaussian.system import System
 from distbp.gaussian.validation import check_matrix, check_vectors
-from distbp.results import Progress
-from distbp.results import Reason
-from distbp.runtime.deadline import Deadline
 from distbp.options import check_number
+from distbp.results import Progress, Reason
+from distbp.runtime.deadline import Deadline
 
 _LOADED_RADIUS = 0.9
 _INNER_RTOL = 1e-2
@@ -93,5 +92,7 @@ def diagonal_loading(
     raise NotConvergedError(
         f"diagonal loading has a relative residual of {result.residual:.2g} after {sweeps:,} sweeps. "
         "Raise maxiter, or use distbp.solve",
-        replace(result, converged=False, reason=str(Reason.MAXITER if sweeps >= maxiter else Reason.DIVERGED)),
+        replace(
+            result, converged=False, reason=str(Reason.MAXITER if sweeps >= maxiter else Reason.DIVERGED)
+        ),
     )

@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError, NotConvergedError
+from distbp.gaussian.analysis.spectrum import correlations, ritz_values, with_values
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.solver import Solver
-from distbp.gaussian.analysis.spectrum import correlations, ritz_values, with_values
 from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.validation import IndefiniteError
 

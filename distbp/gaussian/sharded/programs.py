@@ -21,10 +21,10 @@ from distbp.gaussian.sharded.migration import Migration, destinations
 from distbp.gaussian.sharded.sources import Source, original_ids, read_piece
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.system import InconsistentError
+from distbp.results import Reason
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 from distbp.runtime.coordinator import Criteria
-from distbp.results import Reason
 
 _SAMPLE = 1000
 _NULL_CURVATURE = 1e-13

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from distbp.atomic import check_writable
 from distbp.errors import InputError, Interrupted, NotConvergedError
 from distbp.formats.numpy_files import write_npy
 from distbp.formats.shards import RowShards, ShardedVector, shard_path
@@ -24,11 +25,9 @@ from distbp.gaussian.sharded.budget import Budget
 from distbp.gaussian.sharded.checkpoints import bring_to_driver, read_own, shards_fingerprint
 from distbp.gaussian.sharded.sources import Source, original_ids, read_whole
 from distbp.gaussian.validation import check_vectors
-from distbp.atomic import check_writable
-from distbp.runtime.coordinator import Criteria
 from distbp.results import Reason
-from distbp.runtime.session import Session
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -161,7 +160,13 @@ class _Call:
             parts = [None if v is None else v[original_ids(source, ranges[k])] for v in (b, x0)]
             start = saved.arrays["x"][ranges[k]] if saved else parts[1]
             return programs.Request(
-                parts[0], start, options.rtol, options.atol, criteria, draft.path if draft else None, self.gather
+                parts[0],
+                start,
+                options.rtol,
+                options.atol,
+                criteria,
+                draft.path if draft else None,
+                self.gather,
             )
 
         with ExitStack() as exits:

@@ -13,24 +13,23 @@ from dataclasses import replace
 import numpy as np
 
 from distbp.errors import InputError, NotConvergedError
+from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.methods.cholesky.factor import Factor
 from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.method import Goal
+from distbp.gaussian.methods.cholesky.factor import Factor
 from distbp.gaussian.methods.multigrid.method import SECONDS_PER_ENTRY, Multilevel
 from distbp.gaussian.options import driver_memory
-from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.variances.noise import Noise, edge_noise, is_dominant, polynomial_noise
 from distbp.gaussian.variances.options import VarianceOptions, Variances
 from distbp.gaussian.variances.patches import patch_factor
 from distbp.gaussian.variances.precision import LEAST_ROUNDINGS, SingularError, for_iteration
+from distbp.resources import format_bytes
+from distbp.results import Progress, Reason
 from distbp.runtime.blas_threads import one_blas_thread
 from distbp.runtime.coordinator import Checked
-from distbp.results import Progress
-from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
-from distbp.resources import format_bytes
 from distbp.runtime.run import Run
 
 # Fewer samples give a variance estimate too skewed for a standard error to describe.
@@ -165,9 +164,7 @@ def estimate(matrix: Matrix, options: VarianceOptions, run: Run) -> Variances:
     )
 
 
-def _sample(
-    field: _Field, patches: Factor, average: _Average, options: VarianceOptions, run: Run
-) -> Reason:
+def _sample(field: _Field, patches: Factor, average: _Average, options: VarianceOptions, run: Run) -> Reason:
     rng, tolerance = np.random.default_rng(options.seed), _BIAS_SHARE * options.accuracy
     noise = field.noise(rng, tolerance / 2)
     rtol = field.loosest_rtol(noise(rng), tolerance * np.sqrt(average.conditional))

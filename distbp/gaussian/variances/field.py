@@ -15,6 +15,7 @@ from distbp.gaussian.matrix import Matrix, Vector
 from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.result import SolveResult
 from distbp.gaussian.solver import solve_columns, system_fingerprint
+from distbp.gaussian.validation import IndefiniteError, check_matrix, with_stored_zeros
 from distbp.gaussian.variances.inverse import Inverse, in_process
 from distbp.gaussian.variances.kriging import Kriging, Levels
 from distbp.gaussian.variances.noise import is_dominant
@@ -22,7 +23,6 @@ from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import VarianceOptions, Variances
 from distbp.gaussian.variances.precision import SingularError
 from distbp.gaussian.variances.variances import marginalise
-from distbp.gaussian.validation import IndefiniteError, check_matrix, with_stored_zeros
 from distbp.results import Reason
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.run import Run

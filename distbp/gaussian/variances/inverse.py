@@ -3,12 +3,12 @@
 import numpy as np
 
 from distbp.errors import NotConvergedError
+from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.choice import Choice
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.refinement import refine
 from distbp.gaussian.result import FLOAT64_LIMIT
-from distbp.gaussian.analysis.spectrum import check_curvature
 from distbp.gaussian.system import InconsistentError
 from distbp.gaussian.variances.precision import LEAST_ROUNDINGS, SingularError
 from distbp.results import Reason

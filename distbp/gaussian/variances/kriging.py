@@ -18,10 +18,10 @@ from scipy.linalg import LinAlgError, cholesky, solve_triangular
 from distbp.errors import InputError
 from distbp.gaussian.conditioning import Conditioned
 from distbp.gaussian.matrix import Matrix, Vector, plus
+from distbp.gaussian.validation import check_matrix, with_stored_zeros
 from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import Variances
 from distbp.gaussian.variances.precision import require_proper
-from distbp.gaussian.validation import check_matrix, with_stored_zeros
 
 _RTOL = 1e-11
 # No noise variance counts as less than this share of the field's, so that redundant rows can be factored.

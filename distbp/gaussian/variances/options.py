@@ -9,10 +9,9 @@ import scipy.sparse as sp
 from distbp.errors import InputError
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.options import SolveOptions
-from distbp.runtime.options import RunOptions
-from distbp.options import check_choice
-from distbp.options import check_number
+from distbp.options import check_choice, check_number
 from distbp.results import RunResult
+from distbp.runtime.options import RunOptions
 
 METHODS = ("auto", "exact", "estimate", "min-sum")
 
@@ -90,11 +89,7 @@ class Variances(RunResult):
 
     values: Vector
     exact: bool
-    method: str
-    reason: str
     stderr: Vector | None = None
-    converged: bool = True
-    iterations: int = 1
     log_det: float | None = None
     covariances: sp.csr_array | None = None
     samples: Vector | None = None

@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from distbp.gaussian.analysis.spectrum import correlations
+from distbp.gaussian.matrix import Matrix, Rows, Vector
 from distbp.gaussian.methods.cholesky.factor import NO_NODES, Factor, balancing
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
 from distbp.gaussian.methods.cholesky.tree import analyse
-from distbp.gaussian.matrix import Matrix, Rows, Vector
-from distbp.gaussian.analysis.spectrum import correlations
-from distbp.gaussian.variances.precision import SingularError
 from distbp.gaussian.validation import IndefiniteError
-from partitioners.ordering.fill_reducing import fill_reducing
-from partitioners.graph import row_of_entries
+from distbp.gaussian.variances.precision import SingularError
 from partitioners._core.interruption import poll
+from partitioners.graph import row_of_entries
 from partitioners.matching import Graph, contract, match, unsigned
+from partitioners.ordering.fill_reducing import fill_reducing
 
 # Larger patches leave less to sampling, but tie the nodes' errors together and cost more to solve.
 _LARGEST = 2048

@@ -13,13 +13,13 @@ from distbp.errors import InputError
 from distbp.gaussian.matrix import Vector
 from distbp.gaussian.options import SolveOptions, driver_memory
 from distbp.gaussian.result import SolveResult
+from distbp.gaussian.validation import check_vectors, with_stored_zeros
 from distbp.gaussian.variances.field import condition
 from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import VarianceOptions, Variances
 from distbp.gaussian.variances.precision import check_precision
-from distbp.gaussian.validation import check_vectors, with_stored_zeros
-from distbp.runtime.deadline import Deadline
 from distbp.results import Result
+from distbp.runtime.deadline import Deadline
 
 _OF_VARIANCES = ("covariances", "samples", "accuracy")
 # With variances, these still go to the solve for the mean alone.

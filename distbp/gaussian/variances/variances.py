@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.gaussian.methods.cholesky.factorisation import FLOPS_PER_SECOND, Factorisation
 from distbp.gaussian.matrix import EPSILON, Matrix, Vector
+from distbp.gaussian.methods.cholesky.factorisation import FLOPS_PER_SECOND, Factorisation
 from distbp.gaussian.options import driver_memory
+from distbp.gaussian.validation import with_stored_zeros
 from distbp.gaussian.variances.noise import is_dominant
 from distbp.gaussian.variances.options import VarianceOptions, Variances
 from distbp.gaussian.variances.precision import (
@@ -20,7 +21,6 @@ from distbp.gaussian.variances.precision import (
     for_iteration,
     require_proper,
 )
-from distbp.gaussian.validation import with_stored_zeros
 from distbp.resources import format_bytes
 from distbp.runtime.run import Run
 

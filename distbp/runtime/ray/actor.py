@@ -15,15 +15,14 @@ from typing import Any, NamedTuple
 import ray
 
 import distbp
+from distbp.resources import usable_memory
 from distbp.results import BlockStats
-from distbp.runtime.block import Control
-from distbp.runtime.block import Program
+from distbp.runtime.block import Control, Program
 from distbp.runtime.deadline import Deadline, working_time
 from distbp.runtime.delays import Delays
 from distbp.runtime.host import Host
-from distbp.runtime.ray.transport import Links
 from distbp.runtime.ray.payload import Payload
-from distbp.resources import usable_memory
+from distbp.runtime.ray.transport import Links
 from partitioners._core.jit import compile_seconds
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pymetis")

@@ -6,14 +6,15 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from distbp.errors import InputError
-from distbp.runtime.ray import limits as ray_limits
-from distbp.runtime.options import MOST_WORKERS
 from distbp.options import check_number
 from distbp.resources import usable_cores
+from distbp.runtime.ray import limits
 from distbp.runtime.waiting import holding
 
 if TYPE_CHECKING:
     from distbp.runtime.ray.pool import ActorPool
+
+MOST_WORKERS = 4096
 
 
 class Cluster:
@@ -71,7 +72,7 @@ class Cluster:
 
     def pool(self) -> "ActorPool":
         """Return the actors, starting them if need be."""
-        ray_limits.check_fork()
+        limits.check_fork()
         with holding(self._lock):
             if self._closed:
                 raise InputError("this cluster has been closed")
@@ -81,9 +82,9 @@ class Cluster:
             return self._pool
 
     def _start(self) -> None:
-        ray_limits.check()
-        from distbp.runtime.ray.pool import ActorPool, check_room
+        limits.check()
         from distbp.runtime.ray.connection import connection
+        from distbp.runtime.ray.pool import ActorPool, check_room
 
         if self.address is None:
             check_room(self._wanted or 1)
@@ -97,7 +98,7 @@ class Cluster:
 
     def close(self) -> None:
         """End the actors, and Ray too if distbp started it and no other cluster uses it."""
-        if ray_limits.forked():
+        if limits.forked():
             return  # they are the parent's
         with self._lock:
             self._pool, self._closed = None, True

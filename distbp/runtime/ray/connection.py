@@ -21,7 +21,7 @@ from ray._private.services import find_node_ids
 from ray._raylet import AuthenticationTokenLoader, Config
 
 from distbp.errors import ClusterError, InputError
-from distbp.runtime.ray import limits as ray_limits
+from distbp.runtime.ray import limits
 from distbp.runtime.waiting import holding
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def discreet_ray() -> Iterator[None]:
     """
     # Ray would run actors at a lower priority than anything else, and one slow actor holds up the rest.
     settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_worker_niceness": str(os.nice(0))}
-    if ray_limits.object_store_bytes():
+    if limits.object_store_bytes():
         settings["MALLOC_ARENA_MAX"] = "2"  # each arena maps 64 MB, and Ray has dozens of threads
     with (
         patch.dict(os.environ, _QUIET | _ONE_THREAD | settings),
@@ -124,7 +124,7 @@ def _start(cores: int, exits: ExitStack) -> None:
             address="local",
             num_cpus=cores,
             num_gpus=0,
-            object_store_memory=ray_limits.object_store_bytes(),
+            object_store_memory=limits.object_store_bytes(),
             include_dashboard=False,
             _temp_dir=folder,
         )
@@ -178,7 +178,7 @@ class _Connection:
     def use(self, address: str | None, cores: int, exits: ExitStack) -> None:
         """Connect, unless the process is connected already, until `exits` closes."""
         with holding(self._lock), _signals_deferred():
-            ray_limits.note_use()
+            limits.note_use()
             self._users += 1
             exits.callback(self._release)
             if ray.is_initialized():

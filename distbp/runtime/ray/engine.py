@@ -10,21 +10,21 @@ from typing import Any
 
 import ray
 
-from distbp.runtime.ray.actor import Order, Report
 from distbp.results import BlockStats
-from distbp.runtime.block import Program
-from distbp.runtime.ray.cluster import Cluster
+from distbp.runtime.block import Placement, Program
 from distbp.runtime.coordinator import Checked
-from distbp.runtime.ray.pool import LAST_SILENCE_SECONDS, SILENCE_SECONDS, ActorPool, last_line
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.delays import Delays
-from distbp.runtime.ray.lease import Lease
-from distbp.runtime.ray.transport import owner
-from distbp.runtime.block import Placement
-from distbp.runtime.ray.payload import Payload
-from distbp.runtime.session import BlocksLost, Inputs
-from distbp.runtime.waiting import PAUSE_SECONDS, holding, results
+from distbp.runtime.engine import BlocksLost, Inputs
 from distbp.runtime.monitor import Monitor
+from distbp.runtime.ray.actor import Order, Report
+from distbp.runtime.ray.calls import results
+from distbp.runtime.ray.cluster import Cluster
+from distbp.runtime.ray.lease import Lease
+from distbp.runtime.ray.payload import Payload
+from distbp.runtime.ray.pool import LAST_SILENCE_SECONDS, SILENCE_SECONDS, ActorPool, last_line
+from distbp.runtime.ray.transport import owner
+from distbp.runtime.waiting import PAUSE_SECONDS, holding
 from partitioners._core.interruption import checking
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ _LEAST_HANDOVER_SECONDS = 5.0
 
 
 def _limit_reached(monitor: Monitor, awaited: str) -> LimitReached:
-    cause = "the call was stopped" if monitor.stopping else f"time_limit={monitor.deadline.limit:g} s was reached"
+    cause = (
+        "the call was stopped" if monitor.stopping else f"time_limit={monitor.deadline.limit:g} s was reached"
+    )
     return LimitReached(f"{cause} while waiting for {awaited}")
 
 
@@ -73,7 +75,7 @@ class RayEngine:
         with self._turn(pool, monitor):
             if pool.damaged or pool.generation != self._generation:
                 raise BlocksLost("the actors were replaced by another call")
-            run = _Run(pool, self._lease.session, self._blocks, monitor)
+            run = _Dispatch(pool, self._lease.session, self._blocks, monitor)
             try:
                 run.start(program, inputs, self._delays)
                 return run.follow()
@@ -100,8 +102,8 @@ class RayEngine:
                 raise
 
 
-class _Run:
-    """One run, seen from the driver."""
+class _Dispatch:
+    """One program on the actors, seen from the driver."""
 
     def __init__(self, pool: ActorPool, session: int, blocks: int, monitor: Monitor) -> None:
         self._pool = pool
@@ -126,7 +128,7 @@ class _Run:
     def start(self, program: Program, inputs: Inputs, delays: Delays | None) -> None:
         """Start each actor as soon as its payloads are made, holding few of them at a time."""
         monitor = self._monitor
-        monitor.blocks = self._stats
+        monitor.account.blocks = self._stats
         shares: list[list[int]] = [[] for _ in self._actors]
         for k in range(self._blocks):
             shares[owner(k, self._blocks, len(self._actors))].append(k)
@@ -221,7 +223,9 @@ class _Run:
             raise BlocksLost(f"an actor has not answered for {SILENCE_SECONDS:g} s")
         now, monitor, control = time.monotonic(), self._monitor, self._monitor.control
         waiting = set(self._polls.values())
-        closely = monitor.wants_statistics or monitor.stopping or monitor.deadline.remaining < _BACKSTOP_SECONDS
+        closely = (
+            monitor.wants_statistics or monitor.stopping or monitor.deadline.remaining < _BACKSTOP_SECONDS
+        )
         others = _POLL_SECONDS * (1 + len(self._actors) / 50) if closely else _HEARTBEAT_SECONDS
         for rank in self._running.values():
             if rank not in waiting and now - self._asked[rank] >= (others if rank else _POLL_SECONDS):

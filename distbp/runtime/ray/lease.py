@@ -8,7 +8,7 @@ from collections import Counter
 from functools import cache
 from queue import SimpleQueue
 
-from distbp.runtime.ray import limits as ray_limits
+from distbp.runtime.ray import limits
 from distbp.runtime.ray.cluster import Cluster
 from distbp.runtime.ray.pool import ActorPool
 
@@ -26,7 +26,7 @@ class Lease:
 
     def __init__(self, holder: object, cluster: Cluster | int) -> None:
         """Lease `cluster`, or an implicit one with that number of workers, while `holder` lives."""
-        ray_limits.check_fork()
+        limits.check_fork()
         self.session = next(_sessions)
         self.pool: ActorPool | None = None
         self._borrowed = cluster if isinstance(cluster, int) else 0
@@ -46,7 +46,7 @@ class Lease:
     def end(self) -> None:
         """Free the blocks, and end an implicit cluster that nobody else holds."""
         self._finalizer.detach()
-        if ray_limits.forked():
+        if limits.forked():
             return
         if self.pool:
             self.pool.forget(self.session)

@@ -22,9 +22,9 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from distbp.errors import ClusterError
-from distbp.runtime.ray import limits as ray_limits
-from distbp.runtime.ray.connection import discreet_ray, kill_all, reread_authentication, scratch_folder
 from distbp.resources import usable_cores
+from distbp.runtime.ray import limits
+from distbp.runtime.ray.connection import discreet_ray, kill_all, reread_authentication, scratch_folder
 
 
 def _arguments() -> argparse.Namespace:
@@ -57,7 +57,7 @@ def _address_facing(head: str) -> str:
 
 
 def _start(arguments: argparse.Namespace, folder: str) -> Node:
-    ray_limits.check()
+    limits.check()
     with discreet_ray():
         settings = RayParams(
             node_ip_address=arguments.head or _address_facing(arguments.join),
@@ -65,7 +65,7 @@ def _start(arguments: argparse.Namespace, folder: str) -> Node:
             gcs_server_port=(arguments.port or _free_port(arguments.head)) if arguments.head else None,
             num_cpus=arguments.cpus,
             num_gpus=0,
-            object_store_memory=ray_limits.object_store_bytes(),
+            object_store_memory=limits.object_store_bytes(),
             temp_dir=folder,
             include_dashboard=False,
             include_log_monitor=False,

@@ -15,11 +15,12 @@ from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distbp.errors import ClusterError
-from distbp.runtime.ray.actor import RemoteWorker, versions
-from distbp.runtime.deadline import Deadline
-from distbp.runtime.ray.connection import kill_all
 from distbp.resources import format_bytes, usable_cores, usable_memory
-from distbp.runtime.waiting import PAUSE_SECONDS, answers, results, unanswered
+from distbp.runtime.deadline import Deadline
+from distbp.runtime.ray.actor import RemoteWorker, versions
+from distbp.runtime.ray.calls import answers, results, unanswered
+from distbp.runtime.ray.connection import kill_all
+from distbp.runtime.waiting import PAUSE_SECONDS
 from partitioners._core.interruption import poll
 
 # How long an actor may take to answer before it counts as dead.

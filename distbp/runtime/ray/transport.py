@@ -13,9 +13,9 @@ from typing import Any
 
 import ray
 
+from distbp.resources import usable_cores
 from distbp.runtime.block import Message
 from distbp.runtime.ray.pipes import PipeReader, PipeWriter
-from distbp.resources import usable_cores
 
 # Waking a sleeping core takes longer than most waits within a node last.
 _SPIN_SECONDS = 5e-4
@@ -40,8 +40,8 @@ class Links:
     modelled = False
 
     def __init__(self) -> None:
-        self._bell, self._bell_rope = os.pipe()
-        os.set_blocking(self._bell_rope, False)
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
         self._arrived: deque[bytes] = deque()
         self._readers: dict[int, PipeReader] = {}
         self._writers: dict[int, PipeWriter] = {}
@@ -63,7 +63,7 @@ class Links:
         readers = [PipeReader(path, len(paths) <= _MOST_ROOMY_PEERS) for path in paths.values()]
         self._readers, self._writers = {reader.descriptor: reader for reader in readers}, {}
         self._poll = select.poll()
-        for descriptor in (self._bell, *self._readers):
+        for descriptor in (self._wake_reader, *self._readers):
             self._poll.register(descriptor, select.POLLIN)
         self._spin = _SPIN_SECONDS if 0 < len(paths) < usable_cores() else 0.0
         return paths
@@ -77,15 +77,15 @@ class Links:
 
     def arrive(self, frame: bytes) -> None:
         self._arrived.append(frame)
-        self._ring()
+        self._wake()
 
     def abandon(self, run: int) -> None:
         self._abandoned = run
-        self._ring()
+        self._wake()
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         with suppress(BlockingIOError):
-            os.write(self._bell_rope, b"!")
+            os.write(self._wake_writer, b"!")
 
     def now(self) -> float:
         return time.monotonic()
@@ -128,8 +128,8 @@ class Links:
 
     def _frames(self, timeout: float | None) -> Iterator[bytes | bytearray]:
         for descriptor, _ in self._readable(timeout):
-            if descriptor == self._bell:
-                os.read(self._bell, 4096)
+            if descriptor == self._wake_reader:
+                os.read(self._wake_reader, 4096)
             else:
                 yield from self._readers[descriptor].frames()
         while self._arrived:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from distbp.gaussian.matrix import Rows, Vector
 from distbp.gaussian.methods.cholesky import inward, outward, substitution
 from distbp.gaussian.methods.cholesky.tiles import TILE
 from distbp.gaussian.methods.cholesky.tree import LONG_WORK, ClusterTree, analyse
-from distbp.gaussian.matrix import Rows, Vector
-from partitioners.ordering.fill_reducing import fill_reducing
 from partitioners._core.interruption import haltable, poll
+from partitioners.ordering.fill_reducing import fill_reducing
 
 NO_ROWS = Rows.of(np.empty(0), np.empty(0), np.empty(0))
 NO_NODES = np.empty(0, np.intp)

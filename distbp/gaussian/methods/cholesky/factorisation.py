@@ -8,19 +8,18 @@ import scipy.sparse as sp
 
 from distbp.errors import InputError
 from distbp.gaussian.blocks import BlockMatrix, assemble, split
+from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.methods.cholesky.subtree import Budget, Forecast, Pivots, Subtree
 from distbp.gaussian.methods.cholesky.tree import LONG_WORK
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.validation import IndefiniteError, check_matrix
-from distbp.runtime.block import Block, Step
-from distbp.runtime.block import Placement
 from distbp.resources import format_bytes
-from distbp.runtime.session import Session
+from distbp.runtime.block import Block, Placement, Step
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
+from partitioners._core.interruption import poll
 from partitioners.ordering.dissection import level_blocks, looks_like_lattice
 from partitioners.ordering.fill_reducing import find_hubs
-from partitioners._core.interruption import poll
 
 FLOPS_PER_SECOND = 1.5e10
 """A core's rough speed, for choosing between methods and placements."""

@@ -2,13 +2,13 @@
 
 import math
 
-from distbp.gaussian.methods.cholesky.factorisation import Factorisation
-from distbp.gaussian.methods.cholesky.subtree import Forecast
 from distbp.gaussian.matrix import Matrix, Vector
 from distbp.gaussian.method import Attempt, Goal, Method
+from distbp.gaussian.methods.cholesky.factorisation import Factorisation
+from distbp.gaussian.methods.cholesky.subtree import Forecast
 from distbp.gaussian.options import SolveOptions
-from distbp.results import Reason
 from distbp.resources import format_bytes
+from distbp.results import Reason
 from distbp.runtime.run import Run
 
 

@@ -6,7 +6,16 @@ Z21 = -Z22 G and Z11 = (L11 L11')^-1 - G' Z21, from which each child gets the pa
 
 from typing import Any
 
-from distbp.gaussian.methods.cholesky.blas import LOWER, NON_UNIT, PLAIN, RIGHT, TRANSPOSED, lauum, trmm, trtri
+from distbp.gaussian.methods.cholesky.blas import (
+    LOWER,
+    NON_UNIT,
+    PLAIN,
+    RIGHT,
+    TRANSPOSED,
+    lauum,
+    trmm,
+    trtri,
+)
 from distbp.gaussian.methods.cholesky.tiles import TILE, negated_symmetric_product, subtract_product
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix import Rows, Vector
 from distbp.gaussian.methods.cholesky.factor import NO_NODES, NO_ROWS, Factor, balancing
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
 from distbp.gaussian.methods.cholesky.tree import ClusterTree, analyse, junction
-from distbp.gaussian.matrix import Rows, Vector
 from distbp.runtime.block import Block, Step
 from partitioners.ordering.fill_reducing import fill_reducing
 

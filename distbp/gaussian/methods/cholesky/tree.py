@@ -8,8 +8,8 @@ import numpy as np
 
 from partitioners._core.interruption import haltable
 from partitioners._core.jit import kernel
-from partitioners.ordering.minimum_degree import Elimination
 from partitioners._core.pointers import at, record
+from partitioners.ordering.minimum_degree import Elimination
 
 # A cluster's *front* is its pivots, numbered from `first`, followed by its border, which `rows` and `places`
 # list from `listed` on. Its `panel` holds the front's pivot columns, and `slot` its message to the parent.

@@ -11,8 +11,8 @@ from distbp.gaussian.methods.multigrid import programs, survey
 from distbp.gaussian.methods.multigrid.hierarchy import Summary
 from distbp.gaussian.methods.multigrid.ranges import THIN_BOUNDARY, Numbering, even_starts
 from distbp.runtime.block import Program
-from distbp.runtime.session import Inputs
 from distbp.runtime.run import Run
+from distbp.runtime.session import Inputs
 
 # One core's time for a typical set-up and solve.
 SECONDS_PER_ENTRY = 1.6e-7

@@ -16,13 +16,10 @@ from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy, Summary
 from distbp.gaussian.methods.multigrid.ranges import Numbering
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.validation import IndefiniteError
+from distbp.results import Reason
 from distbp.runtime.block import Block, Request, Step
 from distbp.runtime.collectives import allreduce
-from distbp.runtime.coordinator import Coordinator
-from distbp.runtime.coordinator import Measurement
-from distbp.runtime.coordinator import Criteria
-from distbp.results import Reason
-from distbp.runtime.coordinator import Status
+from distbp.runtime.coordinator import Coordinator, Criteria, Measurement, Status
 
 # The coarse levels that wait are built if, after a trial, the smoother alone needs too many more iterations.
 _TRIAL, _TOO_MANY = 16, 40

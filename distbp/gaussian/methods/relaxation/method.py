@@ -15,7 +15,6 @@ from distbp.gaussian.matrix import Matrix, Vector, read_only
 from distbp.gaussian.method import Attempt, Goal, Method
 from distbp.gaussian.methods.relaxation.programs import Job, Report, Settings, load, relax, settle
 from distbp.gaussian.methods.relaxation.weights import edge_weights
-from distbp.runtime.coordinator import Criteria
 from distbp.results import Reason
 from distbp.runtime.run import Run
 

@@ -9,15 +9,12 @@ import numpy as np
 from distbp.gaussian.blocks import BlockMatrix
 from distbp.gaussian.matrix import Indices, Vector
 from distbp.gaussian.method import measurement
-from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.methods.relaxation.messages import Messages
+from distbp.gaussian.stopping import StopRule
+from distbp.results import Reason
 from distbp.runtime.block import Block, Request, SavedArrays, Step
 from distbp.runtime.collectives import exchange
-from distbp.runtime.coordinator import Coordinator
-from distbp.runtime.coordinator import Measurement
-from distbp.runtime.coordinator import Criteria
-from distbp.results import Reason
-from distbp.runtime.coordinator import Status
+from distbp.runtime.coordinator import Coordinator, Criteria, Measurement, Status
 from distbp.runtime.schedules import iterate
 from partitioners._core.jit import kernel
 
