@@ -126,7 +126,7 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     with Run(options) as run, explained(model, given):
         run.deadline.reprieve(GRACE_SECONDS)
         planner = Planner(model, reduce_model(model, given), seed=options.seed)
-        budget = Budget(options, run.deadline, planner.held)
+        budget = Budget(run, planner.held)
         width, complete, costs = 0, True, []
         if len(planner.reduced.variables):
             order = planner.order_for_exact(budget.total, run.deadline)

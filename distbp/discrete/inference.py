@@ -22,9 +22,8 @@ from distbp.discrete.sum_product.question import Question
 from distbp.discrete.sum_product.result import Marginals
 from distbp.discrete.sum_product.strategy import Choice, Strategy
 from distbp.errors import InputError, Interrupted, NotConvergedError
-from distbp.results import Progress, Reason
+from distbp.results import Reason
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Checked
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.run import Run
 
@@ -82,7 +81,8 @@ def marginals(
     settings = MarginalOptions.parse(options)
     model = as_model(model)
     given = resolve_evidence(model, evidence)
-    with _watch(model, settings, joint, given) as run, ExitStack() as exits, explained(model, given):
+    with Run(settings) as run, ExitStack() as exits, explained(model, given):
+        _resume(run, model, settings, joint, given)
         question = Question(model, given, joint)
         choice, answer = None, _settled(question.reduced)
         if len(question.reduced.variables):
@@ -128,9 +128,10 @@ class Inference:
         model, given = self._model, resolve_evidence(self._model, evidence)
         with (
             self._turn(),
-            _watch(model, self._options, self._joint, self._evidence, given) as run,
+            Run(self._options) as run,
             explained(model, self._evidence, given),
         ):
+            _resume(run, model, self._options, self._joint, self._evidence, given)
             reduced = self._with_evidence(given)
             answer: Answer | None = _settled(reduced)
             if self._choice:
@@ -182,16 +183,15 @@ class Inference:
         return replace(reduced, factors=reduced.factors._replace(values=values), log_scale=log_scale)
 
 
-def _watch(model: Model, options: MarginalOptions, joint: Any, *evidence: Evidence) -> Run:
+def _resume(run: Run, model: Model, options: MarginalOptions, joint: Any, *evidence: Evidence) -> None:
     def problem() -> str:
         arrays = model.cardinalities, model.scope_ptr, model.scope_vars, model.values
         given = [part for e in evidence for part in (e.observed, list(e.soft), *e.soft.values())]
         graph = options.method, options.ibound, options.construction, options.seed, options.order, joint
         return fingerprint(*arrays, *given, *graph)
 
-    run = Run(options, problem)
+    run.resume(problem)
     run.deadline.reprieve(GRACE_SECONDS)
-    return run
 
 
 def _strategy(
@@ -219,8 +219,8 @@ def _possible(answer: Answer, choice: Choice | None, options: MarginalOptions, r
     factors = answer.reduced.factors
     if choice is None or answer.exact or factors.values.all():
         return True
-    in_use = choice.plan.own_bytes if run.placement.workers else choice.plan.cost.memory
-    spare = driver_memory(options, MEMORY_SHARE) - in_use
+    in_use = choice.plan.own_bytes if run.account.placement.workers else choice.plan.cost.memory
+    spare = driver_memory(run, MEMORY_SHARE) - in_use
     try:
         return None if run.stopping else find_witness(factors, run.deadline, spare)
     except (Interrupted, LimitReached):
@@ -238,15 +238,14 @@ def _result(
     method = choice.method if choice else "exact" if options.method == "auto" else options.method
     stop, iterations, residual = answer.ending
     if not (choice and len(choice.plan.loop)):
-        run.handle(Checked(Progress(iterations, residual, run.deadline.elapsed), stop))
-        run.end()
+        run.report(iterations, residual, stop)
     estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
     possible = _possible(answer, choice, options, run)
-    result = Marginals(
+    return run.result(
+        Marginals,
         probabilities=question.marginals(answer),
         exact=answer.exact,
-        converged=stop == Reason.CONVERGED,
-        reason=_reason(method, answer, options),
+        reason=Reason(_reason(method, answer, options)),
         method=method,
         ibound=choice.ibound if choice else options.ibound,
         iterations=iterations,
@@ -256,6 +255,4 @@ def _result(
         evidence_possible=possible,
         _model=model,
         _joints=question.joint_tables(answer),
-        **run.account(),
     )
-    return run.deliver(result)

@@ -18,6 +18,7 @@ from distbp.discrete.model import pointers
 from distbp.discrete.pacing import poll_before
 from distbp.discrete.planning.budget import check_memory, driver_memory
 from distbp.errors import InputError
+from distbp.results import Reason
 from distbp.runtime.block import Placement
 from distbp.runtime.run import Run
 from distbp.runtime.session import Session
@@ -39,7 +40,7 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
     c = _reweighting(model, options.c, forest)
     settings = _settings(model, scales_of(model, yardstick), options, forest)
     placement = options.placement(_SECONDS_PER_WORK * _work(model))
-    _check_memory(model, settings, options, placement.blocks)
+    _check_memory(model, settings, run, placement.blocks)
     assignment = _blocks(model, options, placement.blocks)
     placement = Placement(placement.workers, int(assignment.max()) + 1)
     poll_before(len(model.edges))
@@ -145,7 +146,7 @@ def _smooths(model: PairwiseModel) -> bool:
     )
 
 
-def _check_memory(model: PairwiseModel, settings: Settings, options: MapOptions, blocks: int) -> None:
+def _check_memory(model: PairwiseModel, settings: Settings, run: Run, blocks: int) -> None:
     labels = (
         lengths(model.label_ptr)[model.edges].mean()
         if model.ragged and len(model.edges)
@@ -158,10 +159,10 @@ def _check_memory(model: PairwiseModel, settings: Settings, options: MapOptions,
     # The blocks pad their tables, which copies them, and several blocks are each sent a copy first.
     tables = model.coupling.tables.nbytes
     graph = _BYTES_PER_EDGE * len(model.edges) + _BYTES_PER_NODE * model.n_variables
-    on_driver = 3 * (options.checkpoint is not None) * messages + 2 * beliefs + tables
+    on_driver = 3 * (run.options.checkpoint is not None) * messages + 2 * beliefs + tables
     on_blocks = copies * messages + (1 + (blocks > 1)) * tables + graph
-    check_memory("min-sum on this model", on_driver + on_blocks, options.memory())
-    check_memory("the driver of min-sum on this model", on_driver + graph / 2, driver_memory(options))
+    check_memory("min-sum on this model", on_driver + on_blocks, run.memory())
+    check_memory("the driver of min-sum on this model", on_driver + graph / 2, driver_memory(run))
 
 
 def _blocks(model: PairwiseModel, options: MapOptions, count: int) -> np.ndarray:
@@ -192,8 +193,11 @@ def _assembled(model: PairwiseModel, outcomes: list[Outcome], scales: Scales, ru
         labels[outcome.nodes] = outcome.labels
     extras = {} if last.beliefs is None else _min_marginals(model, outcomes, scales)
     reason = "optimal" if last.optimal else "infeasible" if last.bound == np.inf else last.stop.value
-    figures = last.energy, last.bound, last.optimal, reason, "min-sum", last.iterations
-    return Labelling(labels.reshape(model.shape), *figures, **(extras | run.account()))
+    figures = {"energy": last.energy, "lower_bound": last.bound, "optimal": last.optimal, **extras}
+    labels = labels.reshape(model.shape)
+    return run.result(
+        Labelling, Reason(reason), method="min-sum", iterations=last.iterations, assignment=labels, **figures
+    )
 
 
 def _min_marginals(model: PairwiseModel, outcomes: list[Outcome], scales: Scales) -> dict[str, Any]:

@@ -13,8 +13,7 @@ from distbp.discrete.labelling.pairwise import PairwiseModel
 from distbp.discrete.labelling.result import Labelling
 from distbp.discrete.model import Model
 from distbp.errors import InputError
-from distbp.results import Progress, Reason
-from distbp.runtime.coordinator import Checked
+from distbp.results import Reason
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.run import Run
 
@@ -41,11 +40,32 @@ def run_join_graph(
     except InputError as error:
         if not isinstance(error.__context__, Impossible):
             raise
-        return Labelling(labels, math.inf, math.inf, False, "infeasible", "join-graph", 0, **run.account())
+        return _result(run, Reason.INFEASIBLE, labels, math.inf, math.inf, 0, None)
     labels = labels if best.assignment is None else best.assignment.astype(np.int64)
-    reason = "optimal" if best.optimal else "budget spent" if best.stop == Reason.METHOD else best.stop.value
-    figures = best.energy, best.lower_bound, best.optimal, reason, "join-graph", best.iterations, best.ibound
-    return Labelling(labels, *figures, **run.account())
+    reason = Reason.OPTIMAL if best.optimal else Reason.BUDGET if best.stop == Reason.METHOD else best.stop
+    return _result(run, reason, labels, best.energy, best.lower_bound, best.iterations, best.ibound)
+
+
+def _result(
+    run: Run,
+    reason: Reason,
+    labels: np.ndarray,
+    energy: float,
+    bound: float,
+    iterations: int,
+    ibound: int | None,
+) -> Labelling:
+    return run.result(
+        Labelling,
+        reason,
+        method="join-graph",
+        iterations=iterations,
+        assignment=labels,
+        energy=energy,
+        lower_bound=bound,
+        optimal=reason == Reason.OPTIMAL,
+        ibound=ibound,
+    )
 
 
 def eliminate_within(
@@ -53,7 +73,7 @@ def eliminate_within(
 ) -> Labelling | None:
     """Return the optimum of a pairwise model, or None if that takes more `entries` or breaks a limit."""
     deadline = run.deadline
-    entries = min(entries, options.memory(0.5) / _BYTES_PER_ENTRY, deadline.remaining * _ENTRIES_PER_SECOND)
+    entries = min(entries, 0.5 * run.memory() / _BYTES_PER_ENTRY, deadline.remaining * _ENTRIES_PER_SECOND)
     tables = to_model(model) if _may_fit(model, entries) else None
     if tables is None or not _fits(tables.model, entries, options.seed, deadline):
         return None
@@ -61,7 +81,8 @@ def eliminate_within(
         # The tables' energies are on another scale, so the caller's history must not see them.
         limit = None if options.time_limit is None else max(0.0, deadline.remaining)
         quiet = MapOptions(rtol=0.0, seed=options.seed, time_limit=limit, memory_limit=options.memory_limit)
-        found = run_join_graph(tables.model, resolve_evidence(tables.model, None), quiet, Run(quiet))
+        with run.nested(quiet) as inner:
+            found = run_join_graph(tables.model, resolve_evidence(tables.model, None), quiet, inner)
         if found.energy > found.lower_bound:
             return None
         if not found.optimal or tables.most <= _MOST_CONTRAST * tables.least:
@@ -76,10 +97,8 @@ def eliminate_within(
             return None
     labels, iteration = found.assignment.reshape(model.shape), len(run.history) + 1
     energy = model.energy(labels) + yardstick.offset if found.optimal else math.inf
-    details = {"energy": energy, "lower_bound": energy}
-    run.handle(Checked(Progress(iteration, 0.0, deadline.elapsed, details), Reason.CONVERGED))
-    figures = energy, energy, found.optimal, found.reason, "join-graph", iteration, found.ibound
-    return Labelling(labels, *figures, **run.account())
+    run.report(iteration, 0.0, found.reason, energy=energy, lower_bound=energy)
+    return _result(run, found.reason, labels, energy, energy, iteration, found.ibound)
 
 
 def _may_fit(model: PairwiseModel, entries: float) -> bool:

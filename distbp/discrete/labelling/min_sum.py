@@ -157,7 +157,7 @@ class MinSum:
         converged = record.optimal and record.last.change <= self._quiet
         details = dict(zip(("energy", "lower_bound"), record.reported, strict=True))
         # The gap shrinks in steps, so it must not feed the coordinator's forecast.
-        return Measurement(record.gap, converged, distance=2.0, stop=stop, details=details)
+        return Measurement(record.gap, converged, distance=2.0, reason=stop, details=details)
 
     def review(self, status: Status) -> None:
         criteria = self._settings.criteria

@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 from distbp.discrete.adapters import as_model
@@ -79,15 +78,15 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
     """
     chosen = MapOptions.parse(options)
     model = model if isinstance(model, PairwiseModel) else as_model(model)
-    prepared = cache(partial(_problem, model, evidence, chosen))
-    with Run(chosen, lambda: _fingerprint(prepared()[0])) as run:
+    with Run(chosen) as run:
         run.deadline.reprieve(GRACE_SECONDS)
-        problem, observed = prepared()
+        problem, observed = _problem(model, evidence, chosen, run)
+        run.resume(lambda: _fingerprint(problem))
         if isinstance(problem, PairwiseModel):
             result = _solve_pairwise(problem, chosen, run)
         else:
             result = run_join_graph(model, problem, chosen, run, chosen.ibound)
-        result = run.deliver(replace(result, _model=model))
+        result = replace(result, _model=model)
     if result.lower_bound == math.inf:
         if observed and isinstance(model, Model):
             raise InputError("the evidence is impossible: it has probability zero")
@@ -105,7 +104,7 @@ def _fingerprint(model: PairwiseModel) -> str:
     return fingerprint("map", model.shape, model.label_ptr, model.costs, model.edges, *model.coupling)
 
 
-def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]:
+def _problem(model: Any, evidence: Any, options: MapOptions, run: Run) -> tuple[Any, bool]:
     """Return the costs for min-sum or the evidence for the join-graph, and whether there is evidence."""
     if isinstance(model, PairwiseModel):
         if options.method == "join-graph":
@@ -117,7 +116,7 @@ def _problem(model: Any, evidence: Any, options: MapOptions) -> tuple[Any, bool]
     widest = int(lengths(model.scope_ptr).max(initial=0))
     if widest <= 2 and options.method != "join-graph" and options.ibound is None:
         # Min-sum's blocks copy the costs once more. A join-graph needs half as much.
-        need, limit = conversion_bytes(model) * (1 + (options.cluster is None)), driver_memory(options)
+        need, limit = conversion_bytes(model) * (1 + (options.cluster is None)), driver_memory(run)
         if need > limit and options.method == "auto" and not options.for_min_sum():
             return given, observed
         check_memory("min-sum on this model", need, limit)

@@ -17,8 +17,7 @@ from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.discrete.planning.planner import Planner, reduce_model
 from distbp.discrete.simplify import Impossible, explained
 from distbp.errors import Interrupted
-from distbp.results import Progress, Reason
-from distbp.runtime.coordinator import Checked
+from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
@@ -76,7 +75,7 @@ def maximize(
 class _Search:
     def __init__(self, planner: Planner, options: RunOptions, run: Run) -> None:
         self._planner, self._options, self._watch = planner, options, run
-        self._budget = Budget(options, run.deadline, planner.held)
+        self._budget = Budget(run, planner.held)
         self._budget.check_tables(planner.reduced.factors.values)
         self.best = Maximum(None, math.inf, -math.inf, False, 0, 0, Reason.METHOD)
         self._states: np.ndarray | None = None
@@ -201,7 +200,5 @@ class _Search:
         iterations = best.iterations + (self._options.maxiter != 0)
         self.best = Maximum(best.assignment, best.energy, bound, optimal, ibound, iterations, stop)
         details: dict[str, Any] = {"energy": best.energy, "lower_bound": bound, "ibound": ibound}
-        progress = Progress(self.best.iterations, gap, self._watch.deadline.elapsed, details)
-        self._watch.handle(Checked(progress, Reason.CONVERGED if optimal else None))
-        # The best is kept here, so Ctrl-C need not wait for the next report.
-        self._watch.end()
+        self._watch.report(iterations, gap, Reason.OPTIMAL if optimal else None, **details)
+        self._watch.monitor.end()

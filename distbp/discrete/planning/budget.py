@@ -8,9 +8,8 @@ import numpy as np
 
 from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
 from distbp.errors import InputError
-from distbp.resources import format_bytes, usable_memory
-from distbp.runtime.deadline import Deadline
-from distbp.runtime.options import RunOptions
+from distbp.resources import format_bytes
+from distbp.runtime.run import Run
 
 # The defaults: seconds of one core's operations, and the share of the memory that the process may use.
 SECONDS, MEMORY_SHARE = 30.0, 0.5
@@ -26,10 +25,9 @@ _FREE_ENTRIES = 32
 _PLAN_WORK = 60
 
 
-def driver_memory(options: RunOptions, share: float = 1.0) -> float:
+def driver_memory(run: Run, share: float = 1.0) -> float:
     """Return the bytes allowed to arrays that only this process holds, however large the cluster is."""
-    allowed = options.memory(share)
-    return allowed if options.cluster is None else min(allowed, share * usable_memory())
+    return run.memory(driver=True) * (share / 0.9 if share < 1 and run.options.memory_limit is None else 1)
 
 
 def check_memory(what: str, need: float, limit: float) -> None:
@@ -50,11 +48,12 @@ class Budget:
     `held` is the bytes of tables that planning keeps, beside those of any plan.
     """
 
-    def __init__(self, options: RunOptions, deadline: Deadline, held: float = 0.0) -> None:
+    def __init__(self, run: Run, held: float = 0.0) -> None:
+        options, deadline = run.options, run.deadline
         self.timed = options.time_limit is not None
         self.total = (deadline.limit if self.timed else SECONDS) * OPERATIONS_PER_SECOND
-        self.memory = options.memory(MEMORY_SHARE)
-        self.driver_memory = driver_memory(options, MEMORY_SHARE)
+        self.memory = run.memory() * (MEMORY_SHARE / 0.9 if options.memory_limit is None else 1)
+        self.driver_memory = driver_memory(run, MEMORY_SHARE)
         self.spent = 0.0
         self._slowdown = 1.0
         self._held, self._saves = held, options.checkpoint is not None

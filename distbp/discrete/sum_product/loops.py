@@ -165,7 +165,7 @@ class Loops:
         stop = stop or (Reason.MAXITER if total.overspent else None)
         details = {"ibound": self._settings.ibound}
         return Measurement(
-            total.change, total.change <= self._settings.criteria.target, stop=stop, details=details
+            total.change, total.change <= self._settings.criteria.target, reason=stop, details=details
         )
 
     def review(self, status: Status) -> None:

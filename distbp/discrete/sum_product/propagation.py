@@ -18,7 +18,6 @@ from distbp.discrete.sum_product.options import MarginalOptions
 from distbp.discrete.sum_product.program import Job
 from distbp.discrete.tables.circuit import BACKWARD, FORWARD, QUERY
 from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.coordinator import Criteria
 from distbp.runtime.run import Run
 from distbp.runtime.session import Session
 
@@ -116,8 +115,7 @@ class Propagation:
             counts = plan.table_sizes[plan.wiring.table[ids]].astype(np.int64) + 1
             saved = np.empty(counts.sum())
             copy_spans(arrays["values"], arrays[name][ids], saved, pointers(counts), counts)
-        criteria = Criteria.of(
-            options,
+        criteria = options.criteria(
             maxiter=maxiter,
             start=start,
             first_check=int(maxiter is None or start < maxiter),

@@ -39,7 +39,7 @@ class Strategy:
 
     def __init__(self, planner: Planner, options: MarginalOptions, run: Run, exits: ExitStack) -> None:
         self.planner, self._options, self._watch, self._exits = planner, options, run, exits
-        self._budget = Budget(options, run.deadline, planner.held)
+        self._budget = Budget(run, planner.held)
         self._budget.check_tables(planner.reduced.factors.values)
         self._session: Session | None = None
         self._named: Choice | None = None
