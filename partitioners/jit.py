@@ -3,10 +3,11 @@
 import fcntl
 import hashlib
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from numbers import Number
 from pathlib import Path
@@ -15,7 +16,9 @@ from typing import Any, TypeVar, overload
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.sigutils import normalize_signature
 from numba.core.types import unliteral
 
 from partitioners import linking
@@ -51,11 +54,15 @@ class _Compiler(event.Listener):
         with global_compiler_lock, ExitStack() as stack:
             if self._nested:
                 return load_or_compile(signature)
-            self.clock = (self.clock[0], time.monotonic())
-            fcntl.flock(stack.enter_context(lock.open("a")), fcntl.LOCK_EX)
-            self.clock = (compile_seconds(), None)
-            self._nested = True
             try:
+                self.clock = (self.clock[0], time.monotonic())
+                # The lock only saves work, and some file systems have none.
+                with suppress(OSError):
+                    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+                    stack.callback(os.close, descriptor)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                self.clock = (compile_seconds(), None)
+                self._nested = True
                 return load_or_compile(signature)
             finally:
                 self._nested = False
@@ -102,14 +109,26 @@ def _digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def _load_or_compile(dispatcher: Any, signature: Any) -> Any:
-    # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
-    # in another file, it would go on running the old code.
-    stamp = sorted(
-        {_digest(__file__), _digest(linking.__file__), *_ingredients(dispatcher.py_func, {}).values()}
-    )
-    dispatcher._cache._cache_file._source_stamp = stamp
-    return type(dispatcher).compile(dispatcher, signature)
+class _Cache(FunctionCache):
+    """Numba's cache, stamped with all that a kernel reaches. What it cannot read or write is compiled."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
+        # in another file, it would go on running the old code.
+        sources = {_digest(__file__), _digest(linking.__file__), *_ingredients(self._py_func, {}).values()}
+        self._cache_file._source_stamp = sorted(sources)
+        with suppress(OSError):
+            found = super().load_overload(signature, context)
+            # Without a lock, two processes can save different variants under one name.
+            if found is not None and found.signature.args == tuple(normalize_signature(signature)[0]):
+                return found
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError as error:
+            logger.info("cannot keep a compiled kernel (%s); NUMBA_CACHE_DIR names another folder", error)
 
 
 def _call_template(dispatcher: Any, arguments: Any, keywords: Any) -> Any:
@@ -139,8 +158,8 @@ def kernel(function: F | None = None, /, **settings: bool) -> Any:
 def _jitted(
     function: Any, inline: bool = False, fastmath: bool = True, allocates: bool = True, internal: bool = False
 ) -> Any:
-    jit = numba.njit(
-        cache=True,
+    dispatcher = numba.njit(
+        function,
         nogil=True,
         error_model="numpy",
         fastmath=_FASTMATH if fastmath else False,
@@ -151,13 +170,13 @@ def _jitted(
         pipeline_class=linking.KernelCompiler,
     )
     try:
-        dispatcher = jit(function)
+        dispatcher._cache = _Cache(function)
     except RuntimeError:
         # Numba found no folder to write to: a read-only install and a read-only home.
         numba.config.CACHE_DIR = _scratch_cache().name
-        dispatcher = jit(function)
+        dispatcher._cache = _Cache(function)
     lock = Path(dispatcher.stats.cache_path) / f"{function.__module__}.lock"
-    dispatcher.compile = partial(_compiler.in_turn, partial(_load_or_compile, dispatcher), lock)
+    dispatcher.compile = partial(_compiler.in_turn, dispatcher.compile, lock)
     dispatcher.get_call_template = partial(_call_template, dispatcher)
     if internal:
         # With no entry registered, a call from Python is an error and not a crash.

@@ -62,3 +62,17 @@ def test_kernels_keep_nan_and_internal_ones_refuse_python():
     assert str(largest_ratio(0.0, 0.0)) == "nan"
     with pytest.raises(TypeError, match="only from other kernels"):
         larger(1.0, 1.0)
+
+
+@pytest.mark.parametrize("refused", ["fcntl.flock", "os.replace", "pickle.load"])
+def test_kernels_run_where_the_cache_cannot_be_locked_written_or_read(monkeypatch, tmp_path, refused):
+    def refuse(*_):
+        raise PermissionError
+
+    def double(x):
+        return 2 * x
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    assert kernel(double)(1) == 2
+    monkeypatch.setattr(refused, refuse)
+    assert kernel(double)(1.5) == 3
