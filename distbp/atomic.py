@@ -19,7 +19,7 @@ from distbp.errors import InputError
 
 _SUFFIX = ".distbp-draft"
 # Where locks cannot tell, a draft counts as abandoned after this long without a write.
-_ABANDONED_SECONDS = 24 * 3600
+_ABANDONED_SECONDS = 30 * 24 * 3600
 
 
 @contextmanager
@@ -39,6 +39,19 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         file.flush()
         os.fsync(file.fileno())
         os.replace(file.name, target)
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder in `parent`. It goes when the block ends, or after a kill as any draft does."""
+    _remove_abandoned_drafts(parent)
+    with _draft(parent) as lock:
+        folder = _folder_of(Path(lock.name))
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def check_writable(path: str | os.PathLike[str], name: str = "", folder: bool = False) -> None:
@@ -62,14 +75,18 @@ def check_writable(path: str | os.PathLike[str], name: str = "", folder: bool = 
 def _remove_abandoned_drafts(folder: Path) -> None:
     """Remove the drafts in `folder` whose writers have died."""
     for draft in folder.glob(f".*{_SUFFIX}"):
-        with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-                draft.unlink()
-            # Some network file systems show a lock only to the host that holds it.
-            elif draft.name.endswith(_own_ending()):
-                with open(draft, "rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    draft.unlink()
+        with suppress(OSError), open(draft, "rb") as file:
+            if time.time() - draft.stat().st_mtime < _ABANDONED_SECONDS:
+                # Some network file systems show a lock only to the host that holds it.
+                if not draft.name.endswith(_own_ending()):
+                    continue
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            shutil.rmtree(_folder_of(draft), ignore_errors=True)
+            draft.unlink()
+
+
+def _folder_of(draft: Path) -> Path:
+    return draft.with_name(f"{draft.name}.d")
 
 
 def _own_ending() -> str:

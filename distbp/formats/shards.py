@@ -5,8 +5,6 @@ docs/large-problems.md describes the format.
 
 import os
 import re
-import secrets
-import shutil
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +17,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from distbp.atomic import check_writable
+from distbp.atomic import check_writable, draft_folder
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import writing
@@ -92,22 +90,17 @@ class _Folder:
         """Yield a folder for the shards, which takes the place of `folder` only once it is complete."""
         cls.check_target(folder)
         target = Path(folder).resolve()
-        path, old = (target.with_name(f".{target.name[:60]}.{secrets.token_hex(4)}.tmp") for _ in range(2))
-        path.mkdir()
-        draft = Draft(path, target)
-        try:
+        with draft_folder(target.parent) as scratch:
+            draft = Draft(scratch / "new", target)
+            draft.path.mkdir()
             yield draft
             if draft.target is not None:
-                write_json(
-                    path / MANIFEST, {"format": cls.format, "version": VERSION, "starts": starts, **fields}
-                )
+                manifest = {"format": cls.format, "version": VERSION, "starts": starts, **fields}
+                write_json(draft.path / MANIFEST, manifest)
                 cls.check_target(draft.target)
                 if draft.target.exists():
-                    draft.target.rename(old)
-                path.rename(draft.target)
-                shutil.rmtree(old, ignore_errors=True)
-        finally:
-            shutil.rmtree(path, ignore_errors=True)
+                    draft.target.rename(scratch / "old")
+                draft.path.rename(draft.target)
 
     def ids(self, start: int, stop: int) -> NDArray[np.int64]:
         """Return the number that each of these rows had in the original system."""

@@ -12,7 +12,7 @@ import pytest
 from toy_programs import chain_matrix, solve_chain
 
 from distbp import InputError, Interrupted
-from distbp.atomic import atomic_write
+from distbp.atomic import atomic_write, draft_folder
 from distbp.runtime import checkpoint as checkpoint_module
 from distbp.runtime.block import SavedPart
 from distbp.runtime.checkpoint import Snapshot, fingerprint
@@ -151,7 +151,7 @@ def test_a_full_disk_costs_neither_the_run_nor_the_older_checkpoint(saved, monke
 
 
 def kill_a_writer(path):
-    code = "import os, sys; from distbp.atomic import atomic_write\n"
+    code = "import os, sys; from distbp.atomic import atomic_write, draft_folder\n"
     subprocess.run([sys.executable, "-c", code + "with atomic_write(sys.argv[1]): os._exit(1)", path])
     (draft,) = path.parent.iterdir()
     return draft
@@ -176,3 +176,18 @@ def test_a_write_removes_dead_drafts_and_spares_live_ones(tmp_path, monkeypatch,
             quick.write(b"quick")
         assert path.read_text() == "quick"
     assert [(entry.name, entry.read_text()) for entry in tmp_path.iterdir()] == [("x.txt", "slow")]
+
+
+def test_a_write_removes_the_folder_of_a_killed_writer_and_spares_a_live_one(tmp_path):
+    code = f"""
+import os, numpy, distbp
+numpy.save = lambda *_, **__: os._exit(9)
+distbp.write_shards({str(tmp_path / "system")!r}, numpy.eye(4), numpy.ones(4), blocks=2)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9
+    assert list(tmp_path.glob(".*/new/rows-00000.npz"))
+    with draft_folder(tmp_path) as live:
+        with atomic_write(tmp_path / "x.txt") as file:
+            file.write(b"x")
+        assert [entry for entry in tmp_path.iterdir() if entry.is_dir()] == [live]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["x.txt"]
