@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from partitioners._core.contraction import Aggregates, Graph, contract
+from partitioners._core.grouping import sum_by
 from partitioners._core.interruption import poll
 from partitioners._core.jit import kernel
+from partitioners._core.segments import select, unsigned
 from partitioners.graph import looks_symmetric, strengths, undirected
 from partitioners.growth import BALL, grow, is_scattered
-from partitioners.matching import Aggregates, Graph, contract, match, unsigned
+from partitioners.matching import match
 from partitioners.refinement import refine
 
 _COARSE_NODES = 10_000
@@ -38,8 +41,7 @@ def cut_coarsened(
         poll()
         balls = not levels and len(loads) > BALL / 2 * enough and is_scattered(graph)
         aggregates, coarse = grow(graph) if balls else (match(graph), None)
-        coarse_loads = np.zeros(len(aggregates.starts) - 1)
-        _sum_loads(aggregates.of, loads, coarse_loads)
+        coarse_loads = sum_by(aggregates.of, loads, aggregates.size)
         if len(coarse_loads) > _LEAST_SHRINKING * len(loads) or coarse_loads.max() > heaviest:
             break
         levels.append((graph, loads, aggregates))
@@ -55,7 +57,8 @@ def cut_coarsened(
     for graph, loads, aggregates in reversed(levels):
         coarse_assignment, assignment = assignment, np.empty(len(loads), np.int32)
         _inherit(aggregates.of, coarse_assignment, assignment)
-        boundary = refine(graph, loads, assignment, _members(aggregates, boundary), block_loads, limit)
+        _, candidates = select(aggregates.starts, aggregates.members, boundary)
+        boundary = refine(graph, loads, assignment, candidates, block_loads, limit)
     return assignment
 
 
@@ -74,20 +77,8 @@ def _as_matrix(graph: Graph) -> Any:
     return sp.csr_array((weights, graph.indices.view(np.int32), graph.indptr.view(np.int32)), (nodes, nodes))
 
 
-def _members(aggregates: Aggregates, chosen: np.ndarray) -> np.ndarray:
-    first = aggregates.starts[chosen].astype(np.intp)
-    sizes = aggregates.starts[chosen + 1] - first
-    return aggregates.members[np.repeat(first - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())]
-
-
-@kernel(allocates=False)
-def _sum_loads(of: np.ndarray, loads: np.ndarray, coarse: np.ndarray) -> None:
-    # NumPy's bincount and indexing would first copy the indices to 64 bits, which takes longer than this.
-    for i in range(len(of)):
-        coarse[of[i]] += loads[i]
-
-
 @kernel(allocates=False)
 def _inherit(of: np.ndarray, coarse: np.ndarray, fine: np.ndarray) -> None:
+    # NumPy's indexing would first copy the indices to 64 bits, which takes longer than this.
     for i in range(len(of)):
         fine[i] = coarse[of[i]]

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from partitioners._core.segments import owners
+
 _SYMMETRY_SAMPLES = 64
 
 
@@ -21,7 +23,7 @@ def adjacency(graph: Any) -> Any:
     try:
         if nx is not None and isinstance(graph, nx.Graph):
             graph = nx.to_scipy_sparse_array(graph, dtype=float) if len(graph) else np.zeros((0, 0))
-        matrix = sp.csr_array(graph if sp.issparse(graph) else _native(np.asarray(graph)))
+        matrix = sp.csr_array(graph if sp.issparse(graph) else for_scipy(np.asarray(graph)))
     except (TypeError, ValueError) as error:
         raise PartitionError(f"the graph must be a numeric matrix or a networkx graph: {error}") from None
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
@@ -29,9 +31,10 @@ def adjacency(graph: Any) -> Any:
     return matrix
 
 
-def _native(array: np.ndarray) -> np.ndarray:
+def for_scipy(array: np.ndarray) -> np.ndarray:
     """Widen half precision and swap foreign byte orders, neither of which SciPy takes."""
-    return array.astype(np.result_type(array, np.float32), copy=False)
+    native = array.dtype.newbyteorder("=")
+    return array.astype(np.float32 if native == np.float16 else native, copy=False)
 
 
 def undirected(matrix: Any, weighted: bool) -> Any:
@@ -41,24 +44,22 @@ def undirected(matrix: Any, weighted: bool) -> Any:
     copy = matrix.copy()
     copy.sum_duplicates()
     weights = strengths(copy) if weighted else (copy.data != 0).astype(np.float64)
-    weights[copy.indices == row_of_entries(copy)] = 0.0
+    weights[copy.indices == owners(copy.indptr)] = 0.0
     directed = sp.csr_array((weights, copy.indices, copy.indptr), shape=copy.shape)
     return directed.maximum(directed.T.tocsr())
 
 
 def strengths(matrix: Any) -> np.ndarray:
     """Return the magnitudes of the stored entries, which must be finite."""
-    weights = np.abs(matrix.data).astype(np.float64, copy=False)
+    # The magnitude of the least integer does not fit its own type.
+    weights = np.abs(matrix.data * 1.0 if matrix.dtype.kind == "i" else matrix.data).astype(
+        np.float64, copy=False
+    )
     if not np.isfinite(weights.max(initial=0.0)):
         entry = np.flatnonzero(~np.isfinite(weights))[0]
-        row, column = row_of_entries(matrix)[entry], matrix.indices[entry]
+        row, column = owners(matrix.indptr)[entry], matrix.indices[entry]
         raise PartitionError(f"the weight of edge ({row}, {column}) is {matrix.data[entry]}, not finite")
     return weights
-
-
-def row_of_entries(matrix: Any) -> np.ndarray:
-    """Return the row of each stored entry."""
-    return np.repeat(np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr))
 
 
 def looks_symmetric(matrix: Any) -> bool:

@@ -6,8 +6,10 @@ There every visit to a node misses the cache. Rounds of matching visit each many
 import numpy as np
 import scipy.sparse as sp
 
+from partitioners._core.contraction import FREE, Aggregates, Graph
 from partitioners._core.jit import kernel
-from partitioners.matching import FREE, Aggregates, Graph, unsigned
+from partitioners._core.segments import unsigned
+from partitioners.matching import unmatched
 
 BALL = 24
 # A ball spreads only along edges with at least this share of the weight of their node's strongest.
@@ -25,13 +27,10 @@ def is_scattered(graph: Graph) -> bool:
 def grow(graph: Graph) -> tuple[Aggregates, Graph]:
     """Return balls of at most `BALL` nodes that cover the graph, and the graph of the balls."""
     nodes, room = len(graph.indptr) - 1, len(graph.indices)
-    balls = Aggregates(np.full(nodes, FREE), np.empty(nodes + 1, np.uint32), np.empty(nodes, np.uint32))
-    indptr, indices, weights = (
-        np.empty(nodes + 1, np.int32),
-        np.empty(room, np.int32),
-        np.empty(room, np.float32),
-    )
-    count = _grow(*graph, *balls, indptr, indices, weights, np.zeros(nodes, np.int32))
+    balls = unmatched(graph)
+    indptr, indices = np.empty(nodes + 1, np.int32), np.empty(room, np.int32)
+    weights = np.empty(room, np.float32)
+    count = _grow(graph, balls, Graph(indptr, indices, weights), np.zeros(nodes, np.int32))
     entries = indptr[count]
     earlier = sp.csr_array((weights[:entries], indices[:entries], indptr[: count + 1]), (count, count))
     both = earlier + earlier.T
@@ -40,25 +39,17 @@ def grow(graph: Graph) -> tuple[Aggregates, Graph]:
 
 
 @kernel(allocates=False)
-def _grow(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weights: np.ndarray,
-    of: np.ndarray,
-    starts: np.ndarray,
-    members: np.ndarray,
-    coarse_indptr: np.ndarray,
-    coarse_indices: np.ndarray,
-    coarse_weights: np.ndarray,
-    slot_after: np.ndarray,
-) -> int:
+def _grow(graph: Graph, balls: Aggregates, coarse: Graph, slot_after: np.ndarray) -> int:
     # While ball a grows, W_ab = sum of w_ij over i in a, j in b is collected for the earlier balls b.
+    indptr, indices, weights = graph
+    of, starts, members = balls
     count = filled = entries = 0
     for seed in range(len(of)):
         if of[seed] != FREE:
             continue
         first, visited, full = entries, filled, filled + BALL
-        starts[count], coarse_indptr[count], of[seed], members[filled] = filled, first, count, seed
+        starts[count], coarse.indptr[count] = filled, entries
+        of[seed], members[filled] = count, seed
         filled += 1
         while visited < filled:
             i, strongest = members[visited], 0.0
@@ -74,9 +65,10 @@ def _grow(
                         filled += 1
                 elif b != count:
                     if slot_after[b] <= first:
-                        coarse_indices[entries], coarse_weights[entries], slot_after[b] = b, 0, entries + 1
+                        coarse.indices[entries], coarse.weights[entries] = b, 0
                         entries += 1
-                    coarse_weights[slot_after[b] - 1] += weight
+                        slot_after[b] = entries
+                    coarse.weights[slot_after[b] - 1] += weight
         count += 1
-    starts[count], coarse_indptr[count] = filled, entries
+    starts[count], coarse.indptr[count] = filled, entries
     return count

@@ -99,8 +99,11 @@ def _without_empty_blocks(assignment: np.ndarray, blocks: int) -> np.ndarray:
     used[assignment] = True
     if used.all():
         return assignment
-    groups = np.split(np.argsort(assignment, kind="stable"), np.cumsum(np.bincount(assignment))[:-1])
-    largest = [(-len(nodes), block, nodes) for block, nodes in enumerate(groups) if len(nodes)]
+    from partitioners._core.grouping import groups
+
+    largest = [
+        (-len(nodes), block, nodes) for block, nodes in enumerate(groups(assignment, blocks)) if len(nodes)
+    ]
     heapq.heapify(largest)
     for empty in np.flatnonzero(~used).tolist():
         _, block, nodes = heapq.heappop(largest)

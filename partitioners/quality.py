@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from partitioners.graph import row_of_entries, undirected
+from partitioners._core.segments import owners
+from partitioners.graph import undirected
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +62,7 @@ class Partition:
         import scipy.sparse as sp
 
         matrix = self._matrix
-        rows = row_of_entries(matrix)
+        rows = owners(matrix.indptr)
         crossing = np.flatnonzero(self.assignment[rows] != self.assignment[matrix.indices])
         ends = rows[crossing], matrix.indices[crossing]
         return undirected(sp.csr_array((matrix.data[crossing], ends), shape=matrix.shape), self._weighted)

@@ -5,9 +5,9 @@ import heapq
 import numpy as np
 from numba import int64
 
+from partitioners._core.contraction import Graph
 from partitioners._core.interruption import poll
 from partitioners._core.jit import kernel
-from partitioners.matching import Graph
 
 # A pass costs about as much as this many nodes of coarsening for each node on the boundary.
 _PASS_COST = 25

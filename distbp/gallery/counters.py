@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from partitioners._core.hashing import splitmix
 from partitioners._core.jit import kernel
 
 
@@ -44,13 +45,9 @@ def _key(seed: int, stream: Stream) -> int:
     return int(np.random.SeedSequence([seed, int(stream)]).generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
-@kernel(inline=True)
+@kernel(inline=True, allocates=False, internal=True)
 def _bits(key: int, counter: Any) -> Any:
-    # Output number `counter` of SplitMix64 started at `key`.
-    z = np.uint64(key) + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(12))
+    return np.int64(splitmix(key, counter) >> np.uint64(12))
 
 
 @kernel(fastmath=False)

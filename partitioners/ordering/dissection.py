@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from partitioners._core.breadth_first import LevelOrder, search
 from partitioners._core.interruption import haltable, poll
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at
-from partitioners.graph import row_of_entries
+from partitioners._core.segments import owners
 from partitioners.metis import metis
 
 # Minimum degree is as good as dissection on parts this far down, or this small.
@@ -40,7 +41,7 @@ def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
     if len(free) < _SMALLEST_PART:
         return stages
     blocks = metis(graph, _METIS_BLOCKS, None, False, 0)
-    rows, columns = row_of_entries(graph), graph.indices
+    rows, columns = owners(graph.indptr), graph.indices
     cut = blocks[rows] > blocks[columns]
     rows, columns = rows[cut], columns[cut]
     heights = np.frexp(blocks[rows] ^ blocks[columns])[1]
@@ -55,7 +56,8 @@ def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
 def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
     """Return a block for each node, by halving breadth-first orders as often as it takes to make `count`."""
     size = len(indptr) - 1
-    blocks, seen, starts = np.empty(size, np.int32), np.zeros(size, np.int8), np.empty(size + 1, np.int32)
+    blocks = np.empty(size, np.int32)
+    by_levels = LevelOrder(indptr, indices)
     parts = [(np.arange(size, dtype=np.int32), 0, count)]
     while parts:
         nodes, first, stop = parts.pop()
@@ -63,8 +65,8 @@ def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndar
             blocks[nodes] = first
             continue
         poll()
-        order, middle = np.empty_like(nodes), (first + stop) // 2
-        _order_by_levels(indptr, indices, seen, nodes, order, starts)
+        order = by_levels.of(nodes)
+        middle = (first + stop) // 2
         half = len(nodes) * (middle - first) // (stop - first)
         parts += [(order[:half], first, middle), (order[half:], middle, stop)]
     return blocks
@@ -97,39 +99,6 @@ def _cover(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.concatenate([lefts[~reached[:source]], rights[columns[reached[rows]]]])
 
 
-@kernel(internal=True)
-def _search(indptr: Any, indices: Any, seen: Any, stamp: int, root: Any, queue: Any, starts: Any) -> int:
-    # Level l is queue[starts[l]:starts[l + 1]]. Nodes whose `seen` has reached `stamp` are walls.
-    queue[0], seen[root], starts[0] = root, stamp, 0
-    levels, tail = 0, 1
-    while starts[levels] < tail:
-        levels += 1
-        starts[levels] = tail
-        for head in range(starts[levels - 1], starts[levels]):
-            i = queue[head]
-            for e in range(indptr[i], indptr[i + 1]):
-                j = indices[e]
-                if seen[j] < stamp:
-                    seen[j], queue[tail] = stamp, j
-                    tail += 1
-    return levels
-
-
-@kernel
-def _order_by_levels(indptr: Any, indices: Any, seen: Any, nodes: Any, order: Any, starts: Any) -> None:
-    # Each component is searched twice, the second time from the far end that the first one found.
-    graph, filled = (at(indptr, 0), at(indices, 0), at(seen, 0)), 0
-    for i in nodes:
-        seen[i] = 0
-    for i in nodes:
-        if not seen[i]:
-            root, size = np.int64(i), 0
-            for stamp in range(1, 3):
-                size = starts[_search(*graph, stamp, root, at(order, filled), at(starts, 0))]
-                root = np.int64(order[filled + size - 1])
-            filled += size
-
-
 @kernel
 def _cut_levels(
     halt: Any, indptr: Any, indices: Any, stages: Any, seen: Any, queue: Any, starts: Any, separators: Any
@@ -139,7 +108,7 @@ def _cut_levels(
     if halt[0]:
         return
     wall, done, count = 127, 0, 0
-    graph = at(indptr, 0), at(indices, 0), at(seen, 0)
+    graph = at(indptr, 0), at(indices, 0)
     for i in range(len(stages)):
         seen[i] = wall if stages[i] else 0
     for depth in range(_DEPTH):
@@ -153,9 +122,11 @@ def _cut_levels(
                 if halt[0]:
                     return
                 if not depth:
-                    levels = _search(*graph, stamp - 1, root, at(queue, 0), at(starts, 0))
+                    levels = search(
+                        graph, at(seen, 0), stamp - 1, root, len(stages), at(queue, 0), at(starts, 0)
+                    )
                     root = np.int64(queue[starts[levels] - 1])
-                levels = _search(*graph, stamp, root, at(queue, 0), at(starts, 0))
+                levels = search(graph, at(seen, 0), stamp, root, len(stages), at(queue, 0), at(starts, 0))
                 best, least, total = 0, np.inf, starts[levels]
                 for level in range(1, levels - 1 if total >= _SMALLEST_PART else 0):
                     before, through = float(starts[level]), float(starts[level + 1])

@@ -296,30 +296,3 @@ def _eliminate(
             degree[a] -= 1
         degree[v] = -1
     return n, width, entries, steps
-
-
-@kernel
-def levels(indptr: np.ndarray, indices: np.ndarray, seed: int) -> np.ndarray:
-    """Return each node's distance from a far end of its component; `seed` is where the search begins."""
-    n = len(indptr) - 1
-    level, queue, visits = np.empty(n, np.float64), np.empty(n, np.int64), np.empty(n, np.int64)
-    for v in range(n):
-        visits[v] = 0
-    for first in range(n):
-        root = (first + seed) % n
-        while visits[root] < 2:
-            visits[root] += 1
-            queue[0], level[root], head, tail = root, 0.0, 0, 1
-            while head < tail:
-                v = queue[head]
-                head += 1
-                for k in range(indptr[v], indptr[v + 1]):
-                    if visits[indices[k]] < visits[v]:
-                        queue[tail], level[indices[k]], visits[indices[k]] = (
-                            indices[k],
-                            level[v] + 1,
-                            visits[v],
-                        )
-                        tail += 1
-            root = queue[tail - 1]
-    return level

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from partitioners.ordering.minfill import Elimination, Rule, eliminate, levels
+from partitioners._core.breadth_first import LevelOrder
+from partitioners._core.segments import unsigned
+from partitioners.ordering.minfill import Elimination, Rule, eliminate
 
 HEURISTICS = ("min-fill", "weighted-min-fill", "min-size", "sweep", "index")
 # After min-fill, each of the others runs once as it is; then randomised runs go round.
@@ -118,7 +120,8 @@ class OrderSearch:
             free_bits, start = random.uniform(2, 9) * self._bits.mean(), int(random.integers(n))
         if heuristic == "sweep":
             # Min-fill eats a grid from all sides, and the fronts meet in clusters wider than one front.
-            bias = (levels(*self._graph, start) + 1) * _STRICT
+            LevelOrder(*map(unsigned, self._graph)).of(np.roll(np.arange(n, dtype=np.int32), -start), bias)
+            bias = (bias + 1) * _STRICT
         elif heuristic == "index":
             # Images and unrolled networks are numbered row by row or step by step, which is a sweep already.
             bias = np.arange(1, n + 1) * _STRICT

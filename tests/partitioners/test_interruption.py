@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 from distbp import gallery
-from partitioners import metis, minimum_degree, partition
+from partitioners import metis, partition
 from partitioners._core.interruption import checking, poll, supervised
-from partitioners.matching import unsigned
+from partitioners._core.segments import unsigned
+from partitioners.ordering import minimum_degree
 
 
 class Enough(Exception):

@@ -9,9 +9,10 @@ from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
 from distbp.gaussian.methods.cholesky.tree import analyse
 from distbp.gaussian.validation import IndefiniteError
 from distbp.gaussian.variances.precision import SingularError
+from partitioners._core.contraction import Graph, contract
 from partitioners._core.interruption import poll
-from partitioners.graph import row_of_entries
-from partitioners.matching import Graph, contract, match, unsigned
+from partitioners._core.segments import owners, unsigned
+from partitioners.matching import match
 from partitioners.ordering.fill_reducing import fill_reducing
 
 # Larger patches leave less to sampling, but tie the nodes' errors together and cost more to solve.
@@ -35,7 +36,7 @@ def _aggregations(matrix: Matrix) -> list[np.ndarray]:
 
 def _within(matrix: Matrix, patch: np.ndarray) -> Rows:
     A = matrix.to_scipy()
-    inside = patch[row_of_entries(A)] == patch[A.indices]
+    inside = patch[owners(A.indptr)] == patch[A.indices]
     indptr = np.concatenate([[0], np.cumsum(inside)])[A.indptr]
     return Rows.of(indptr, A.indices[inside], A.data[inside])
 

@@ -1,0 +1,85 @@
+"""The contraction of aggregates of nodes: the quotient graph, or the Galerkin product P'AP for a 0/1 P."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from partitioners._core.jit import kernel
+
+FREE = np.uint32(0xFFFFFFFF)
+"""The aggregate of a node that has none yet."""
+_ONE = np.uint64(1)
+
+
+class Graph(NamedTuple):
+    """A graph in uint32 CSR form. An empty `weights` array stands for unit weights."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    weights: np.ndarray
+
+
+class Aggregates(NamedTuple):
+    """Node i lies in aggregate `of[i]`; aggregate a holds the nodes `members[starts[a]:starts[a + 1]]`.
+
+    A node whose `of` equals `size` lies in none.
+    """
+
+    of: np.ndarray
+    starts: np.ndarray
+    members: np.ndarray
+
+    @property
+    def size(self) -> int:
+        """The number of aggregates."""
+        return len(self.starts) - 1
+
+
+def contract(graph: Graph, aggregates: Aggregates, diagonal: np.ndarray | None = None) -> Graph:
+    """Return the graph of the aggregates, with parallel edges summed and neighbours unsorted.
+
+    The edges within an aggregate are dropped, unless there is a `diagonal` to receive their sum. Then that is
+    an entry of the graph too.
+    """
+    size, real = aggregates.size, graph.weights.dtype
+    # Pages that are never written cost nothing, so the bound on the entries need not be tight.
+    room = len(graph.indices) + 1
+    coarse = Graph(np.empty(size + 1, np.uint32), np.empty(room, np.uint32), np.empty(room, real))
+    diagonal = np.empty(0, real) if diagonal is None else diagonal
+    _contract(graph, aggregates, coarse, diagonal, np.zeros(size + 1, real), np.full(size + 1, FREE))
+    entries = coarse.indptr[-1]
+    return Graph(coarse.indptr, coarse.indices[:entries], coarse.weights[:entries])
+
+
+@kernel(allocates=False)
+def _contract(
+    graph: Graph,
+    aggregates: Aggregates,
+    coarse: Graph,
+    diagonal: np.ndarray,
+    sums: np.ndarray,
+    seen: np.ndarray,
+) -> None:
+    # W_ab = sum of w_ij over i in a and j in b. Row a lists b already, or never will, if seen[b] == a.
+    indptr, indices, weights = graph
+    of, starts, members = aggregates
+    size = len(starts) - 1
+    filled = np.uint64(0)
+    for a in range(size):
+        first = coarse.indptr[a] = filled
+        seen[size] = seen[size if len(diagonal) else a] = a
+        for m in range(starts[a], starts[a + 1]):
+            i = members[m]
+            for e in range(indptr[i], indptr[i + _ONE]):
+                b = of[indices[e]]
+                sums[b] += weights[e] if len(weights) else np.float32(1)
+                coarse.indices[filled] = b
+                filled += np.uint64(seen[b] != a)
+                seen[b] = a
+        if len(diagonal):
+            diagonal[a] = sums[a]
+        for e in range(first, filled):
+            coarse.weights[e] = sums[coarse.indices[e]]
+            sums[coarse.indices[e]] = 0
+        sums[a] = 0
+    coarse.indptr[size] = filled
