@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from distbp.discrete.labelling.lanes import Like
 from distbp.discrete.labelling.layout import Field, Link, Scratch
 from distbp.discrete.labelling.search import Trees, compare, decode, energy, resolve_trees
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import exchange, gather, scatter
+from partitioners._core.lanes import Like
 
 # The range of a search round's noise, in typical pairwise costs, is drawn log-uniformly from these.
 _NOISE = (3.0, 9.0)

@@ -10,10 +10,10 @@ cannot, and runs past the end instead: its arrays are padded.
 
 import numpy as np
 
-from distbp.discrete.labelling.lanes import Like, first_equal, least, load, lowest, or_zero, splat, store
 from distbp.discrete.labelling.layout import Field, Scratch
 from distbp.discrete.labelling.terms import BAND, LINEAR, PAD, TABLE
 from partitioners._core.jit import kernel
+from partitioners._core.lanes import Like, first_equal, least, load, lowest, or_zero, splat, store
 
 # Round a loop with hard constraints, messages can grow without limit. Overflow would forbid a label.
 _LARGEST_MESSAGE = 1e30

@@ -9,7 +9,6 @@ import numpy as np
 from distbp.discrete.factors import spans
 from distbp.discrete.labelling import sweeps
 from distbp.discrete.labelling.incumbent import Incumbent
-from distbp.discrete.labelling.lanes import lanes_for
 from distbp.discrete.labelling.layout import Piece, Scratch, aligned_zeros, lay_out, links
 from distbp.discrete.labelling.record import Record
 from distbp.discrete.labelling.scales import Scales
@@ -21,6 +20,7 @@ from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
 from distbp.runtime.coordinator import Criteria, Measurement, Status
 from distbp.runtime.schedules import iterate
+from partitioners._core.lanes import lanes_for
 
 # What an edge costs a sweep beside its labels, in units of one label.
 EDGE_WORK = 16

@@ -7,10 +7,10 @@ import numpy as np
 
 from distbp.discrete.factors import lengths
 from distbp.discrete.gap import Yardstick
-from distbp.discrete.labelling.lanes import Like, lanes_for
 from distbp.discrete.labelling.levelling import HUGE
 from distbp.discrete.labelling.pairwise import LARGE, PairwiseModel, holds
 from distbp.discrete.labelling.terms import TABLE, finite_range
+from partitioners._core.lanes import Like, lanes_for
 
 _SAMPLE = 4096
 # float32 has seven digits, and messages should keep three of a typical pairwise cost.

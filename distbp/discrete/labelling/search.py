@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64
 
-from distbp.discrete.labelling.lanes import Like, least, load, lowest, or_zero, splat, store
 from distbp.discrete.labelling.layout import Field, Scratch, aligned_zeros
 from distbp.discrete.labelling.messages import add, argmin, copy, inbox, label_count, propagate, row_start
 from distbp.discrete.labelling.terms import PAD
 from partitioners._core.jit import kernel
+from partitioners._core.lanes import Like, least, load, lowest, or_zero, splat, store
 
 _POOL_ENTRIES = 1 << 16
 

@@ -6,10 +6,10 @@ Indices are widened as they are read, so that each helper is compiled for one in
 import numpy as np
 from numba import int64
 
-from distbp.discrete.labelling.lanes import Like
 from distbp.discrete.labelling.layout import Field, Scratch
 from distbp.discrete.labelling.messages import add, argmin, copy, fill_cavity, inbox, label_count, propagate
 from partitioners._core.jit import kernel
+from partitioners._core.lanes import Like
 
 FORWARD, BACKWARD, BOTH = 1, 2, 3
 # As a damping: overwrite messages unread. An edge that stores one message for both directions needs this.

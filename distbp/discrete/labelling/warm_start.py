@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from distbp.discrete.labelling.lanes import Like, least, load, splat, store
 from distbp.discrete.labelling.layout import Field, Piece, Scratch, aligned_zeros, lay_out
 from distbp.discrete.labelling.sweeps import BACKWARD, FORWARD, OVERWRITE, ordered_pass
 from partitioners._core.jit import kernel
+from partitioners._core.lanes import Like, least, load, splat, store
 
 _COARSEST = 1000
 _FIRST_SWEEPS, _MOST_SWEEPS = 6, 24

@@ -1,18 +1,20 @@
 """Short vectors of floats for Numba kernels, which LLVM maps onto the processor's SIMD registers.
 
 LLVM will not vectorise a minimum unless told that there are no NaNs, and its loops carry more checks than
-a few dozen labels repay. So the label loops name their vectors. The kernels take an argument `like`, a
-tuple whose length and item type set the width and precision at compile time.
+a few dozen labels repay. So such loops name their vectors. The kernels take an argument `like`, a
+tuple whose length and item type set the width and precision at compile time. In arithmetic with a vector,
+a float stands for itself in every lane.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.core.typeconv import Conversion
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 
 WIDEST = 16
 Like = tuple[Any, ...]
@@ -27,6 +29,9 @@ class Lanes(types.Type):
     def __init__(self, dtype: Any, count: int) -> None:
         self.dtype, self.count = dtype, count
         super().__init__(name=f"Lanes({dtype} x {count})")
+
+    def can_convert_from(self, _: Any, other: Any) -> Any:
+        return Conversion.safe if other == self.dtype else None
 
 
 @register_model(Lanes)
@@ -84,17 +89,20 @@ def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
     return types.none(array, at, vector), emit
 
 
+@lower_cast(types.Float, Lanes)
+def _spread(context: Any, builder: Any, source: Any, lanes: Lanes, value: Any) -> Any:
+    item = context.cast(builder, value, source, lanes.dtype)
+    blank = ir.Constant(context.get_value_type(lanes), ir.Undefined)
+    return _shuffled(builder, builder.insert_element(blank, item, ir.IntType(32)(0)), [0] * lanes.count)
+
+
 @intrinsic
 def splat(_: Any, like: Any, value: Any) -> Any:
     """Return a vector with `value` in every lane."""
     lanes = Lanes(like.dtype, like.count)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        item = context.cast(builder, args[1], value, like.dtype)
-        blank = ir.Constant(context.get_value_type(lanes), ir.Undefined)
-        return _shuffled(builder, builder.insert_element(blank, item, ir.IntType(32)(0)), [0] * like.count)
-
-    return lanes(like, value), emit
+    return lanes(like, value), lambda context, builder, _, args: _spread(
+        context, builder, value, lanes, args[1]
+    )
 
 
 @intrinsic
@@ -138,11 +146,19 @@ def first_equal(_: Any, a: Any, b: Any) -> Any:
     return types.int64(a, b), emit
 
 
-def _define(symbol: Callable[..., Any], instruction: str) -> None:
-    type_callable(symbol)(lambda _: lambda a, b: a if isinstance(a, Lanes) and a == b else None)
-    lower_builtin(symbol, Lanes, Lanes)(lambda _, builder, __, args: getattr(builder, instruction)(*args))
+class _Arithmetic(AbstractTemplate):
+    def generic(self, args: Any, _: Any) -> Any:
+        lanes = next((kind for kind in args if isinstance(kind, Lanes)), None)
+        return lanes(lanes, lanes) if lanes and set(args) <= {lanes, lanes.dtype} else None
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
+def _define(name: str, instruction: str) -> None:
+    for symbol in (getattr(operator, name), getattr(operator, f"i{name}")):
+        infer_global(symbol)(_Arithmetic)
+        lower_builtin(symbol, Lanes, Lanes)(lambda _, builder, __, args: getattr(builder, instruction)(*args))
+
+
+_define("add", "fadd")
+_define("sub", "fsub")
+_define("mul", "fmul")
+_define("truediv", "fdiv")
