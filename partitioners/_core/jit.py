@@ -16,7 +16,7 @@ from typing import Any, TypeVar, overload
 
 import numba
 from numba.core import event
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.sigutils import normalize_signature
 from numba.core.types import unliteral
@@ -111,6 +111,14 @@ def _digest(path: str) -> str:
 
 class _Cache(FunctionCache):
     """Numba's cache, stamped with all that a kernel reaches. What it cannot read or write is compiled."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        if numba.config.BOUNDSCHECK:
+            # Numba would take checked code and unchecked code for the same.
+            self._cache_file = IndexDataCacheFile(
+                self.cache_path, f"{self._impl.filename_base}.checked", None
+            )
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper

@@ -16,6 +16,8 @@ from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 
+from partitioners._core.pointers import address
+
 WIDEST = 16
 Like = tuple[Any, ...]
 
@@ -43,8 +45,9 @@ class _LanesModel(models.PrimitiveModel):
 
 def _pointer(context: Any, builder: Any, signature: Any, array: Any, at: Any, count: int) -> Any:
     array_type, index_type = signature
-    data = context.make_array(array_type)(context, builder, array).data
-    item = builder.gep(data, [context.cast(builder, at, index_type, types.intp)])
+    item = address(
+        context, builder, array_type, array, context.cast(builder, at, index_type, types.intp), count
+    )
     return builder.bitcast(item, ir.VectorType(context.get_data_type(array_type.dtype), count).as_pointer())
 
 
@@ -68,7 +71,7 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def load(_: Any, like: Any, array: Any, at: Any) -> Any:
-    """Return array[at : at + len(like)], unchecked."""
+    """Return array[at : at + len(like)]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = _pointer(context, builder, signature.args[1:], args[1], args[2], like.count)
@@ -79,7 +82,7 @@ def load(_: Any, like: Any, array: Any, at: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, at: Any, vector: Any) -> Any:
-    """Write a vector to array[at:], unchecked."""
+    """Write a vector to array[at:]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = _pointer(context, builder, signature.args[:2], args[0], args[1], vector.count)

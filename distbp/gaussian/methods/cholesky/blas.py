@@ -4,6 +4,7 @@ Each routine takes Fortran's arguments, with numbers by value and matrices as po
 to it by a symbol that is bound at import, so no address ends up in the cache.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
@@ -11,20 +12,48 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
+from partitioners._core.pointers import CHECKED, address
+
 LOWER, LEFT, RIGHT, PLAIN, TRANSPOSED, NON_UNIT = map(ord, "LLRNTN")
 
 
-def _routine(library: str, name: str) -> Any:
+def _extents(context: Any, builder: Any, shapes: Any, kinds: Any, values: Any) -> list[Any]:
+    """Emit how many items each matrix of a call spans. Its leading dimension follows its pointer."""
+    numbers = [
+        context.cast(builder, value, kind, types.intp)
+        for kind, value in zip(kinds, values, strict=True)
+        if isinstance(kind, types.Integer)
+    ]
+    leading = shapes.__code__.co_argcount
+    matrices = types.UniTuple(types.UniTuple(types.intp, 2), len(numbers) - leading)
+    found = context.compile_internal(builder, shapes, matrices(*[types.intp] * leading), numbers[:leading])
+    signature = types.intp(matrices.dtype, types.intp)
+    return [
+        context.compile_internal(builder, _extent, signature, pair)
+        for pair in zip(cgutils.unpack_tuple(builder, found), numbers[leading:], strict=True)
+    ]
+
+
+def _extent(shape: tuple[int, int], lead: int) -> int:
+    return (shape[1] - 1) * lead + shape[0] if min(shape) > 0 else 0
+
+
+def _routine(library: str, name: str, shapes: Callable[..., Any]) -> Any:
+    """Bind a routine; `shapes` gives the shapes of its matrices from its leading letters and sizes."""
     symbol = f"distbp_{name}"
     binding.add_symbol(symbol, get_cython_function_address(f"scipy.linalg.cython_{library}", name))
 
     def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        kinds, values = signature.args[0], cgutils.unpack_tuple(builder, packed[0])
+        extents = iter(_extents(context, builder, shapes, kinds, values) if CHECKED else ())
         addresses = []
-        for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True):
+        for kind, value in zip(kinds, values, strict=True):
             if isinstance(kind, types.Integer):
                 # A letter travels as an integer whose first byte it is, on a little-endian machine.
                 value = context.cast(builder, value, kind, types.int32)
-            if not isinstance(kind, types.CPointer):
+            if isinstance(kind, types.CPointer):
+                value = address(context, builder, kind, value, cgutils.intp_t(0), next(extents, 1))
+            else:
                 value = cgutils.alloca_once_value(builder, value)
             addresses.append(builder.bitcast(value, cgutils.voidptr_t))
         prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(addresses))
@@ -37,7 +66,18 @@ def _routine(library: str, name: str) -> Any:
     return intrinsic(call)
 
 
-gemm, symm, syrk, trmm, trsm = (
-    _routine("blas", f"d{name}") for name in ("gemm", "symm", "syrk", "trmm", "trsm")
-)
-lauum, trtri = (_routine("lapack", f"d{name}") for name in ("lauum", "trtri"))
+def _product_shapes(form_a: int, form_b: int, m: int, n: int, k: int) -> Any:
+    return (m, k) if form_a == PLAIN else (k, m), (k, n) if form_b == PLAIN else (n, k), (m, n)
+
+
+def _triangular_shapes(side: int, half: int, form: int, unit: int, m: int, n: int) -> Any:
+    return (m, m) if side == LEFT else (n, n), (m, n)
+
+
+gemm = _routine("blas", "dgemm", _product_shapes)
+symm = _routine("blas", "dsymm", lambda side, _, m, n: ((m, m) if side == LEFT else (n, n), (m, n), (m, n)))
+syrk = _routine("blas", "dsyrk", lambda _, form, n, k: ((n, k) if form == PLAIN else (k, n), (n, n)))
+trmm = _routine("blas", "dtrmm", _triangular_shapes)
+trsm = _routine("blas", "dtrsm", _triangular_shapes)
+lauum = _routine("lapack", "dlauum", lambda _, n: ((n, n),))
+trtri = _routine("lapack", "dtrtri", lambda _, unit, n: ((n, n),))

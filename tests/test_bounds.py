@@ -1,0 +1,49 @@
+"""The kernels that use raw pointers, compiled with a check on every access."""
+
+import os
+import subprocess
+import sys
+
+TRESPASSER = """
+import numpy as np
+from distbp.discrete.labelling.lanes import load, lowest
+from distbp.gaussian.methods.cholesky.blas import PLAIN, gemm
+from partitioners._core.jit import kernel
+from partitioners._core.pointers import at, record
+
+@kernel
+def index(x, k): return x[k]
+@kernel
+def read(x, k): return at(at(x, 2), 1)[k - 3]
+@kernel(allocates=False)
+def write(x, k): at(x, 0)[k] = 1.0
+@kernel
+def field(x, k): return record(at(x, 0), k).value
+@kernel
+def vector(x, k): return lowest(load((0.0, 0.0, 0.0, 0.0), x, k - 3))
+@kernel
+def product(x, k): gemm(PLAIN, PLAIN, 2, 2, 1, 1.0, at(x, 0), 2, at(x, 0), 1, 0.0, at(x, k - 4), 3)
+
+def allowed(access, k):
+    x = np.zeros(30, [("value", float)] if access is field else float)[10:20]
+    try:
+        access(x, k)
+    except IndexError:
+        return False
+    return True
+
+accesses = index, read, write, field, vector, product
+print(sum(allowed(f, 9) for f in accesses), sum(allowed(f, 10) for f in accesses), allowed(read, -1))
+"""
+
+
+def test_an_access_one_past_the_end_is_caught_only_by_checked_kernels(tmp_path):
+    (tmp_path / "trespasser.py").write_text(TRESPASSER)
+
+    def run(checked):
+        environment = os.environ | {"NUMBA_BOUNDSCHECK": checked}
+        return subprocess.check_output([sys.executable, tmp_path / "trespasser.py"], env=environment).split()
+
+    # The second run must not load what the first compiled.
+    assert run("0") == [b"6", b"6", b"True"]
+    assert run("1") == [b"6", b"0", b"False"]
