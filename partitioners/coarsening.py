@@ -14,7 +14,7 @@ from partitioners._core.segments import select, unsigned
 from partitioners.graph import looks_symmetric, strengths, undirected
 from partitioners.growth import BALL, grow, is_scattered
 from partitioners.matching import match
-from partitioners.refinement import refine
+from partitioners.refinement import Blocks, refine
 
 _COARSE_NODES = 10_000
 _COARSE_NODES_PER_BLOCK = 100
@@ -51,14 +51,14 @@ def cut_coarsened(
     coarsest = undirected(_as_matrix(graph), True)
     poll()
     assignment = cut(coarsest, loads)
-    block_loads = np.bincount(assignment, loads, minlength=blocks)
-    limit = (1 + imbalance) * block_loads.mean()
-    boundary = refine(graph, loads, assignment, np.arange(len(loads), dtype=np.uint32), block_loads, limit)
+    totals = np.bincount(assignment, loads, minlength=blocks)
+    limit = (1 + imbalance) * totals.mean()
+    boundary = refine(graph, Blocks(assignment, loads, totals, limit), np.arange(len(loads)))
     for graph, loads, aggregates in reversed(levels):
         coarse_assignment, assignment = assignment, np.empty(len(loads), np.int32)
         _inherit(aggregates.of, coarse_assignment, assignment)
         _, candidates = select(aggregates.starts, aggregates.members, boundary)
-        boundary = refine(graph, loads, assignment, candidates, block_loads, limit)
+        boundary = refine(graph, Blocks(assignment, loads, totals, limit), candidates)
     return assignment
 
 

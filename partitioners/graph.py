@@ -52,9 +52,8 @@ def undirected(matrix: Any, weighted: bool) -> Any:
 def strengths(matrix: Any) -> np.ndarray:
     """Return the magnitudes of the stored entries, which must be finite."""
     # The magnitude of the least integer does not fit its own type.
-    weights = np.abs(matrix.data * 1.0 if matrix.dtype.kind == "i" else matrix.data).astype(
-        np.float64, copy=False
-    )
+    entries = matrix.data * 1.0 if matrix.dtype.kind == "i" else matrix.data
+    weights = np.abs(entries).astype(np.float64, copy=False)
     if not np.isfinite(weights.max(initial=0.0)):
         entry = np.flatnonzero(~np.isfinite(weights))[0]
         row, column = owners(matrix.indptr)[entry], matrix.indices[entry]
@@ -68,6 +67,13 @@ def looks_symmetric(matrix: Any) -> bool:
     A few one-way edges only cost coarsening a little quality, which is not worth a transposition.
     """
     indptr, indices = matrix.indptr, matrix.indices
-    entries = np.random.default_rng(0).integers(0, matrix.nnz, _SYMMETRY_SAMPLES if matrix.nnz else 0)
-    rows = np.searchsorted(indptr, entries.astype(indptr.dtype), side="right") - 1
-    return all(i in indices[indptr[j] : indptr[j + 1]] for i, j in zip(rows, indices[entries], strict=True))
+    edges = zip(*sampled_edges(matrix, _SYMMETRY_SAMPLES), strict=True)
+    return all(i in indices[indptr[j] : indptr[j + 1]] for i, j in edges)
+
+
+def sampled_edges(graph: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and columns of random entries of a graph in CSR form, the same at every call."""
+    stored = int(graph.indptr[-1])
+    entries = np.random.default_rng(0).integers(0, stored, count if stored else 0)
+    rows = np.searchsorted(graph.indptr, entries.astype(graph.indptr.dtype), side="right") - 1
+    return rows, graph.indices[entries]

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from partitioners._core.contraction import FREE, Aggregates, Graph
 from partitioners._core.jit import kernel
 from partitioners._core.segments import unsigned
+from partitioners.graph import sampled_edges
 from partitioners.matching import unmatched
 
 BALL = 24
@@ -18,10 +19,9 @@ _STRONG = 0.25
 
 def is_scattered(graph: Graph) -> bool:
     """Tell from a sample of edges whether most join nodes that are far apart in the numbering."""
-    entries = np.random.default_rng(0).integers(0, len(graph.indices), min(256, len(graph.indices)))
-    rows = np.searchsorted(graph.indptr, entries.astype(np.uint32), side="right") - 1
-    far = np.abs(rows - graph.indices[entries]) > len(graph.indptr) / 20
-    return bool(2 * far.sum() > len(entries))
+    rows, columns = sampled_edges(graph, 256)
+    far = np.abs(rows - columns) > len(graph.indptr) / 20
+    return bool(2 * far.sum() > len(far))
 
 
 def grow(graph: Graph) -> tuple[Aggregates, Graph]:
@@ -47,13 +47,15 @@ def _grow(graph: Graph, balls: Aggregates, coarse: Graph, slot_after: np.ndarray
     for seed in range(len(of)):
         if of[seed] != FREE:
             continue
-        first, visited, full = entries, filled, filled + BALL
+        first = entries
+        visited, full = filled, filled + BALL
         starts[count], coarse.indptr[count] = filled, entries
         of[seed], members[filled] = count, seed
         filled += 1
         while visited < filled:
-            i, strongest = members[visited], 0.0
+            i = members[visited]
             visited += 1
+            strongest = 0.0
             for e in range(indptr[i], indptr[i + 1] if len(weights) else indptr[i]):
                 if indices[e] != i:
                     strongest = max(strongest, weights[e])

@@ -21,7 +21,8 @@ _COARSEN_ABOVE = 50_000
 _TOTAL_WEIGHT = 2**28
 _RECURSIVE_UP_TO = 8
 # A step is one entry in one halving. This many can take a second, on a graph with no small cuts.
-_LONG_STEPS, _STEPS_PER_BLOCK = 5e6, 2000
+_LONG_STEPS = 5e6
+_STEPS_PER_BLOCK = 2000
 
 
 def metis(matrix: Any, blocks: int, node_weights: np.ndarray | None, weighted: bool, seed: int) -> np.ndarray:
@@ -101,9 +102,8 @@ def _without_empty_blocks(assignment: np.ndarray, blocks: int) -> np.ndarray:
         return assignment
     from partitioners._core.grouping import groups
 
-    largest = [
-        (-len(nodes), block, nodes) for block, nodes in enumerate(groups(assignment, blocks)) if len(nodes)
-    ]
+    members = groups(assignment, blocks)
+    largest = [(-len(members[block]), block, members[block]) for block in np.flatnonzero(used).tolist()]
     heapq.heapify(largest)
     for empty in np.flatnonzero(~used).tolist():
         _, block, nodes = heapq.heappop(largest)

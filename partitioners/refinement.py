@@ -1,6 +1,10 @@
-"""Fiduccia-Mattheyses refinement of a k-way cut, in time that grows with the boundary alone."""
+"""Fiduccia-Mattheyses refinement of a k-way cut, in time that grows with the boundary alone.
+
+Fiduccia and Mattheyses, "A linear-time heuristic for improving network partitions", 1982.
+"""
 
 import heapq
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64
@@ -18,41 +22,41 @@ _HUB_DEGREE = 128
 _LISTED, _MOVED = 1, 2
 
 
-def refine(
-    graph: Graph,
-    loads: np.ndarray,
-    assignment: np.ndarray,
-    candidates: np.ndarray,
-    block_loads: np.ndarray,
-    limit: float,
-) -> np.ndarray:
-    """Move nodes to lower the cut, loading no block beyond `limit`, and return the new boundary.
+class Blocks(NamedTuple):
+    """The block and the load of each node, the load of each block, and the most that a block may bear."""
 
-    `candidates` must include the present boundary. `assignment` and `block_loads` are updated in place.
+    assignment: np.ndarray
+    loads: np.ndarray
+    totals: np.ndarray
+    limit: float
+
+
+def refine(graph: Graph, blocks: Blocks, candidates: np.ndarray) -> np.ndarray:
+    """Move nodes between `blocks` to lower the cut, and return the new boundary.
+
+    `candidates` must include the present boundary.
     """
-    listed, state = np.empty(len(loads), np.uint32), np.zeros(len(loads), np.uint8)
-    listed[: len(candidates)], state[candidates] = candidates, _LISTED
-    count, cut = _keep_boundary(*graph, assignment, listed, len(candidates), state)
-    pull = np.zeros(len(block_loads))
-    for _ in range(min(_MOST_PASSES, max(_FEWEST_PASSES, len(loads) // (_PASS_COST * count + 1)))):
+    nodes = len(blocks.loads)
+    listed, state = np.empty(nodes, np.uint32), np.zeros(nodes, np.uint8)
+    listed[: len(candidates)] = candidates
+    state[candidates] = _LISTED
+    count, cut = _keep_boundary(graph, blocks.assignment, listed, len(candidates), state)
+    pull = np.zeros(len(blocks.totals))
+    for _ in range(min(_MOST_PASSES, max(_FEWEST_PASSES, nodes // (_PASS_COST * count + 1)))):
         poll()
-        count = _improve(*graph, loads, assignment, block_loads, limit, listed, count, state, pull)
-        before, (count, cut) = cut, _keep_boundary(*graph, assignment, listed, count, state)
+        before = cut
+        count = _improve(graph, blocks, listed, count, state, pull)
+        count, cut = _keep_boundary(graph, blocks.assignment, listed, count, state)
         if cut >= (1 - _LEAST_IMPROVEMENT) * before:
             break
     return listed[:count]
 
 
-@kernel
+@kernel(allocates=False)
 def _keep_boundary(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weights: np.ndarray,
-    assignment: np.ndarray,
-    listed: np.ndarray,
-    count: int,
-    state: np.ndarray,
+    graph: Graph, assignment: np.ndarray, listed: np.ndarray, count: int, state: np.ndarray
 ) -> tuple[int, float]:
+    indptr, indices, weights = graph
     kept, cut = 0, 0.0
     for k in range(count):
         i = listed[k]
@@ -68,69 +72,57 @@ def _keep_boundary(
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _best_move(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weights: np.ndarray,
-    assignment: np.ndarray,
-    block_loads: np.ndarray,
-    room: float,
-    pull: np.ndarray,
-    i: int,
-) -> tuple[float, int]:
-    # gain(i, b) = w(i, block b) - w(i, own block), over the neighbouring blocks with a load within `room`
+def _best_move(graph: Graph, blocks: Blocks, pull: np.ndarray, i: int) -> tuple[float, int]:
+    # gain(i, b) = w(i, block b) - w(i, own block), over the neighbouring blocks with room for i
+    indptr, indices, weights = graph
+    assignment, loads, totals, limit = blocks
     for e in range(indptr[i], indptr[i + 1]):
         if indices[e] != i:
             pull[assignment[indices[e]]] += weights[e] if len(weights) else 1.0
-    held, strongest, target = pull[assignment[i]], 0.0, -1
+    held = pull[assignment[i]]
+    strongest, target = 0.0, -1
     for e in range(indptr[i], indptr[i + 1]):
         b = assignment[indices[e]]
-        if b != assignment[i] and pull[b] > strongest and block_loads[b] <= room:
+        if b != assignment[i] and pull[b] > strongest and totals[b] <= limit - loads[i]:
             strongest, target = pull[b], b
         pull[b] = 0.0
     return strongest - held, target
 
 
+@kernel(inline=True, allocates=False, internal=True)
+def _move(blocks: Blocks, i: int, target: int) -> None:
+    blocks.totals[blocks.assignment[i]] -= blocks.loads[i]
+    blocks.totals[target] += blocks.loads[i]
+    blocks.assignment[i] = target
+
+
 @kernel
 def _improve(
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weights: np.ndarray,
-    loads: np.ndarray,
-    assignment: np.ndarray,
-    block_loads: np.ndarray,
-    limit: float,
-    listed: np.ndarray,
-    count: int,
-    state: np.ndarray,
-    pull: np.ndarray,
+    graph: Graph, blocks: Blocks, listed: np.ndarray, count: int, state: np.ndarray, pull: np.ndarray
 ) -> int:
     # Take the best move again and again, uphill too, then return to the lowest cut seen. Among equal
     # gains the newest goes first, so that a run of moves follows one ledge of the boundary to its end.
+    indptr, indices, _ = graph
     queue = [(0.0, 0, 0) for _ in range(0)]
     moves = [(0, 0) for _ in range(0)]
     for k in range(count):
         i = int64(listed[k])
-        gain, target = _best_move(
-            indptr, indices, weights, assignment, block_loads, limit - loads[i], pull, i
-        )
+        gain, target = _best_move(graph, blocks, pull, i)
         if target >= 0:
             heapq.heappush(queue, (-gain, 0, i))
     patience = min(100 + count, 2000)
-    total, best, kept = 0.0, 0.0, 0
+    total = best = 0.0
+    kept = 0
     while len(queue) and len(moves) - kept < patience:
         key, _, i = heapq.heappop(queue)
         if state[i] == _MOVED:
             continue
-        gain, target = _best_move(
-            indptr, indices, weights, assignment, block_loads, limit - loads[i], pull, i
-        )
+        gain, target = _best_move(graph, blocks, pull, i)
         if target < 0 or gain < -key:
             continue
-        moves.append((i, int64(assignment[i])))
-        block_loads[assignment[i]] -= loads[i]
-        block_loads[target] += loads[i]
-        assignment[i], state[i] = target, _MOVED
+        moves.append((i, int64(blocks.assignment[i])))
+        _move(blocks, i, target)
+        state[i] = _MOVED
         total += gain
         if total > best:
             best, kept = total, len(moves)
@@ -140,13 +132,9 @@ def _improve(
                 listed[count], state[j] = j, _LISTED
                 count += 1
             if state[j] != _MOVED and indptr[j + 1] - indptr[j] <= _HUB_DEGREE:
-                room = limit - loads[j]
-                gain, target = _best_move(indptr, indices, weights, assignment, block_loads, room, pull, j)
+                gain, target = _best_move(graph, blocks, pull, j)
                 if target >= 0:
                     heapq.heappush(queue, (-gain, -len(moves), j))
     for k in range(kept, len(moves)):
-        i, source = moves[k]
-        block_loads[assignment[i]] -= loads[i]
-        block_loads[source] += loads[i]
-        assignment[i] = source
+        _move(blocks, *moves[k])
     return count

@@ -43,43 +43,41 @@ def contract(graph: Graph, aggregates: Aggregates, diagonal: np.ndarray | None =
     """
     size, real = aggregates.size, graph.weights.dtype
     # Pages that are never written cost nothing, so the bound on the entries need not be tight.
-    room = len(graph.indices) + 1
+    room = len(graph.indices) + size
     coarse = Graph(np.empty(size + 1, np.uint32), np.empty(room, np.uint32), np.empty(room, real))
     diagonal = np.empty(0, real) if diagonal is None else diagonal
-    _contract(graph, aggregates, coarse, diagonal, np.zeros(size + 1, real), np.full(size + 1, FREE))
+    _contract(graph, aggregates, coarse, diagonal, np.zeros(size + 1, np.uint32))
     entries = coarse.indptr[-1]
     return Graph(coarse.indptr, coarse.indices[:entries], coarse.weights[:entries])
 
 
 @kernel(allocates=False)
 def _contract(
-    graph: Graph,
-    aggregates: Aggregates,
-    coarse: Graph,
-    diagonal: np.ndarray,
-    sums: np.ndarray,
-    seen: np.ndarray,
+    graph: Graph, aggregates: Aggregates, coarse: Graph, diagonal: np.ndarray, slot_after: np.ndarray
 ) -> None:
-    # W_ab = sum of w_ij over i in a and j in b. Row a lists b already, or never will, if seen[b] == a.
+    # W_ab = sum of w_ij over i in a, j in b. Row a holds b if slot_after[b] is past its start.
     indptr, indices, weights = graph
     of, starts, members = aggregates
     size = len(starts) - 1
     filled = np.uint64(0)
     for a in range(size):
         first = coarse.indptr[a] = filled
-        seen[size] = seen[size if len(diagonal) else a] = a
+        inner = 0.0
         for m in range(starts[a], starts[a + 1]):
             i = members[m]
             for e in range(indptr[i], indptr[i + _ONE]):
                 b = of[indices[e]]
-                sums[b] += weights[e] if len(weights) else np.float32(1)
-                coarse.indices[filled] = b
-                filled += np.uint64(seen[b] != a)
-                seen[b] = a
+                weight = weights[e] if len(weights) else np.float32(1)
+                if b == a:
+                    inner += weight
+                elif slot_after[b] > first:
+                    coarse.weights[slot_after[b] - _ONE] += weight
+                elif b != size:
+                    coarse.indices[filled], coarse.weights[filled] = b, weight
+                    filled += _ONE
+                    slot_after[b] = filled
         if len(diagonal):
-            diagonal[a] = sums[a]
-        for e in range(first, filled):
-            coarse.weights[e] = sums[coarse.indices[e]]
-            sums[coarse.indices[e]] = 0
-        sums[a] = 0
+            coarse.indices[filled] = a
+            diagonal[a] = coarse.weights[filled] = inner
+            filled += _ONE
     coarse.indptr[size] = filled

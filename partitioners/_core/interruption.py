@@ -36,24 +36,32 @@ def checking(check: Callable[[], None] | None) -> Iterator[None]:
         _check.reset(token)
 
 
-def supervised(work: Callable[[], T], cancel: Callable[[], None]) -> T:
+def supervised(
+    work: Callable[[], T], cancel: Callable[[], None], until: Callable[[], bool] = lambda: False
+) -> T:
     """Return `work()`, which must release the GIL, and poll meanwhile.
 
     If that raises, or Ctrl-C does, `cancel()` must make the work return, and it is waited for.
+    Once `until()` holds, the work is cancelled too, and what it has reached is returned.
     """
     with ThreadPoolExecutor(1, "distbp-work") as pool:
         try:
             future = pool.submit(work)
-            poll()
-            while not wait([future], _POLL_SECONDS).done:
+            while True:
                 poll()
+                if until():
+                    cancel()
+                if wait([future], _POLL_SECONDS).done:
+                    break
         except BaseException:
             cancel()
             raise
     return future.result()
 
 
-def haltable(kernel: Callable[..., T], *arguments: Any, long: bool) -> T:
+def haltable(
+    kernel: Callable[..., T], *arguments: Any, long: bool, until: Callable[[], bool] = lambda: False
+) -> T:
     """Return `kernel(halt, *arguments)`, under supervision if it may take `long`.
 
     The kernel returns soon after `halt[0]` is set, and does nothing if it is set from the start.
@@ -62,4 +70,4 @@ def haltable(kernel: Callable[..., T], *arguments: Any, long: bool) -> T:
     if not long:
         return kernel(halt, *arguments)
     kernel(np.ones(1, np.uint8), *arguments)  # Compile on this thread, where Ctrl-C can end that.
-    return supervised(partial(kernel, halt, *arguments), partial(halt.fill, 1))
+    return supervised(partial(kernel, halt, *arguments), partial(halt.fill, 1), until)

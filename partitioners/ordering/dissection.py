@@ -1,4 +1,7 @@
-"""Nested dissection: stages that make minimum degree eliminate separators after the parts they separate."""
+"""Nested dissection: stages that make minimum degree eliminate separators after the parts they separate.
+
+George, "Nested dissection of a regular finite element mesh", 1973.
+"""
 
 from typing import Any
 
@@ -17,6 +20,8 @@ _DEPTH = 6
 _SMALLEST_PART = 200
 _METIS_BLOCKS = 8
 _LARGE = 100_000
+# In `seen`, above the stamp of any search.
+_WALL = 127
 
 
 def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
@@ -32,7 +37,8 @@ def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -
 
 def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
     """Separate the nodes of stage 0 along METIS's recursive bisection, which coarsens a large graph first."""
-    size, free = len(stages), np.flatnonzero(stages == 0)
+    size = len(stages)
+    free = np.flatnonzero(stages == 0)
     pattern = np.ones(len(indices), np.int8), indices.view(np.int32), indptr.view(np.int32)
     graph = sp.csr_array(pattern, shape=(size, size))
     if len(free) < size:
@@ -107,12 +113,13 @@ def _cut_levels(
     # which is a corner of the part. Each takes the level that minimises size / (nodes before * nodes after).
     if halt[0]:
         return
-    wall, done, count = 127, 0, 0
+    done = count = 0
     graph = at(indptr, 0), at(indices, 0)
     for i in range(len(stages)):
-        seen[i] = wall if stages[i] else 0
+        seen[i] = _WALL if stages[i] else 0
     for depth in range(_DEPTH):
-        stamp, begin, done = depth + 2, done, count
+        stamp = depth + 2
+        begin, done = done, count
         for k in range(begin, done if depth else len(stages)):
             node = separators[k] if depth else k
             for e in range(indptr[node], indptr[node + 1]):
@@ -121,18 +128,17 @@ def _cut_levels(
                     continue
                 if halt[0]:
                     return
-                if not depth:
-                    levels = search(
-                        graph, at(seen, 0), stamp - 1, root, len(stages), at(queue, 0), at(starts, 0)
-                    )
-                    root = np.int64(queue[starts[levels] - 1])
-                levels = search(graph, at(seen, 0), stamp, root, len(stages), at(queue, 0), at(starts, 0))
-                best, least, total = 0, np.inf, starts[levels]
+                for mark in range(stamp - (depth == 0), stamp + 1):
+                    levels = search(graph, at(seen, 0), mark, root, len(stages), at(queue, 0), at(starts, 0))
+                    total = starts[levels]
+                    root = np.int64(queue[total - 1])
+                best, least = 0, np.inf
                 for level in range(1, levels - 1 if total >= _SMALLEST_PART else 0):
                     before, through = float(starts[level]), float(starts[level + 1])
-                    if (through - before) / (before * (total - through)) < least:
-                        best, least = level, (through - before) / (before * (total - through))
+                    ratio = (through - before) / (before * (total - through))
+                    if ratio < least:
+                        best, least = level, ratio
                 for position in range(starts[best], starts[best + 1] if best else 0):
                     i = separators[count] = queue[position]
-                    stages[i], seen[i] = _DEPTH - depth, wall
+                    stages[i], seen[i] = _DEPTH - depth, _WALL
                     count += 1

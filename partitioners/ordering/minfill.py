@@ -1,19 +1,19 @@
-"""Greedy elimination by least fill, for graphs whose nodes are variables with several states."""
+"""Greedy elimination by least fill, for graphs whose nodes are variables with several states.
+
+Kjaerulff, "Triangulation of graphs: algorithms giving small total state space", 1990.
+"""
 
 from collections.abc import Callable
-from contextvars import copy_context
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numba import int64
 from numba import uint64 as u64
 
 from partitioners._core.heap import sift
-from partitioners._core.interruption import checking, poll, supervised
+from partitioners._core.interruption import haltable
 from partitioners._core.jit import kernel
-
-T = TypeVar("T")
+from partitioners._core.segments import lengths
 
 # From this many pairs of neighbours on, an elimination can take a tenth of a second.
 _LONG = 2e6
@@ -93,19 +93,14 @@ def eliminate(
     A long elimination also ends, as at a limit, once `hurried()`.
     """
     room = 8 * len(indices) + 64 * len(bits) + 64
-    long = (np.diff(indptr) ** 2.0).sum() > _LONG
+    degrees = lengths(indptr)
+    long = (degrees**2.0).sum() > _LONG
     while True:
         nodes = _Nodes(*np.empty((12, len(bits) + 1), np.int64), *np.empty((2, len(bits))))
         pool = np.empty(room, np.int32)
+        nodes.degree[:-1] = degrees
         arguments = indptr, indices, bits, rule, widest, float(most_entries), pool, nodes
-        halt = np.zeros(1, np.uint8)
-        if long:
-            # Compile on this thread, where Ctrl-C can end that.
-            _eliminate(
-                halt, indptr[:1], indices, bits[:0], rule._replace(weight=rule.weight[:0]), *arguments[4:]
-            )
-        work = partial(_eliminate, halt, *arguments)
-        done, width, entries, steps = _until(hurried, halt, work) if long else work()
+        done, width, entries, steps = haltable(_eliminate, *arguments, long=long, until=hurried)
         if done >= 0:
             break
         room *= 4
@@ -116,32 +111,17 @@ def eliminate(
     return Elimination(order, width, entries, done), steps
 
 
-def _until(hurried: Callable[[], bool], halt: np.ndarray, work: Callable[[], T]) -> T:
-    """Return what `work` has reached when it ends, or is halted for the hurry."""
-    outer = copy_context()
-
-    def check() -> None:
-        outer.run(poll)
-        halt[0] = hurried()
-
-    with checking(check):
-        return supervised(work, partial(halt.fill, 1))
-
-
 @kernel(allocates=False, internal=True)
 def _first_fill(
-    halt: np.ndarray,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weight: np.ndarray,
-    fill: np.ndarray,
-    mark: np.ndarray,
+    halt: np.ndarray, indptr: np.ndarray, indices: np.ndarray, weight: np.ndarray, nodes: _Nodes
 ) -> int:
     # fill_v = sum of w_a w_b over pairs of neighbours, less those that close a triangle. Each edge is
     # scanned from its end of lower degree, so a hub costs no more than its edges.
     n = len(weight)
+    fill, mark = nodes.fill, nodes.mark
     for v in range(n):
-        mark[v], fill[v], seen = -1, 0, 0
+        mark[v] = -1
+        fill[v] = seen = 0
         for k in range(indptr[v], indptr[v + 1]):
             fill[v] += seen * weight[indices[k]]
             seen += weight[indices[k]]
@@ -165,13 +145,15 @@ def _first_fill(
 def _link(x: int, y: int, used: int, pool: np.ndarray, nodes: _Nodes) -> int:
     # Appends y to the list of x, which moves to the end of the pool when full. Returns that end, or -1.
     if nodes.stop[x] == nodes.limit[x]:
-        kept, nodes.limit[x] = used, used + 2 * nodes.degree[x] + 4
+        kept = used
+        nodes.limit[x] = used + 2 * nodes.degree[x] + 4
         if nodes.limit[x] > len(pool):
             return -1
         for k in range(nodes.start[x], nodes.stop[x]):
             pool[kept] = pool[k]
             kept += nodes.degree[pool[k]] >= 0
-        nodes.start[x], nodes.stop[x], used = used, kept, nodes.limit[x]
+        nodes.start[x], nodes.stop[x] = used, kept
+        used = nodes.limit[x]
     pool[nodes.stop[x]] = y
     nodes.stop[x] += 1
     nodes.degree[x] += 1
@@ -191,16 +173,19 @@ def _fill_in(
 ) -> tuple[int, int, int]:
     # Joins the neighbours of v, which are stale[:count], keeping every fill up to date edge by edge. Nodes
     # whose fill changes are added to `stale`. Returns their number, the pool's end and the steps so far.
-    fill, mark, stale, stale_count = nodes.fill, nodes.mark, nodes.stale, count
+    fill, mark, stale = nodes.fill, nodes.mark, nodes.stale
+    stale_count = count
     for i in range(count - 1):
         if fill[v] == 0:
             break
-        a, kept = stale[i], nodes.start[stale[i]]
+        a = stale[i]
+        kept = nodes.start[a]
         steps += nodes.stop[a] - kept + count - i
         stamp = steps
         for k in range(u64(kept), u64(nodes.stop[a])):
             c = u64(pool[k])
-            pool[u64(kept)], mark[c] = pool[k], stamp if nodes.degree[c] >= 0 else -1
+            pool[u64(kept)] = pool[k]
+            mark[c] = stamp if nodes.degree[c] >= 0 else -1
             kept += nodes.degree[c] >= 0
         nodes.stop[a] = kept
         for j in range(i + 1, count):
@@ -242,25 +227,26 @@ def _eliminate(
     nodes: _Nodes,
 ) -> tuple[int, int, float, int]:
     # An eliminated node has degree -1, and leaves its neighbours' lists when they are next read through.
-    n, weight, degree, stale, heap, key = (
-        len(bits),
-        rule.weight,
-        nodes.degree,
-        nodes.stale,
-        nodes.heap,
-        nodes.key,
-    )
-    steps, used = _first_fill(halt, indptr, indices, weight, nodes.fill, nodes.mark), int64(0)
+    if halt[0]:
+        return 0, 0, 0.0, 0
+    n = len(bits)
+    weight = rule.weight
+    degree, stale, heap, key = nodes.degree, nodes.stale, nodes.heap, nodes.key
+    steps = _first_fill(halt, indptr, indices, weight, nodes)
+    used = int64(0)
     for v in range(n):
-        degree[v], nodes.around[v], nodes.bits[v] = indptr[v + 1] - indptr[v], 0, bits[v]
+        nodes.around[v], nodes.bits[v] = 0, bits[v]
         for k in range(degree[v]):
             a = pool[used + k] = indices[indptr[v] + k]
             nodes.around[v] += weight[a]
             nodes.bits[v] += bits[a]
         nodes.start[v], nodes.stop[v] = used, used + degree[v]
         used = nodes.limit[v] = used + 2 * degree[v] + 4
-        heap[v], nodes.place[v], stale[v], nodes.stale_at[v], nodes.mark[v], key[v] = v, v, v, -1, -1, np.inf
-    stale_count, width, entries = n, 0, 0.0
+        heap[v] = nodes.place[v] = stale[v] = v
+        nodes.stale_at[v] = nodes.mark[v] = -1
+        key[v] = np.inf
+    stale_count = n
+    width, entries = 0, 0.0
     for done in range(n):
         if halt[0]:
             return done, width, entries, steps
@@ -269,12 +255,14 @@ def _eliminate(
             score = rule.noise[a] * (nodes.fill[a] + rule.by_size * nodes.bits[a])
             key[a] = score + rule.bias[a] * (nodes.bits[a] > rule.free_bits)
             sift(heap, nodes.place, key, n - done, a)
-        v, last, count = heap[0], heap[n - done - 1], int64(0)
+        v, last = heap[0], heap[n - done - 1]
         width, entries = max(width, degree[v]), entries + 2.0 ** nodes.bits[v]
         if width > widest or entries > most_entries:
             return done, width, entries, steps
-        nodes.order[done], nodes.stale_at[v], nodes.place[last] = v, v, 0
+        nodes.order[done] = nodes.stale_at[v] = v
+        nodes.place[last] = 0
         sift(heap, nodes.place, key, n - done - 1, last)
+        count = int64(0)
         for k in range(nodes.start[v], nodes.stop[v]):
             a = pool[k]
             if degree[a] >= 0:
@@ -283,9 +271,8 @@ def _eliminate(
                 if count and degree[stale[count - 1]] > degree[a]:
                     stale[count - 1], stale[count] = a, stale[count - 1]
                 count += 1
-        stale_count, used, steps = _fill_in(
-            v, count, used, steps + 16 * stale_count, bits, weight, pool, nodes
-        )
+        steps += 16 * stale_count
+        stale_count, used, steps = _fill_in(v, count, used, steps, bits, weight, pool, nodes)
         if used < 0:
             return -1, width, entries, steps
         for i in range(count):

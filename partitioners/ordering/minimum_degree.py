@@ -1,7 +1,9 @@
 """Approximate minimum degree orders for sparse Cholesky factorisation.
 
-The method is that of Amestoy, Davis and Duff. An eliminated node becomes an *element*, which stands for the
-clique of the *variables* next to it, so the graph never grows. Variables with equal neighbourhoods merge.
+An eliminated node becomes an *element*, which stands for the clique of the *variables* next to it, so the
+graph never grows. Variables with equal neighbourhoods merge.
+
+Amestoy, Davis and Duff, "An approximate minimum degree ordering algorithm", 1996.
 """
 
 import math
@@ -54,7 +56,8 @@ def minimum_degree(
     Returns None as soon as ordering and factorising are certain to take more than `work_limit` operations.
     """
     size = len(stages)
-    nodes, pools = np.empty(size, _NODE), np.empty((2, len(indices) + len(indices) // 2 + size), np.int32)
+    nodes = np.empty(size, _NODE)
+    pools = np.empty((2, len(indices) + len(indices) // 2 + size), np.int32)
     parent, pivots, border, cluster, *scratch = np.empty((7, size + 2), np.int32)
     _load(indptr, indices, stages, nodes, pools)
     queue = np.argsort(stages, kind="stable")
@@ -69,14 +72,16 @@ def minimum_degree(
 
 @kernel
 def _load(indptr: Any, indices: Any, stages: Any, nodes: Any, pools: Any) -> None:
-    size, pool, filled = len(stages), at(pools, 0), 0
-    for i in range(size):
-        node, start = record(at(nodes, 0), i), filled
+    pool = at(pools, 0)
+    filled = 0
+    for i in range(len(stages)):
+        node = record(at(nodes, 0), i)
+        node.start = filled
         if stages[i] != LAST:
             for k in range(indptr[i], indptr[i + 1]):
                 pool[filled] = indices[k]
                 filled += indices[k] != i and stages[indices[k]] != LAST
-        node.start, node.length, node.degree = start, filled - start, filled - start
+        node.length = node.degree = filled - node.start
         node.elements, node.weight, node.mark = 0, stages[i] != LAST, 1
 
 
@@ -120,7 +125,8 @@ def _compact(nodes: Any, size: int, pool: Any, spare: Any) -> int:
 @kernel(inline=True, internal=True)
 def _gather(nodes: Any, pool: Any, heads: Any, stages: Any, p: int, clique: Any) -> tuple[int, int]:
     # L_p = (A_p + the union of L_e over the elements e of p) - p. Those elements are absorbed.
-    pivot, count, weight = record(nodes, p), 0, 0
+    pivot = record(nodes, p)
+    count = weight = 0
     for source in range(pivot.elements + 1):
         start, length = pivot.start + pivot.elements, pivot.length - pivot.elements
         if source < pivot.elements:
@@ -159,7 +165,8 @@ def _measure_elements(nodes: Any, pool: Any, clique: Any, count: int, mark: int)
 @kernel(inline=True, internal=True)
 def _prune(nodes: Any, pool: Any, node: Any, p: int, mark: int) -> tuple[int, int]:
     # Drop from the list what p now covers, and add p. Return |A_i - L_p| + sum_e |L_e - L_p| and a hash.
-    entries, filled, degree, total = at(pool, node.start), 0, 0, 0
+    entries = at(pool, node.start)
+    filled = degree = total = 0
     for k in range(node.elements):
         e = entries[k]
         element = record(nodes, e)
@@ -283,7 +290,8 @@ def _eliminate(
         filled += record(nodes, i).length
         left += record(nodes, i).weight
     count = queued = waiting = least = widest = steps = 0
-    mark, work = 2, 0.0
+    mark = 2
+    work = 0.0
     while waiting or (queued < size and stages[queue[queued]] < LAST):
         if not waiting:
             stage, least = stages[queue[queued]], 0
@@ -325,7 +333,8 @@ def _eliminate(
         pivot.start, pivot.length, pivot.degree, pivot.next = filled, 0, degree, -1
         least = min(least, _release(nodes, heads, stages, p, clique, length, left))
         filled += pivot.length
-        cluster[p], pivot_of[count], pivots[count], border[count] = count, p, eliminated, degree
+        cluster[p], pivot_of[count] = count, p
+        pivots[count], border[count] = eliminated, degree
         count += 1
         # k pivots with a border of b cost ((k + b)^3 - b^3) / 3, and the border's clique is yet to come.
         work += eliminated * (eliminated * (eliminated / 3 + degree) + float(degree) * degree)

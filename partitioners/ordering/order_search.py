@@ -1,6 +1,7 @@
 """A randomised search for a cheap elimination order, which stops once more search would not pay."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -89,17 +90,20 @@ class OrderSearch:
         record = None
         while self.steps * (1 + 1 / self.trials) <= worth(best):
             randomised = self.trials >= len(HEURISTICS)
-            heuristic = (
-                _OPENING[self.trials - 1] if not randomised else _ROUND[self.trials // 2 % len(_ROUND)]
-            )
-            heuristic = self._winner if randomised and self.trials % 2 else heuristic
+            if not randomised:
+                heuristic = _OPENING[self.trials - 1]
+            else:
+                heuristic = self._winner if self.trials % 2 else _ROUND[self.trials // 2 % len(_ROUND)]
             record = judge(best) if record is None else record
-            found = self.attempt(
-                heuristic, randomised, best.entries if best.complete and not score else np.inf
-            )
+            to_beat = best.entries if best.complete and not score else np.inf
+            found = self.attempt(heuristic, randomised, to_beat)
             if (mark := judge(found)) < record:
                 best, record, self._winner = found, mark, heuristic
         return best
+
+    @cached_property
+    def _by_levels(self) -> LevelOrder:
+        return LevelOrder(*map(unsigned, self._graph))
 
     def _run(self, rule: Rule, to_beat: float) -> Elimination:
         found, steps = eliminate(*self._graph, self._bits, rule, self._widest, to_beat, self.hurried)
@@ -120,7 +124,8 @@ class OrderSearch:
             free_bits, start = random.uniform(2, 9) * self._bits.mean(), int(random.integers(n))
         if heuristic == "sweep":
             # Min-fill eats a grid from all sides, and the fronts meet in clusters wider than one front.
-            LevelOrder(*map(unsigned, self._graph)).of(np.roll(np.arange(n, dtype=np.int32), -start), bias)
+            nodes = np.arange(n, dtype=np.int32)
+            self._by_levels.of(np.concatenate([nodes[start:], nodes[:start]]), bias)
             bias = (bias + 1) * _STRICT
         elif heuristic == "index":
             # Images and unrolled networks are numbered row by row or step by step, which is a sweep already.

@@ -39,7 +39,7 @@ def test_contraction_is_the_galerkin_product(with_diagonal):
         np.testing.assert_allclose(diagonal, expected.diagonal())
     else:
         np.fill_diagonal(expected, 0)
-    assert len(indices) == np.count_nonzero(expected)
+    assert len(indices) == np.count_nonzero(expected + with_diagonal * np.eye(9))
     np.testing.assert_allclose(sp.csr_array((weights, indices, indptr), (9, 9)).toarray(), expected)
 
 
