@@ -6,7 +6,7 @@ import sys
 
 TRESPASSER = """
 import numpy as np
-from distbp.discrete.labelling.lanes import load, lowest
+from partitioners._core.lanes import load, lowest
 from distbp.gaussian.methods.cholesky.blas import PLAIN, gemm
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
