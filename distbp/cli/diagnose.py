@@ -6,7 +6,7 @@ import click
 
 import distbp
 from distbp.cli.flags import json_flag, memory_flag, model_flags, problem_flags, seed_flag
-from distbp.cli.job import Job
+from distbp.cli.invocation import Invocation
 from distbp.cli.sources import gathered_evidence, generated
 from distbp.cli.terminal import print_table
 from distbp.errors import InputError
@@ -34,7 +34,7 @@ def command(
     For a matrix: whether it is symmetric, positive definite and walk-summable, which c is safe, and what the
     default method would do. For a model: the induced width, and the memory and work at each i-bound.
     """
-    job = Job(flags, inputs=[file, evidence])
+    job = Invocation(flags, inputs=[file, evidence])
     recipe = generated(file, problem, size, flags["seed"])
     if file is not None and checked_extension(file, (*MATRIX, *MODEL)) in MODEL:
         model = distbp.read_model(file, table_order=table_order)

@@ -32,8 +32,17 @@ def _together(*flags: Decorator) -> Decorator:
     return decorate
 
 
-def _choice(*names: str) -> click.Choice[str]:
+def choice(*names: str) -> click.Choice[str]:
+    """The type of a flag that takes one of `names`, in any case."""
     return click.Choice(names, case_sensitive=False)
+
+
+def number_or_name(text: str) -> float | str:
+    """Return the value of a flag such as ``--c``."""
+    try:
+        return float(text)
+    except ValueError:
+        return text.lower()
 
 
 def output_flag(what: str, extensions: Sequence[str]) -> Decorator:
@@ -44,6 +53,9 @@ def output_flag(what: str, extensions: Sequence[str]) -> Decorator:
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object.")
 plot_flag = click.option("--plot", metavar="FILE", help="Draw the run: .png, .svg, .pdf.")
 seed_flag = click.option("--seed", type=int, help="Seed of all that is random.  [default: 0]")
+grid_flag = click.option(
+    "--grid", metavar="SHAPE", help="The grid of a file's unknowns, for blocks and pictures."
+)
 memory_flag = click.option("--memory-limit", type=_Bytes(), help="Most memory to use, such as 4GB.")
 
 problem_flags = _together(
@@ -52,7 +64,7 @@ problem_flags = _together(
 )
 
 model_flags = _together(
-    click.option("--table-order", type=_choice(*TABLE_ORDERS), help="Who ordered the tables of a .uai file."),
+    click.option("--table-order", type=choice(*TABLE_ORDERS), help="Who ordered the tables of a .uai file."),
     click.option("-e", "--evidence", metavar="FILE", help="Evidence: UAI's format, or .json by name."),
     click.option(
         "--observe",
@@ -71,10 +83,10 @@ run_flags = _together(
         metavar="NAME|FILE",
         help="auto, metis, geometric, contiguous, random, or a file of block numbers.  [default: auto]",
     ),
-    click.option("--schedule", type=_choice("sync", "async"), help="Whether blocks wait.  [default: sync]"),
+    click.option("--schedule", type=choice("sync", "async"), help="Whether blocks wait.  [default: sync]"),
     click.option(
         "--sweep",
-        type=_choice("parallel", "sequential", "residual"),
+        type=choice("parallel", "sequential", "residual"),
         help="Order of updates inside a block.  [default: sequential]",
     ),
     click.option("--damping", type=float, help="Weight of the old message, from 0 to below 1."),

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import model_flags, output_flag, run_flags
-from distbp.cli.job import Job, run_fields
+from distbp.cli.flags import model_flags, number_or_name, output_flag, run_flags
+from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
 from distbp.errors import InputError
@@ -25,7 +25,12 @@ _TERMS = {"potts": "Potts", "linear": "TruncatedLinear", "quadratic": "Truncated
 @click.option("--cap", type=float, help="Where linear and quadratic are truncated.  [default: nowhere]")
 @output_flag("the assignment", ASSIGNMENT)
 @click.option("--method", help="auto, min-sum or join-graph.  [default: auto]")
-@click.option("--c", "c", help="auto, tree-reweighted, convex, plain, or a number.  [default: auto]")
+@click.option(
+    "--c",
+    type=number_or_name,
+    metavar="TEXT",
+    help="auto, tree-reweighted, convex, plain, or a number.  [default: auto]",
+)
 @click.option("--ibound", type=int, help="Most variables in a cluster of the join-graph.")
 @run_flags
 def command(
@@ -36,7 +41,7 @@ def command(
     MODEL is a Bayesian or Markov network, or a .npy array of a grid's costs with the labels on its last axis.
     """
     term = {name: value for name in ("pairwise", "weight", "cap") if (value := flags.pop(name)) is not None}
-    job = Job(flags | {"c": _number_or_name(flags["c"])}, [path, evidence, term.get("pairwise")], ASSIGNMENT)
+    job = Invocation(flags, [path, evidence, term.get("pairwise")], ASSIGNMENT)
     network, given = None, None
     if checked_extension(path, (*MODEL, ".npy")) == ".npy":
         if evidence is not None or observe:
@@ -58,13 +63,6 @@ def command(
         draw=lambda result, ax: distbp.plots.labelling(result.assignment, ax=ax),
         details=None if network is None or job.output else lambda result: _print_states(network, result),
     )
-
-
-def _number_or_name(text: str | None) -> float | str | None:
-    try:
-        return None if text is None else float(text)
-    except ValueError:
-        return text
 
 
 def _grid(path: str, pairwise: str | None = None, **settings: float) -> Any:

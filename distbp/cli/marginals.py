@@ -8,7 +8,7 @@ import click
 
 import distbp
 from distbp.cli.flags import model_flags, output_flag, run_flags
-from distbp.cli.job import Job, run_fields
+from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
 from distbp.formats.extensions import MARGINALS
@@ -41,7 +41,7 @@ def command(
     approximation reached.
     """
     joint = flags["joint"] = list(flags["joint"]) or None
-    job = Job(flags, inputs=[model, evidence], extensions=MARGINALS)
+    job = Invocation(flags, inputs=[model, evidence], extensions=MARGINALS)
     network = distbp.read_model(model, table_order=table_order)
     given = gathered_evidence(network, evidence, observe)
     shown = [network.index(name) for name in query]

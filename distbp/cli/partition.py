@@ -7,7 +7,7 @@ import click
 
 import distbp
 from distbp.cli.flags import json_flag, output_flag, plot_flag, problem_flags, seed_flag
-from distbp.cli.job import Job
+from distbp.cli.invocation import Invocation
 from distbp.cli.outputs import check_outside
 from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
@@ -43,7 +43,7 @@ def command(
     **flags: Any,
 ) -> None:
     """Cut the graph of MATRIX into blocks, and report the cut, the balance and the boundary."""
-    job = Job(flags, [matrix, node_weights, rhs], VECTOR)
+    job = Invocation(flags, [matrix, node_weights, rhs], VECTOR)
     import partitioners
 
     if shards is not None:

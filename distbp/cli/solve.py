@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import output_flag, problem_flags, run_flags
-from distbp.cli.job import Job, run_fields
+from distbp.cli.flags import choice, grid_flag, output_flag, problem_flags, run_flags
+from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.outputs import check_outside
 from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
@@ -22,10 +22,10 @@ _ONES = "all ones (no -b given)"
 @output_flag("the solution", VECTOR)
 @click.option("--shards", metavar="FOLDER", help="Leave the solution here, written by the blocks.")
 @problem_flags
-@click.option("--method", type=click.Choice(_METHODS, case_sensitive=False), help="[default: auto]")
+@click.option("--method", type=choice(*_METHODS), help="[default: auto]")
 @click.option("--c", metavar="NUMBER|FILE", help="Edge weight, or a matrix of them.  [default: auto]")
 @click.option("--x0", metavar="FILE", help="Where to start.  [default: zeros]")
-@click.option("--grid", metavar="SHAPE", help="The grid of a file's unknowns, for blocks and pictures.")
+@grid_flag
 @click.option("--atol", type=float, help="Absolute tolerance on the residual.  [default: 0]")
 @run_flags
 def command(matrix: str | None, rhs: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
@@ -40,7 +40,7 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
     c, x0, grid = flags.pop("c"), flags.pop("x0"), parsed_shape(flags.pop("grid"))
     shards = flags.pop("shards")
     weights = c if c is not None and extension(c) in MATRIX else None
-    job = Job(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
+    job = Invocation(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
     outputs = job.output, job.plot, flags["checkpoint"]
     check_outside(matrix, outputs)
     check_outside(shards, [matrix, rhs, x0, weights, *outputs])

@@ -5,9 +5,8 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import output_flag, problem_flags, run_flags
-from distbp.cli.job import Job, run_fields
-from distbp.cli.outputs import check_outputs
+from distbp.cli.flags import choice, grid_flag, output_flag, problem_flags, run_flags
+from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR, checked_extension
@@ -24,10 +23,10 @@ _FURTHER_OUTPUTS = {"stderr": VECTOR, "covariances": (".mtx", ".mm", ".npz"), "s
 @click.option("--samples", type=int, help="Draw this many samples from the field.")
 @click.option("--samples-output", metavar="FILE", help="Write the samples, one a column.")
 @problem_flags
-@click.option("--method", type=click.Choice(_METHODS, case_sensitive=False), help="[default: auto]")
+@click.option("--method", type=choice(*_METHODS), help="[default: auto]")
 @click.option("--accuracy", type=float, help="Relative standard error of an estimate.  [default: 0.02]")
 @click.option("--c", type=float, help="Edge weight of min-sum.  [default: auto]")
-@click.option("--grid", metavar="SHAPE", help="The grid of a file's unknowns, for blocks and pictures.")
+@grid_flag
 @run_flags
 def command(matrix: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
     """Compute the marginal variances of the Gaussian field with the precision MATRIX: its inverse's diagonal.
@@ -40,8 +39,8 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     """
     grid = parsed_shape(flags.pop("grid"))
     further = {name: path for name in _FURTHER_OUTPUTS if (path := flags.pop(name)) is not None}
-    job = Job(flags, inputs=[matrix], extensions=VECTOR)
-    _check_further(further, flags, matrix)
+    _check_further(further, flags)
+    job = Invocation(flags, inputs=[matrix], extensions=VECTOR, outputs=list(further.values()))
     recipe = generated(matrix, problem, size, flags["seed"])
     A = recipe.matrix() if recipe else distbp.read_matrix(matrix)
     grid = grid or (recipe.grid if recipe else None)
@@ -57,7 +56,7 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
         summary=lambda r: {
             "matrix": f"{A.shape[0]:,} unknowns, {A.nnz:,} entries",
             **_summary(r),
-            **_written(further),
+            **{f"{name.removesuffix('_output')} in": path for name, path in further.items()},
         },
         save=lambda path, r: distbp.write_vector(path, r.values, ["variance"]),
         draw=lambda r, ax: distbp.plots.field(r.values, grid, "variance", ax=ax),
@@ -65,7 +64,7 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     )
 
 
-def _check_further(further: dict[str, str], flags: dict[str, Any], matrix: str | None) -> None:
+def _check_further(further: dict[str, str], flags: dict[str, Any]) -> None:
     if bool(flags["samples"]) != ("samples_output" in further):
         raise InputError(
             "--samples and --samples-output go together, as in --samples 10 --samples-output x.npy"
@@ -74,8 +73,6 @@ def _check_further(further: dict[str, str], flags: dict[str, Any], matrix: str |
         raise InputError("min-sum's beliefs have no standard errors; use --method estimate")
     for name, path in further.items():
         checked_extension(path, _FURTHER_OUTPUTS[name])
-    outputs = [flags["output"], flags["plot"], *further.values()]
-    check_outputs(list(filter(None, outputs)), list(filter(None, [matrix, flags["partitioner"]])))
 
 
 def _write_further(further: dict[str, str], result: Any) -> None:
@@ -85,10 +82,6 @@ def _write_further(further: dict[str, str], result: Any) -> None:
         distbp.write_matrix(further["covariances"], result.covariances)
     if "samples_output" in further:
         distbp.write_vector(further["samples_output"], result.samples.T)
-
-
-def _written(further: dict[str, str]) -> dict[str, str]:
-    return {f"{name.removesuffix('_output')} in": path for name, path in further.items()}
 
 
 def _summary(result: Any) -> dict[str, Any]:

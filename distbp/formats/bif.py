@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distbp.discrete.model import Model
-from distbp.errors import InputError, suggestion
+from distbp.errors import suggestion
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole
 from distbp.formats.network import Network
@@ -35,7 +35,7 @@ def read_bif(path: PathLike) -> Model:
     blocks = list(_blocks(path, _without_comments(path, read_whole(path))))
     for keyword, line, head, _, body in blocks:
         if keyword == "variable":
-            network.declare(line, _shown(head), _states(path, line, body))
+            network.declare(line, _shown(head), _states(network, line, body))
     allowance = MAX_DEFAULT_ENTRIES + sum(len(block[-1]) for block in blocks)
     for keyword, line, head, body_line, body in blocks:
         if keyword == "probability":
@@ -44,8 +44,10 @@ def read_bif(path: PathLike) -> Model:
             allowance -= math.prod(shape)
             if allowance < 0:
                 cause = f"is far larger than the file; 'default' may fill {MAX_DEFAULT_ENTRIES:,} entries"
-                raise fault(path, line, f"the table of {child!r} {cause}")
-            network.define(line, child, parents, _Table(network, child, parents, shape).read(body_line, body))
+                raise network.fault(line, f"the table of {child!r} {cause}")
+            network.define(
+                line, child, parents, _Statements(network, child, parents, shape).read(body_line, body)
+            )
     return network.model()
 
 
@@ -93,15 +95,15 @@ def _names(text: str, count: int) -> list[str]:
     return [_shown(name) for name in (names if len(names) == count else text.replace(",", " ").split())]
 
 
-def _states(path: PathLike, line: int, body: str) -> list[str]:
+def _states(network: Network, line: int, body: str) -> list[str]:
     declared = _TYPE.fullmatch(_PROPERTY.sub("", body))
     if not declared:
-        raise fault(
-            path, line, "expected 'type discrete [ n ] { state, ... };' and properties in this variable"
+        raise network.fault(
+            line, "expected 'type discrete [ n ] { state, ... };' and properties in this variable"
         )
     states = _names(declared[2], int(declared[1]))
     if len(states) != int(declared[1]):
-        raise fault(path, line, f"this variable declares {declared[1]} states but lists {len(states)}")
+        raise network.fault(line, f"this variable declares {declared[1]} states but lists {len(states)}")
     return states
 
 
@@ -111,11 +113,11 @@ def _family(network: Network, line: int, head: str) -> list[str]:
     for item in [*found[1].split(","), *(found[2] or "").split(",")] if found else []:
         names += [_shown(item)] if _shown(item) in network.states else map(_shown, item.split())
     if not found or not names or (found[2] and _shown(found[1]) != names[0]):
-        raise fault(network.path, line, f"expected '( child | parent, ... )', found {quoted(_shown(head))}")
+        raise network.fault(line, f"expected '( child | parent, ... )', found {quoted(_shown(head))}")
     return names
 
 
-class _Table:
+class _Statements:
     """Collects the statements of one probability block."""
 
     def __init__(self, network: Network, child: str, parents: list[str], shape: list[int]) -> None:
@@ -168,19 +170,22 @@ class _Table:
         table[order] = values.reshape(-1, rows).T
         return table
 
-    def _fault(self, line: int, cause: str) -> InputError:
-        return fault(self.network.path, line, cause)
-
     def _add_row(self, line: int, label: str, values: str) -> None:
         states, row = _names(label, len(self.parents)), 0
         if len(states) != len(self.parents):
-            raise self._fault(line, f"this row names {len(states)} states for {len(self.parents)} parents")
+            raise self.network.fault(
+                line, f"this row names {len(states)} states for {len(self.parents)} parents"
+            )
         for parent, codes, state in zip(self.parents, self.codes, states, strict=True):
             if state not in codes:
-                raise self._fault(line, f"{parent!r} has no state {quoted(state)}.{suggestion(state, codes)}")
+                raise self.network.fault(
+                    line, f"{parent!r} has no state {quoted(state)}.{suggestion(state, codes)}"
+                )
             row = row * len(codes) + codes[state]
         if row in self.rows:
-            raise self._fault(line, f"the row {quoted(', '.join(states))} of {self.child!r} is given twice")
+            raise self.network.fault(
+                line, f"the row {quoted(', '.join(states))} of {self.child!r} is given twice"
+            )
         if len(values.replace(",", " ").split()) != self.shape[-1]:
             self.network.probabilities(line, values, self.child, self.shape[-1:])
         self.rows[row] = None
@@ -189,12 +194,12 @@ class _Table:
         line += statement.count("\n", 0, len(statement) - len(statement.lstrip()))
         found = _KEYWORD.match(statement)
         if not found:
-            raise self._fault(
+            raise self.network.fault(
                 line, f"expected a row, 'table' or 'default', found {quoted(_shown(statement))}"
             )
         keyword = found[1].lower()
         if keyword in self.whole:
-            raise self._fault(line, f"{self.child!r} has a second '{keyword}'")
+            raise self.network.fault(line, f"{self.child!r} has a second '{keyword}'")
         if keyword != "property":
             shape = self.shape if keyword == "table" else self.shape[-1:]
             self.whole[keyword] = self.network.probabilities(
@@ -205,23 +210,20 @@ class _Table:
         table = np.empty((math.prod(self.shape[:-1]), self.shape[-1]))
         if "table" in self.whole:
             # In a `table` the child runs slowest.
-            table[:] = self.whole["table"].reshape(table.shape[::-1]).T
-            if (
-                len(table) > 1
-                and _normalised(self.whole["table"].reshape(table.shape))
-                and not _normalised(table)
-            ):
+            values = self.whole["table"]
+            table[:] = values.reshape(table.shape[::-1]).T
+            if len(table) > 1 and _normalised(values.reshape(table.shape)) and not _normalised(table):
                 cause = "sums to 1 only if the child runs fastest, but in BIF it runs slowest; label the rows"
-                raise self._fault(line, f"the table of {self.child!r} {cause}")
+                raise self.network.fault(line, f"the table of {self.child!r} {cause}")
         elif "default" in self.whole:
             table[:] = self.whole["default"]
         elif len(self.rows) < len(table):
             row = next(row for row in range(len(table)) if row not in self.rows)
-            states: list[str] = []
-            for codes in reversed(self.codes):
-                row, s = divmod(row, len(codes))
-                states.insert(0, list(codes)[s])
-            raise self._fault(line, f"{self.child!r} has no probabilities for {quoted(', '.join(states))}")
+            place = np.unravel_index(row, self.shape[:-1])
+            states = [self.network.states[name][s] for name, s in zip(self.parents, place, strict=True)]
+            raise self.network.fault(
+                line, f"{self.child!r} has no probabilities for {quoted(', '.join(states))}"
+            )
         table[list(self.rows)] = given
         return table
 

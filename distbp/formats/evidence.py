@@ -77,9 +77,8 @@ def _first_pair(numbers: Numbers, words: list[int]) -> int:
         samples, at = samples + 1, at + 1 + 2 * words[at]
     if samples == words[0] and at == len(words):
         raise numbers.fault(0, f"this file holds {samples} samples; give one at a time")
-    declared, given = (
-        (words[1], len(words) - 2) if words[0] == 1 and first == 2 else (words[0], len(words) - 1)
-    )
+    skipped = words[0] == 1 and first == 2
+    declared, given = words[skipped], len(words) - 1 - skipped
     cause = f"{declared} observations need {2 * declared} numbers (variable, state), but {given} follow"
     raise numbers.fault(0, cause)
 

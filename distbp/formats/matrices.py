@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, issparse, save_npz
 
+from distbp.arrays import as_array
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, PathLike, checked_extension
 from distbp.formats.files import writing
@@ -44,9 +45,9 @@ def read_matrix(path: PathLike) -> csr_array:
 def write_matrix(path: PathLike, matrix: Any) -> None:
     """Write a matrix as ``.mtx``, ``.mtx.gz`` or ``.npz``, atomically and at full precision."""
     kind = checked_extension(path, (".mtx", ".mm", ".npz"))
-    matrix = matrix if issparse(matrix) else np.asarray(matrix)
-    if matrix.ndim != 2 or matrix.dtype.kind not in "biufc":
-        raise InputError(f"a matrix has two axes of numbers, not shape {matrix.shape} of {matrix.dtype}")
+    matrix = matrix if issparse(matrix) else as_array(matrix, "the matrix", "biufc")
+    if matrix.ndim != 2:
+        raise InputError(f"a matrix has two axes of numbers, not shape {matrix.shape}")
     if kind != ".npz":
         write_matrix_market(path, _in_double_precision(matrix))
         return

@@ -32,7 +32,7 @@ def read_npy(path: PathLike) -> NDArray[Any]:
     with _unpacking(path) as stream:
         _check_claim(stream, os.path.getsize(path))
         stream.seek(0)
-        return numeric(path, npy.read_array(stream, allow_pickle=False))
+        return _numeric(path, npy.read_array(stream, allow_pickle=False))
 
 
 def write_npy(path: PathLike, array: NDArray[Any]) -> None:
@@ -51,17 +51,17 @@ def read_npz(path: PathLike) -> Any:
                 _check_claim(packed, member.file_size)
         if len(names) == 1:
             with archive.open(names[0]) as packed:
-                return numeric(path, npy.read_array(packed, allow_pickle=False))
+                return _numeric(path, npy.read_array(packed, allow_pickle=False))
         if "format.npy" not in names:
             raise InputError(f"{path} holds {len(names)} arrays, not one matrix; use scipy.sparse.save_npz")
         matrix = load_npz(path)
         # Compiled code follows the indices without looking, so they are all checked here.
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
-        return numeric(path, matrix)
+        return _numeric(path, matrix)
 
 
-def numeric(path: PathLike, array: Any) -> Any:
+def _numeric(path: PathLike, array: Any) -> Any:
     if array.dtype.kind not in "biufc":
         raise InputError(f"{path} holds values of type {array.dtype}, not numbers")
     return array

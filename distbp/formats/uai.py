@@ -79,13 +79,10 @@ def _cardinalities(numbers: Numbers) -> Indices:
 
 def _scope_marks(numbers: Numbers, at: int) -> Indices:
     """Return where each scope's width stands among the numbers, and where the tables begin."""
-    count, marks, number, end = (
-        _count(numbers, at, "factors"),
-        [at + 1],
-        numbers.values.item,
-        len(numbers.values),
-    )
+    count = _count(numbers, at, "factors")
+    number, end = numbers.values.item, len(numbers.values)
     at += 1
+    marks = [at]
     for _ in range(count):
         if not 0 <= at < end:
             break

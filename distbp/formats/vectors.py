@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from distbp.arrays import as_array
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR, PathLike, checked_extension, extension
 from distbp.formats.files import PIECE, writing
@@ -59,11 +60,10 @@ def write_vector(path: PathLike, values: ArrayLike, names: list[str] | None = No
 
     The extension is ``.mtx``, ``.npy``, ``.txt``, ``.json``, or ``.csv`` or ``.tsv``, headed by `names`.
     """
-    kind, array = checked_extension(path, VECTOR), np.asarray(values)
-    if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or not array.size:
-        raise InputError(
-            f"a vector has one or two axes of real numbers, not shape {array.shape} of {array.dtype}"
-        )
+    kind = checked_extension(path, VECTOR)
+    array = as_array(values, "the vector")
+    if array.ndim not in (1, 2) or not array.size:
+        raise InputError(f"a vector has one or two axes of real numbers, not shape {array.shape}")
     array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
     table = array[:, None] if array.ndim == 1 else array
     if kind == ".npy":
@@ -97,10 +97,7 @@ def _read_array(path: PathLike) -> NDArray[Any]:
     if kind in (".xls", ".xlsx", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook; save its sheet as CSV")
     if kind == ".json":
-        try:
-            return np.array(read_json(path))
-        except ValueError as error:
-            raise error if isinstance(error, InputError) else InputError(f"{path} has uneven rows") from None
+        return as_array(read_json(path), str(path))
     if kind in (".mtx", ".mm"):
         from distbp.formats.matrix_market import read_matrix_market
 
@@ -111,8 +108,7 @@ def _read_array(path: PathLike) -> NDArray[Any]:
         return read_columns(path)[0]
     if isinstance(array, np.ndarray):
         return array
-    if np.prod(array.shape, dtype=float) > min(
-        _MAX_DENSE_ENTRIES, max(1 << 24, 64 * max(array.shape), array.nnz)
-    ):
+    in_proportion = max(1 << 24, 64 * max(array.shape), array.nnz)
+    if np.prod(array.shape, dtype=float) > min(_MAX_DENSE_ENTRIES, in_proportion):
         raise InputError(f"{path} holds a sparse matrix of shape {array.shape}, not a vector")
     return array.toarray()

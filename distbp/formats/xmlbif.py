@@ -15,8 +15,8 @@ def read_xmlbif(path: PathLike) -> Model:
         raise fault(path, _line(root), "expected a <BIF> element with one <NETWORK>")
     for variable in root.iterfind("NETWORK/VARIABLE"):
         if variable.get("TYPE", "").lower() in ("decision", "utility"):
-            raise fault(
-                path, _line(variable), "decision and utility nodes are not part of a Bayesian network"
+            raise network.fault(
+                _line(variable), "decision and utility nodes are not part of a Bayesian network"
             )
         states = _texts(variable, "OUTCOME") or _texts(variable, "VALUE")
         network.declare(_line(variable), _text(_only(path, variable, "NAME")), states)

@@ -60,13 +60,15 @@ def _fill_uniform(key: int, start: int, draws: NDArray[np.float64]) -> None:
 def _fill_normal(key: int, start: int, draws: NDArray[np.float64]) -> None:
     # Marsaglia's polar method on pairs: (u, v) sqrt(-2 ln s / s) with s = u^2 + v^2 < 1.
     for pair in range(start // 2, (start + len(draws) + 1) // 2):
-        counter, u, v, s = pair << 8, 0.0, 0.0, 1.0
+        counter = pair << 8
+        u, v, s = 0.0, 0.0, 1.0
         while s >= 1.0:
             u = (_bits(key, counter) + 0.5) * 2.0**-51 - 1.0
             v = (_bits(key, counter + 1) + 0.5) * 2.0**-51 - 1.0
             s = u * u + v * v
             counter += 2
-        scale, at = np.sqrt(-2.0 * np.log(s) / s), 2 * pair - start
+        scale = np.sqrt(-2.0 * np.log(s) / s)
+        at = 2 * pair - start
         if at >= 0:
             draws[at] = u * scale
         if at + 1 < len(draws):

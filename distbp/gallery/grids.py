@@ -105,7 +105,8 @@ def _fill_laplacian(
     # A_ij = -w_axis 2 k_i k_j / (k_i + k_j), and A_ii = shift - sum_j A_ij + w_axis k_i for each grounded
     # side that node i lies on. One grounded side means x = 0; six means all.
     nz, ny, nx = extents[0], extents[1], extents[2]
-    per_side, at = len(patches), 0
+    per_side = len(patches)
+    at = 0
     for row in range(len(nodes)):
         line, x = np.uint32(nodes[row]) // np.uint32(nx), np.uint32(nodes[row]) % np.uint32(nx)
         z, y = np.uint32(line) // np.uint32(ny), np.uint32(line) % np.uint32(ny)
@@ -118,7 +119,8 @@ def _fill_laplacian(
                 continue
             sign, axis = (1 if step > 0 else -1), 3 - abs(step)
             zj, yj = np.int64(z) + sign * (axis == 0), np.int64(y) + sign * (axis == 1)
-            xj, weight = np.int64(x) + sign * (axis == 2), strengths[axis] * k
+            xj = np.int64(x) + sign * (axis == 2)
+            weight = strengths[axis] * k
             if 0 <= zj < nz and 0 <= yj < ny and 0 <= xj < nx:
                 if per_side > 1:
                     kj = patches[yj * per_side // ny, xj * per_side // nx]

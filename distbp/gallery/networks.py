@@ -89,9 +89,8 @@ def noisy_or_network(n: int = 50, parents: int = 3, *, leak: float = 0.01, seed:
     roots, families = _families(rng, n, parents)
     off = np.full((len(families), 1), 1.0 - leak)
     for _ in range(parents):
-        off = np.stack([off, off * rng.random((len(families), 1))], -1).reshape(
-            len(families), 2 * off.shape[1]
-        )
+        inhibited = off * rng.random((len(families), 1))
+        off = np.stack([off, inhibited], -1).reshape(len(families), 2 * off.shape[1])
     tables = np.stack([off, 1 - off], -1).reshape((len(families),) + (2,) * (parents + 1))
     groups = [(roots, _conditionals(rng, roots, 2)), (families, tables)]
     return Model.from_arrays(np.full(n, 2), groups, bayesian=True)

@@ -13,7 +13,7 @@ import pytest
 import distbp
 from distbp.cli import main as entry
 from distbp.cli.flags import output_flag, run_flags
-from distbp.cli.job import Job
+from distbp.cli.invocation import Invocation
 from distbp.cli.main import main
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
@@ -37,7 +37,7 @@ def toy(monkeypatch, tmp_path):
     @output_flag("x", VECTOR)
     @run_flags
     def command(source, **flags):
-        job = Job(flags, [source], VECTOR)
+        job = Invocation(flags, [source], VECTOR)
         time.sleep(toy.reading_seconds)
         job.run(
             toy.solver, summary=lambda r: {"ok": True}, save=lambda path, r: distbp.write_vector(path, [7])

@@ -20,16 +20,20 @@ _CLOSING_SECONDS = 0.25
 _DRAWING_SECONDS = 1.5
 
 
-class Job:
+class Invocation:
     """One call of a command. Make it first, so that a bad path is refused before anything is read.
 
     `flags` are the command's keywords. Those of `distbp.cli.flags` that are no option of a solver are taken
     here, and `options` holds the rest that were given. `inputs` are the files read, and `extensions` those
-    that ``-o`` may have; None leaves that open.
+    that ``-o`` may have; None leaves that open. `outputs` are further files that the command writes.
     """
 
     def __init__(
-        self, flags: Mapping[str, Any], inputs: Sequence[str | None], extensions: Sequence[str] | None = None
+        self,
+        flags: Mapping[str, Any],
+        inputs: Sequence[str | None],
+        extensions: Sequence[str] | None = None,
+        outputs: Sequence[str] = (),
     ) -> None:
         self.options = {name: value for name, value in flags.items() if value is not None}
         self.output: str | None = self.options.pop("output", None)
@@ -45,32 +49,23 @@ class Job:
             checked_extension(self.plot, PICTURE)
             if find_spec("matplotlib") is None:
                 raise InputError("--plot needs Matplotlib: pip install matplotlib")
-        outputs = (self.output, self.plot, self.options.get("checkpoint"))
-        check_outputs([path for path in outputs if path is not None], self._inputs)
+        written = (self.output, self.plot, self.options.get("checkpoint"), *outputs)
+        check_outputs([path for path in written if path is not None], self._inputs)
         self._deadline = None
         if self.options.get("time_limit", 0) > 0:
             from distbp.runtime.deadline import Deadline
 
-            limit, started = self.options["time_limit"], click.get_current_context().obj or time.monotonic()
+            limit = self.options["time_limit"]
+            started = click.get_current_context().obj or time.monotonic()
             closing = min(limit / 5, _CLOSING_SECONDS + _DRAWING_SECONDS * bool(self.plot))
             self._deadline = Deadline(limit - closing, elapsed=time.monotonic() - started)
 
-    def run(
-        self,
-        solver: Callable[..., Any],
-        *arguments: Any,
-        summary: Callable[[Any], Mapping[str, Any]],
-        save: Callable[[str, Any], None] | None = None,
-        draw: Callable[[Any, Any], Any] | None = None,
-        extra: Mapping[str, Any] | None = None,
-        details: Callable[[Any], None] | None = None,
-    ) -> Any:
-        """Call ``solver(*arguments, **options)``, `report` its result, and return it.
+    def run(self, solver: Callable[..., Any], *arguments: Any, **parts: Any) -> None:
+        """Call ``solver(*arguments, **options)``, and `report` its result with the keywords `parts`.
 
         If the solver gives up or is interrupted, its best state is reported and saved under a name that
         marks it as partial, and the error goes on to `main`.
         """
-        parts: Any = {"summary": summary, "save": save, "draw": draw, "extra": extra, "details": details}
         try:
             with ExitStack() as exits:
                 result = solver(*arguments, **self._solver_options(exits))
@@ -79,7 +74,6 @@ class Job:
                 self.report(error.result, **parts, partial=True)
             raise
         self.report(result, **parts)
-        return result
 
     def report(
         self,
