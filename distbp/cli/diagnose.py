@@ -7,7 +7,7 @@ import click
 import distbp
 from distbp.cli.flags import json_flag, memory_flag, model_flags, problem_flags, seed_flag
 from distbp.cli.invocation import Invocation
-from distbp.cli.sources import gathered_evidence, generated
+from distbp.cli.sources import gathered_evidence, generated, whole_matrix
 from distbp.cli.terminal import print_table
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, MODEL, checked_extension
@@ -50,5 +50,5 @@ def command(
         raise InputError("evidence applies to a discrete model, not to a matrix")
     if table_order:
         raise InputError("--table-order applies only to a .uai file")
-    A = distbp.read_matrix(file) if recipe is None else recipe.matrix()
+    A = whole_matrix(file, recipe)
     job.report(distbp.diagnose(A, **job.options), summary=lambda d: d.summary())

@@ -9,7 +9,7 @@ import distbp
 from distbp.cli.flags import json_flag, output_flag, plot_flag, problem_flags, seed_flag
 from distbp.cli.invocation import Invocation
 from distbp.cli.outputs import check_outside
-from distbp.cli.sources import generated, parsed_shape
+from distbp.cli.sources import generated, parsed_shape, whole_matrix
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR
 
@@ -62,7 +62,7 @@ def command(
     recipe = generated(matrix, problem, size, flags["seed"])
     shape = parsed_shape(grid) or (recipe.grid if recipe else None)
     weights = None if node_weights is None else distbp.read_vector(node_weights)
-    graph = distbp.read_matrix(matrix) if recipe is None else recipe.matrix()
+    graph = whole_matrix(matrix, recipe)
     start = time.perf_counter()
     try:
         result = partitioners.partition(graph, method=method, node_weights=weights, shape=shape, **options)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import distbp
 from distbp.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,6 +24,11 @@ def generated(
     from distbp.gallery import linear_problem
 
     return linear_problem(problem, size, seed or 0)
+
+
+def whole_matrix(path: str | None, recipe: "LinearProblem | None") -> Any:
+    """Return the matrix of the problem that `generated` gave, or else the one in the file."""
+    return recipe.matrix() if recipe else distbp.read_matrix(str(path))
 
 
 def gathered_evidence(model: "Model", path: str | None, observations: Sequence[str]) -> dict[int, Any]:

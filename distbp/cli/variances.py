@@ -7,7 +7,7 @@ import click
 import distbp
 from distbp.cli.flags import choice, grid_flag, output_flag, problem_flags, run_flags
 from distbp.cli.invocation import Invocation, run_fields
-from distbp.cli.sources import generated, parsed_shape
+from distbp.cli.sources import generated, parsed_shape, whole_matrix
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR, checked_extension
 
@@ -42,7 +42,7 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     _check_further(further, flags)
     job = Invocation(flags, inputs=[matrix], extensions=VECTOR, outputs=list(further.values()))
     recipe = generated(matrix, problem, size, flags["seed"])
-    A = recipe.matrix() if recipe else distbp.read_matrix(matrix)
+    A = whole_matrix(matrix, recipe)
     grid = grid or (recipe.grid if recipe else None)
     job.options.update(grid=grid, covariances="covariances" in further)
 

@@ -219,8 +219,10 @@ class _Statements:
             table[:] = self.whole["default"]
         elif len(self.rows) < len(table):
             row = next(row for row in range(len(table)) if row not in self.rows)
-            place = np.unravel_index(row, self.shape[:-1])
-            states = [self.network.states[name][s] for name, s in zip(self.parents, place, strict=True)]
+            states: list[str] = []
+            for codes in reversed(self.codes):
+                row, s = divmod(row, len(codes))
+                states.insert(0, list(codes)[s])
             raise self.network.fault(
                 line, f"{self.child!r} has no probabilities for {quoted(', '.join(states))}"
             )

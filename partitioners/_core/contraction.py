@@ -69,7 +69,7 @@ def _contract(
                 b = of[indices[e]]
                 weight = weights[e] if len(weights) else np.float32(1)
                 if b == a:
-                    inner += weight
+                    inner += float(weight)
                 elif slot_after[b] > first:
                     coarse.weights[slot_after[b] - _ONE] += weight
                 elif b != size:
