@@ -6,9 +6,9 @@ drive any number of blocks. A payload belongs to the message once sent: in proce
 same object, so neither side may write to an array that the other still uses.
 """
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from enum import Enum
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -35,10 +35,8 @@ SavedArrays: TypeAlias = Mapping[str, tuple[Any, np.ndarray]]
 POSTS_IN_FLIGHT = 4
 
 
-class Kind(IntEnum):
-    ORDERED = 0
-    POST = 1
-    RECEIPT = 2
+# The kinds of message. They are plain numbers, which pickle much faster than an enumeration.
+_ORDERED, _POST, _RECEIPT = range(3)
 
 
 class Message(NamedTuple):
@@ -95,7 +93,7 @@ class Block:
         count: int,
         store: dict[str, Any],
         control: Control,
-        route: Callable[[Message], None],
+        route: Callable[[Sequence[Message]], None],
         emit: Callable[[Any], None],
     ) -> None:
         self.index = index
@@ -117,7 +115,11 @@ class Block:
 
     def send(self, target: int, payload: Any) -> None:
         """Send without waiting. `target` receives this block's messages in the order they were sent."""
-        self._dispatch(Kind.ORDERED, self._sent, int(target), payload)
+        self._route([self._message(_ORDERED, self._sent, int(target), payload)])
+
+    def send_each(self, outgoing: Mapping[int, Any]) -> None:
+        """Send a payload to each of several blocks. Those for the blocks of one actor travel together."""
+        self._route([self._message(_ORDERED, self._sent, int(k), each) for k, each in outgoing.items()])
 
     def receive(self, source: int) -> Step[Any]:
         """Wait for the next message from `source`."""
@@ -129,7 +131,7 @@ class Block:
     def post(self, target: int, payload: Any) -> None:
         """Send a message that makes this block's earlier posts to `target` obsolete."""
         if self._posted.get(target, 0) - self._acknowledged.get(target, 0) < POSTS_IN_FLIGHT:
-            self._dispatch(Kind.POST, self._posted, int(target), payload)
+            self._route([self._message(_POST, self._posted, int(target), payload)])
         else:
             self._held[target] = payload
 
@@ -147,21 +149,21 @@ class Block:
     def deliver(self, message: Message) -> None:
         """File an arriving message. The host calls this, also while the program is stalled."""
         kind, source, _, serial, payload = message
-        if kind == Kind.ORDERED:
+        if kind == _ORDERED:
             self._inbox[source, serial] = payload
-        elif kind == Kind.POST:
+        elif kind == _POST:
             if serial > self._newest.get(source, 0):
                 self._newest[source] = serial
                 self._news[source] = payload
             if serial % (POSTS_IN_FLIGHT // 2) == 0:
-                self._route(Message(Kind.RECEIPT, self.index, source, serial, None))
+                self._route([Message(_RECEIPT, self.index, source, serial, None)])
         elif serial > self._acknowledged.get(source, 0):
             self._acknowledged[source] = serial
             if source in self._held:
                 self.post(source, self._held.pop(source))
 
-    def _dispatch(self, kind: Kind, serials: dict[int, int], target: int, payload: Any) -> None:
+    def _message(self, kind: int, serials: dict[int, int], target: int, payload: Any) -> Message:
         serial = serials[target] = serials.get(target, 0) + 1
         self.stats.messages += 1
         self.stats.bytes += payload_bytes(payload)
-        self._route(Message(kind, self.index, target, serial, payload))
+        return Message(kind, self.index, target, serial, payload)

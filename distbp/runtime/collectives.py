@@ -29,8 +29,7 @@ def _relatives(index: int, count: int) -> tuple[int, tuple[int, ...]]:
 
 def exchange(block: Block, outgoing: Mapping[int, Any]) -> Step[dict[int, Any]]:
     """Send one payload to each neighbour, and return the one that each of them sends back."""
-    for neighbour, payload in outgoing.items():
-        block.send(neighbour, payload)
+    block.send_each(outgoing)
     incoming = {}
     for neighbour in outgoing:
         incoming[neighbour] = yield from block.receive(neighbour)
@@ -52,8 +51,7 @@ def broadcast(block: Block, value: Any) -> Step[Any]:
     parent, children = _relatives(block.index, block.count)
     if block.index:
         value = yield from block.receive(parent)
-    for child in reversed(children):
-        block.send(child, value)
+    block.send_each(dict.fromkeys(reversed(children), value))
     return value
 
 
@@ -98,8 +96,7 @@ def alltoall(block: Block, outgoing: Mapping[int, Any]) -> Step[dict[int, Any]]:
             for target in its_targets:
                 senders[target].append(source)
     sources = yield from scatter(block, senders)
-    for target, payload in outgoing.items():
-        block.send(target, payload)
+    block.send_each(outgoing)
     incoming = {}
     for source in sources:
         incoming[source] = yield from block.receive(source)

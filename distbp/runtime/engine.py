@@ -17,6 +17,9 @@ class Engine(Protocol):
     def intact(self, monitor: Monitor) -> bool:
         """Say whether the stores are as the last run left them; if not, start again with empty ones."""
 
+    def speeds(self, monitor: Monitor) -> list[float]:
+        """Return the relative speed of each block's process."""
+
     def run(self, program: Program, inputs: Inputs, monitor: Monitor) -> list[Any]: ...
 
     def close(self) -> None: ...

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,7 +27,7 @@ class Network(Protocol):
 
     def now(self) -> float: ...
 
-    def send(self, message: Message) -> None: ...
+    def send(self, messages: Sequence[Message]) -> None: ...
 
     def collect(self, timeout: float | None) -> Iterable[Message]:
         """Return the messages that have arrived, waiting up to `timeout` for the first."""
@@ -133,11 +133,12 @@ class Host:
         if isinstance(timer, _Task):
             self._ready.append(timer)
         else:
-            self._forward(timer)
+            self._forward([timer])
 
     def _resume(self, task: _Task) -> None:
         stats = task.block.stats
-        start, processor, sending = working_time(), time.thread_time() - compile_seconds(), self._sending
+        start, sending = working_time(), self._sending
+        processor = time.thread_time() - compile_seconds() if task.disturbance else 0.0
         request = None
         try:
             request = next(task.steps)
@@ -153,8 +154,9 @@ class Host:
         task.waiting = request is Request.WAIT
         if request is Request.SWEPT:
             stats.sweeps += 1
-            used = time.thread_time() - compile_seconds() - processor
-            task.sweep_time = 1.0 if self._network.modelled else max(used, 0.0)
+            if task.disturbance:
+                used = time.thread_time() - compile_seconds() - processor
+                task.sweep_time = 1.0 if self._network.modelled else max(used, 0.0)
             self._rest(task)
 
     def _rest(self, task: _Task) -> None:
@@ -171,19 +173,27 @@ class Host:
     def _after(self, delay: float, timer: _Task | Message) -> None:
         heapq.heappush(self._timers, (self._network.now() + delay, next(self._order), timer))
 
-    def _route(self, message: Message) -> None:
-        task = self._tasks[message.source]
-        if task.disturbance and (delay := task.disturbance.link() * task.sweep_time):
-            self._after(delay, message)
-        else:
-            self._forward(message)
+    def _route(self, messages: Sequence[Message]) -> None:
+        if not self._delays:
+            self._forward(messages)
+            return
+        for message in messages:
+            task = self._tasks[message.source]
+            if task.disturbance and (delay := task.disturbance.link() * task.sweep_time):
+                self._after(delay, message)
+            else:
+                self._forward([message])
 
-    def _forward(self, message: Message) -> None:
-        if message.target in self._blocks:
-            self._deliver(message)
-        else:
+    def _forward(self, messages: Sequence[Message]) -> None:
+        remote = []
+        for message in messages:
+            if message.target in self._blocks:
+                self._deliver(message)
+            else:
+                remote.append(message)
+        if remote:
             start = time.monotonic()
-            self._network.send(message)
+            self._network.send(remote)
             self._sending += time.monotonic() - start
 
     def _deliver(self, message: Message) -> None:

@@ -1,6 +1,6 @@
 """The engine that runs every block in this process, on a modelled clock that makes `async` repeatable."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distbp.runtime.block import Message, Program
@@ -18,7 +18,8 @@ class _ModelledNetwork:
     def now(self) -> float:
         return self._time
 
-    def send(self, message: Message) -> None:
+    def send(self, messages: Sequence[Message]) -> None:
+        message = messages[0]
         raise RuntimeError(f"block {message.source} sent to block {message.target}, which does not exist")
 
     def collect(self, timeout: float | None) -> Iterable[Message]:
@@ -37,6 +38,9 @@ class InProcessEngine:
 
     def intact(self, monitor: Monitor) -> bool:
         return True
+
+    def speeds(self, monitor: Monitor) -> list[float]:
+        return [1.0] * len(self._stores)
 
     def run(self, program: Program, inputs: Callable[[int], Any], monitor: Monitor) -> list[Any]:
         count = len(self._stores)

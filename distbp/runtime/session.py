@@ -55,6 +55,17 @@ class Session:
         self._prepared.clear()
         self._engine.close()
 
+    def speeds(self, run: Run) -> list[float]:
+        """Return the share of the work that suits each block, relative to the usual one.
+
+        Each is exactly 1 unless actors clearly differ in speed. So it is if the caller has set `blocks`,
+        for which results repeat to the bit.
+        """
+        if run.options.blocks is not None or min(self.placement) < 2:
+            return [1.0] * self.blocks
+        self._wiped |= not self._engine.intact(run.monitor)
+        return self._engine.speeds(run.monitor)
+
     def prepare(self, program: Program, inputs: Inputs | None, run: Run) -> list[Any]:
         """Run a program that fills `block.store`, and remember it for rebuilding the stores after a loss.
 

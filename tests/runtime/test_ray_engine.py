@@ -4,10 +4,20 @@ import signal
 import numpy as np
 import psutil
 import pytest
-from toy_programs import chain_matrix, die, every_collective, fail, recall, remember, solve_chain, swap
+from toy_programs import (
+    chain_matrix,
+    cut_link,
+    die,
+    every_collective,
+    fail,
+    recall,
+    remember,
+    solve_chain,
+    swap,
+)
 
 from distbp import Cluster, ClusterError, Delays, InputError
-from distbp.runtime import run as watch_module
+from distbp.runtime import checkpoint
 from distbp.runtime import session as session_module
 from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
@@ -54,7 +64,7 @@ def test_async_with_delays_ends_on_a_true_residual(cluster, max_staleness):
     assert any(stalled for stats in run.account.blocks for *_, stalled in stats.activity)
 
 
-def test_messages_larger_than_a_pipe_cross_in_both_directions(cluster):
+def test_messages_of_many_megabytes_cross_in_both_directions(cluster):
     arrays = [np.random.default_rng(k).random(9_000_000 if k else 700_000) for k in range(2)]
     session, run = opened(cluster=cluster)
     with session:
@@ -77,29 +87,29 @@ def test_a_callback_sees_every_block_and_can_stop_the_run(cluster):
     def enough(progress):
         return all(stats.sweeps > 0 for stats in progress.blocks)
 
-    assert solve_chain(np.ones(4), gain=1e-9, cluster=cluster, callback=enough)[1].stop == "interrupted"
+    assert solve_chain(np.ones(4), gain=1e-9, cluster=cluster, callback=enough)[1].reason == "interrupted"
 
 
 def test_the_stores_of_all_sessions_are_rebuilt_after_a_loss(cluster):
-    (first, run), (second, other_watch) = opened(cluster=cluster), opened(cluster=cluster, blocks=3)
+    (first, run), (second, other_run) = opened(cluster=cluster), opened(cluster=cluster, blocks=3)
     with first, second:
         victim = first.prepare(remember, lambda k: k + 1, run)[1]
-        second.prepare(remember, lambda k: 10, other_watch)
+        second.prepare(remember, lambda k: 10, other_run)
         os.kill(victim, signal.SIGKILL)
         assert first.run(recall, None, run) == [3, 3]
-        assert second.run(recall, None, other_watch) == [30, 30, 30]
+        assert second.run(recall, None, other_run) == [30, 30, 30]
     assert run.account.recoveries == 1
     assert victim not in actor_ids(cluster)
 
 
 @pytest.mark.parametrize(("schedule", "victim"), [("sync", 0), ("async", 1)])
 def test_a_run_takes_up_from_its_snapshot_after_a_kill(cluster, monkeypatch, schedule, victim):
-    monkeypatch.setattr(watch_module, "SAVE_SECONDS", 0.0)
-    victims, watches = [actor_ids(cluster)[victim]], []
-    monkeypatch.setattr(Run, "__enter__", lambda run: watches.append(run) or run)
+    monkeypatch.setattr(checkpoint, "SAVE_SECONDS", 0.0)
+    victims, runs = [actor_ids(cluster)[victim]], []
+    monkeypatch.setattr(Run, "__enter__", lambda run: runs.append(run) or run)
 
     def kill(_):
-        if watches[0].saved and victims:
+        if runs[0].saved and victims:
             os.kill(victims.pop(), signal.SIGKILL)
 
     b, stalls = np.arange(4.0), Delays(stall_probability=1, stall_sweeps=100)
@@ -107,6 +117,15 @@ def test_a_run_takes_up_from_its_snapshot_after_a_kill(cluster, monkeypatch, sch
     assert np.abs(b - chain_matrix(4) @ x).max() <= 1e-8
     assert run.account.recoveries == 1
     assert sum(entry.iteration == 0 for entry in run.history) == 1
+
+
+@pytest.mark.parametrize("sender_ends", [False, True])
+def test_a_message_lost_with_its_link_leads_to_a_recovery(cluster, monkeypatch, tmp_path, sender_ends):
+    monkeypatch.setattr("distbp.runtime.ray.engine._HEARTBEAT_SECONDS", 0.2)
+    session, run = opened(cluster=cluster)
+    with session:
+        assert session.run(cut_link, lambda _: (tmp_path / "cut", sender_ends), run)[1] == "message"
+    assert run.account.recoveries == 1
 
 
 def test_recoveries_are_bounded(cluster, monkeypatch):

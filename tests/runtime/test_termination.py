@@ -111,7 +111,7 @@ def test_collectives(blocks):
 
 def test_posts_in_flight_are_bounded_and_the_newest_arrives():
     wire = []
-    blocks = [Block(k, 2, {}, Control(), wire.append, print) for k in range(2)]
+    blocks = [Block(k, 2, {}, Control(), wire.extend, print) for k in range(2)]
     for number in range(100):
         blocks[0].post(1, number)
     assert len(wire) == POSTS_IN_FLIGHT

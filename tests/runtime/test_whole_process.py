@@ -66,7 +66,7 @@ def test_ctrl_c_returns_the_best_state_and_leaves_no_process():
 def announce(progress):
     if progress.iteration == 1: print("running", flush=True)
 try: solve_chain(np.ones(2), gain=1e-9, workers=2, callback=announce)
-except distbp.Interrupted as stop: print(stop.result[1].stop, stop.result[0].min() > 0)
+except distbp.Interrupted as stop: print(stop.result[1].reason, stop.result[0].min() > 0)
 """
     with subprocess.Popen(python(code), stdout=subprocess.PIPE, text=True, start_new_session=True) as driver:
         assert driver.stdout.readline() == "running\n"
@@ -86,7 +86,7 @@ with scratch_folder() as folder:
     with discreet_ray():
         ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=folder)
     with pytest.raises(distbp.ClusterError, match="cannot place 3 actors"): solve_chain(np.ones(3), workers=3)
-    for _ in range(2): assert solve_chain(np.ones(3), workers=2)[1].stop == "converged"
+    for _ in range(2): assert solve_chain(np.ones(3), workers=2)[1].reason == "converged"
     assert ray.get(ray.put(7)) == 7
     ray.shutdown()
 """
@@ -98,7 +98,7 @@ def test_a_private_ray_has_a_token_whatever_the_environment_says():
 import os, ray, subprocess
 STRANGER = "import sys; from ray._raylet import GcsClient; GcsClient(address=sys.argv[1])"
 with distbp.Cluster(1) as cluster:
-    assert solve_chain(np.ones(2), cluster=cluster)[1].stop == "converged"
+    assert solve_chain(np.ones(2), cluster=cluster)[1].reason == "converged"
     command = [sys.executable, "-c", STRANGER, ray.get_runtime_context().gcs_address]
     assert "AuthenticationError" in subprocess.run(command, capture_output=True, text=True).stderr
 assert os.environ["RAY_AUTH_MODE"] == "disabled"

@@ -134,6 +134,22 @@ def die(block, _):
     yield from block.receive(1)
 
 
+def cut_link(block, payload):
+    """On the first try, block 1's actor drops the connection from block 0, and a message with it."""
+    marker, sender_ends = payload
+    if block.index == 0:
+        block.send(1, "message")
+        return None if sender_ends else (yield from block.receive(1))
+    message = yield from block.receive(0)
+    if not marker.exists():
+        marker.touch()
+        receiver = block._route.__self__._network._receiver
+        receiver.unbind(receiver.last_endpoint)
+        yield from block.receive(0)
+    block.send(0, None)
+    return message
+
+
 def hang(block, payload):
     """One block's process stops, or only its program does, while the other block waits for it."""
     victim, whole_process = payload

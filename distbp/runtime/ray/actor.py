@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -22,7 +21,8 @@ from distbp.runtime.deadline import Deadline, working_time
 from distbp.runtime.delays import Delays
 from distbp.runtime.host import Host
 from distbp.runtime.ray.payload import Payload
-from distbp.runtime.ray.transport import Links
+from distbp.runtime.ray.speeds import Speed, calibrate
+from distbp.runtime.ray.transport import Endpoint, Transport
 from partitioners._core.jit import compile_seconds
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pymetis")
@@ -30,7 +30,7 @@ _LIBRARIES = ("numpy", "scipy", "numba", "pymetis")
 _LEAVING_SECONDS = 3.0
 
 
-class Order(NamedTuple):
+class Job(NamedTuple):
     """One run, as the driver asks for it. `limit` and `elapsed` give the call's clock."""
 
     blocks: int
@@ -41,16 +41,18 @@ class Order(NamedTuple):
     save_at_end: bool
 
 
-class Report(NamedTuple):
-    """What has happened on an actor since its last report.
+class Update(NamedTuple):
+    """What has happened on an actor since its last update.
 
     `compiled` counts the seconds of this run in which it has compiled, or has been told that another did.
+    `usage` comes with the results: the seconds for which it had a processor, and those for which it had work.
     """
 
     events: list[Any]
     stats: Sequence[BlockStats]
     compiled: float
     results: dict[int, Any] | None = None
+    usage: tuple[float, float] = (0.0, 0.0)
     error: Exception | None = None
 
 
@@ -61,12 +63,12 @@ def versions() -> dict[str, str]:
     }
 
 
-class Worker:
+class Actor:
     """Methods of the group "work" run in order on one thread, while the others answer on a second."""
 
     def __init__(self, import_path: Sequence[str]) -> None:
         sys.path += [entry for entry in import_path if entry not in sys.path]
-        self._links = Links()
+        self._transport = Transport()
         self._stores: dict[int, dict[int, dict[str, Any]]] = {}
         self._inputs: dict[int, dict[int, Payload]] = {}  # by session and block, as the stores are
         self._working = 0  # the run that the first thread is in
@@ -83,15 +85,12 @@ class Worker:
     def compiled(self) -> float:
         return compile_seconds()
 
-    def arrive(self, frame: bytes) -> None:
-        self._links.arrive(frame)
-
     def abandon(self, run: int) -> None:
-        self._links.abandon(run)
+        self._transport.abandon(run)
 
     def recall(self, run: int) -> None:
         """Abandon all runs up to `run`, and end this process if one of them hangs."""
-        self._links.abandon(run)
+        self._transport.abandon(run)
         threading.Thread(target=self._exit_if_stuck, args=(run,), daemon=True).start()
 
     def _exit_if_stuck(self, run: int) -> None:
@@ -104,23 +103,38 @@ class Worker:
     def poll(self, run: int, stop: bool, save: bool, compiled: float) -> Payload:
         """Pass on the driver's wishes, and report if the run is under way."""
         if run != self._run:
-            return Payload.of(Report([], (), 0.0))
+            return Payload.of(Update([], (), 0.0))
         self._control.stop |= stop
         self._control.save |= save
         # This actor has waited while another one compiled.
         waited = max(0.0, compiled - (compile_seconds() - self._compiled))
         self._control.deadline.forgive(waited)
         self._compiled -= waited
-        return Payload.of(self._report([replace(stats, activity=[]) for stats in self._stats]))
+        return Payload.of(self._update([replace(stats, activity=[]) for stats in self._stats]))
 
     @ray.method(concurrency_group="work")
-    def listen(self, locals_: Sequence[int]) -> dict[int, Path]:
+    def listen(self, alone: bool) -> Endpoint:
         self._stores.clear()
-        return self._links.listen(locals_)
+        node = ray._private.worker._global_node
+        # The sockets lie beside Ray's own, where paths are short enough and are removed with the node's.
+        folder = os.path.dirname(node.raylet_socket_name)
+        return self._transport.listen(
+            ray.get_runtime_context().get_node_id(), folder, node.node_ip_address, alone
+        )
 
     @ray.method(concurrency_group="work")
-    def dial(self, peers: Sequence[Any], paths: Mapping[int, Path]) -> None:
-        self._links.dial(peers, paths)
+    def introduce(self, rank: int, peers: Sequence[Endpoint]) -> None:
+        self._transport.introduce(rank, peers)
+
+    @ray.method(concurrency_group="work")
+    def check_links(self) -> Payload:
+        """Take the place of `poll` once this actor has ended a run, whose last messages may yet be lost."""
+        self._transport.check_links()
+        return Payload.of(Update([], (), 0.0))
+
+    @ray.method(concurrency_group="work")
+    def calibrate(self) -> Speed:
+        return calibrate()
 
     @ray.method(concurrency_group="work")
     def forget(self, session: int) -> None:
@@ -141,31 +155,34 @@ class Worker:
         del inputs
         self._events.clear()
         self._stats, self._compiled = (), compile_seconds()
+        compiled, processor = compile_seconds(), time.process_time() - self._transport.spun
         try:
             results = self._execute(run, session, sealed.open(), blocks)
-            return Payload.of(self._report(self._stats)._replace(results=results))
+            update = self._update(self._stats)._replace(results=results)
+            if compile_seconds() == compiled:
+                busy = sum(stats.compute_seconds for stats in update.stats)
+                update = update._replace(usage=(time.process_time() - self._transport.spun - processor, busy))
+            return Payload.of(update)
         except Exception as error:
             error.add_note("On the actor:\n" + "".join(traceback.format_tb(error.__traceback__)))
-            return Payload.of(self._report(())._replace(error=error.with_traceback(None)))
+            return Payload.of(self._update(())._replace(error=error.with_traceback(None)))
         finally:
             self._run = self._working = 0
             del self._inputs[session]
 
-    def _execute(self, run: int, session: int, order: Order, blocks: Sequence[int]) -> dict[int, Any]:
+    def _execute(self, run: int, session: int, job: Job, blocks: Sequence[int]) -> dict[int, Any]:
         kept = self._stores.setdefault(session, {})
         stores = {k: kept.setdefault(k, {}) for k in blocks}
-        self._control = Control(Deadline(order.limit, order.elapsed), save_at_end=order.save_at_end)
-        self._links.begin(run, order.blocks)
-        host = Host(stores, order.blocks, self._control, order.delays, self._links, self._events.append)
+        self._control = Control(Deadline(job.limit, job.elapsed), save_at_end=job.save_at_end)
+        self._transport.begin(run, job.blocks)
+        host = Host(stores, job.blocks, self._control, job.delays, self._transport, self._events.append)
         self._run, self._stats = run, host.stats
-        results = host.run(order.program, lambda k: self._inputs[session].pop(k).open())
-        self._links.flush()
-        return results
+        return host.run(job.program, lambda k: self._inputs[session].pop(k).open())
 
-    def _report(self, stats: Sequence[BlockStats]) -> Report:
+    def _update(self, stats: Sequence[BlockStats]) -> Update:
         with self._reporting:
             events = [self._events.popleft() for _ in range(len(self._events))]
-        return Report(events, stats, compile_seconds() - self._compiled)
+        return Update(events, stats, compile_seconds() - self._compiled)
 
 
-RemoteWorker = ray.remote(concurrency_groups={"work": 1}, max_restarts=0, max_task_retries=0)(Worker)
+RemoteActor = ray.remote(concurrency_groups={"work": 1}, max_restarts=0, max_task_retries=0)(Actor)

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from distbp.errors import ClusterError
 from distbp.results import BlockStats
 from distbp.runtime.block import Placement, Program
 from distbp.runtime.coordinator import Checked
@@ -17,13 +18,13 @@ from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
 from distbp.runtime.delays import Delays
 from distbp.runtime.engine import BlocksLost, Inputs
 from distbp.runtime.monitor import Monitor
-from distbp.runtime.ray.actor import Order, Report
+from distbp.runtime.ray.actor import Job, Update
 from distbp.runtime.ray.calls import results
 from distbp.runtime.ray.cluster import Cluster
 from distbp.runtime.ray.lease import Lease
 from distbp.runtime.ray.payload import Payload
 from distbp.runtime.ray.pool import LAST_SILENCE_SECONDS, SILENCE_SECONDS, ActorPool, last_line
-from distbp.runtime.ray.transport import owner
+from distbp.runtime.ray.transport import LinkLost, Unreachable, owner
 from distbp.runtime.waiting import PAUSE_SECONDS, holding
 from partitioners._core.interruption import checking
 
@@ -69,6 +70,17 @@ class RayEngine:
                 self._generation = pool.generation
                 return unchanged
 
+    def speeds(self, monitor: Monitor) -> list[float]:
+        pool = self._lease.pool
+        assert pool is not None
+        with self._turn(pool, monitor), checking(partial(_check_waiting, monitor, "actors to answer")):
+            try:
+                speeds = pool.speeds()
+            except ray.exceptions.RayError:
+                pool.damaged = True  # the next run repairs it
+                return [1.0] * self._blocks
+        return [speeds[owner(k, self._blocks, len(speeds))] for k in range(self._blocks)]
+
     def run(self, program: Program, inputs: Inputs, monitor: Monitor) -> list[Any]:
         pool = self._lease.pool
         assert pool is not None
@@ -81,7 +93,7 @@ class RayEngine:
                 return run.follow()
             except BaseException as error:
                 run.abandon()
-                if isinstance(error, ray.exceptions.RayError | BlocksLost):
+                if isinstance(error, ray.exceptions.RayError | BlocksLost | LinkLost):
                     pool.damaged = True
                     raise BlocksLost(last_line(error)) from error
                 raise
@@ -118,6 +130,7 @@ class _Dispatch:
         self._loads: list[Any] = []
         self._polls: dict[Any, int] = {}
         self._asked = [time.monotonic()] * len(self._actors)
+        self._links_checked = time.monotonic()
         self._forgiven = 0.0
         # These are on the call's clock, which stands still while an actor compiles.
         self._began = self._last_check = monitor.deadline.elapsed
@@ -135,12 +148,12 @@ class _Dispatch:
         for rank, (actor, share) in enumerate(zip(self._actors, shares, strict=True)):
             held = self._payloads(actor, share, inputs)
             clock = monitor.deadline.limit, monitor.deadline.elapsed
-            order = Payload.of(Order(self._blocks, program, delays, *clock, monitor.control.save_at_end))
-            self._running[actor.run.remote(self._number, self._session, order, share, held)] = rank
+            job = Payload.of(Job(self._blocks, program, delays, *clock, monitor.control.save_at_end))
+            self._running[actor.run.remote(self._number, self._session, job, share, held)] = rank
         self._began = self._last_check = monitor.deadline.elapsed
 
     def _payloads(self, actor: Any, share: Sequence[int], inputs: Inputs) -> dict[int, Payload]:
-        """Return the payloads to send with the order. Those that are too large to wait go ahead."""
+        """Return the payloads to send with the job. Those that are too large to wait go ahead."""
         held, size = {}, 0
         for k in share:
             payload = Payload.of(inputs(k))
@@ -162,34 +175,45 @@ class _Dispatch:
         return [outcomes[k] for k in range(self._blocks)]
 
     def _ready(self, seconds: float) -> list[Any]:
-        # An unanswered poll holds earlier events than the last report, so it is taken first.
+        # An unanswered poll holds earlier events than the last update, so it is taken first.
         waiting = set(self._polls.values())
         ends = [call for call, rank in self._running.items() if rank not in waiting]
         return list(ray.wait([*self._polls, *ends], timeout=seconds)[0])
 
-    def _take(self, call: Any) -> Report:
+    def _take(self, call: Any) -> Update:
         self._polls.pop(call, None)
-        self._running.pop(call, None)
-        report: Report = ray.get(call, timeout=SILENCE_SECONDS).open()
+        rank = self._running.pop(call, None)
+        update: Update = ray.get(call, timeout=SILENCE_SECONDS).open()
         deadline = self._monitor.deadline
-        if report.compiled > self._forgiven:
-            deadline.forgive(report.compiled - self._forgiven)
-            self._forgiven = report.compiled
-        for stats in report.stats:
+        if update.compiled > self._forgiven:
+            deadline.forgive(update.compiled - self._forgiven)
+            self._forgiven = update.compiled
+        if rank is not None and self._pool.measured:
+            self._pool.measured[rank].add(*update.usage)
+        for stats in update.stats:
             self._stats[stats.index] = stats
-        for event in report.events:
+        for event in update.events:
             self._monitor.handle(event)
             if isinstance(event, Checked):
                 self._longest_gap = max(self._longest_gap, deadline.elapsed - self._last_check)
                 self._last_check = deadline.elapsed
                 self._handing_over = event.reason is not None
-        if report.error:
-            if not isinstance(report.error, LimitReached):
+        if isinstance(update.error, Unreachable):
+            self._explain(*update.error.args)
+        if update.error:
+            if not isinstance(update.error, LimitReached):
                 # The loss of a payload would be the true cause.
                 with checking(partial(_check_waiting, self._monitor, "actors to take their data")):
                     results(self._loads, SILENCE_SECONDS)
-            raise report.error
-        return report
+            raise update.error
+        return update
+
+    def _explain(self, failure: str, peer: int) -> None:
+        """Raise the cause of a link that was not made: a lost actor, or a network that lets only Ray pass."""
+        with checking(partial(_check_waiting, self._monitor, "an actor to answer")):
+            if not self._pool.reaches(self._members[peer]):
+                raise BlocksLost(failure)
+        raise ClusterError(f"{failure}. The nodes must reach each other on any TCP port")
 
     def _silent(self, seconds: float) -> list[int]:
         now = time.monotonic()
@@ -233,6 +257,11 @@ class _Dispatch:
                 self._polls[self._actors[rank].poll.remote(self._number, *wishes)] = rank
                 self._asked[rank] = now
                 control.save &= rank != 0
+        if self._running and now > self._links_checked + _HEARTBEAT_SECONDS:
+            self._links_checked = now
+            for rank in set(range(len(self._actors))).difference(waiting, self._running.values()):
+                self._polls[self._actors[rank].check_links.remote()] = rank
+                self._asked[rank] = now
 
     def abandon(self) -> None:
         for actor in self._actors:

@@ -17,9 +17,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from distbp.errors import ClusterError
 from distbp.resources import format_bytes, usable_cores, usable_memory
 from distbp.runtime.deadline import Deadline
-from distbp.runtime.ray.actor import RemoteWorker, versions
+from distbp.runtime.ray.actor import RemoteActor, versions
 from distbp.runtime.ray.calls import answers, results, unanswered
 from distbp.runtime.ray.connection import kill_all
+from distbp.runtime.ray.speeds import Speed, relative
 from distbp.runtime.waiting import PAUSE_SECONDS
 from partitioners._core.interruption import poll
 
@@ -40,7 +41,7 @@ class Member(NamedTuple):
     process: psutil.Process | None  # known on a private Ray
 
 
-class _Recruit(NamedTuple):
+class _Pending(NamedTuple):
     """An actor that is starting. It has until `due` to answer `call`."""
 
     node: str
@@ -93,11 +94,12 @@ class ActorPool:
         self.damaged = False
         self.turn = threading.RLock()  # the actors do one run at a time
         self.serials = itertools.count(1)
+        self.measured: list[Speed] = []  # by rank, once somebody has asked for speeds
         self._private = private
         self._trouble = ""
         # These two outlast a repair that is cut short, so that calls with short limits still complete it.
         self._nodes: list[str] = []
-        self._recruits: list[_Recruit] = []
+        self._pending: list[_Pending] = []
         self._closing = threading.Lock()
 
     @property
@@ -108,7 +110,7 @@ class ActorPool:
         here = ray.get_runtime_context().get_node_id()
         for _ in range(_TRIES):
             nodes = [here] * (workers or usable_cores()) if self._private else _spread(workers)
-            self._hire(nodes)
+            self._start_missing(nodes)
             if len(self.members) == len(nodes):
                 break
             # On a private Ray a missing actor was killed. Elsewhere its node is unfit, unless that has died.
@@ -128,15 +130,27 @@ class ActorPool:
             pairs = zip(self.members, replies, strict=True)
             self.dismiss([member for member, reply in pairs if isinstance(reply, Exception)])
             standing = _free_cores()
-            self._hire([node for node in self._nodes if node in standing])
+            self._start_missing([node for node in self._nodes if node in standing])
             if not self.members:
                 spare = [node for node, cores in _free_cores().items() for _ in range(cores)]
-                self._hire(spare[: len(self._nodes)])
+                self._start_missing(spare[: len(self._nodes)])
             self._nodes = [member.node for member in self.members] or self._nodes
             if self.members and self._link(deadline):
                 self.damaged = False
                 return
         raise ClusterError(f"the lost actors could not be replaced. {self._trouble}")
+
+    def speeds(self) -> list[float]:
+        """Return the actors' relative speeds. The first call after a start or a repair calibrates them."""
+        if not self.measured:
+            self.measured = results(
+                [member.actor.calibrate.remote() for member in self.members], SILENCE_SECONDS
+            )
+        return relative(self.measured)
+
+    def reaches(self, member: Member) -> bool:
+        """Say whether Ray reaches an actor."""
+        return not isinstance(answers([member.actor.compiled.remote()], _FREEING_SECONDS)[0], Exception)
 
     def recall(self) -> None:
         """End what the actors do for a call that has ended. Those that do not answer are dismissed."""
@@ -154,10 +168,10 @@ class ActorPool:
     def close(self) -> None:
         with self._closing:
             if ray.is_initialized():
-                for recruit in self._recruits:
-                    ray.kill(recruit.actor)
+                for pending in self._pending:
+                    ray.kill(pending.actor)
                 self.dismiss(self.members)
-            self.members, self._recruits = [], []
+            self.members, self._pending = [], []
 
     def dismiss(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -167,59 +181,54 @@ class ActorPool:
         kill_all(member.process for member in members if member.process)
         self.members = [member for member in self.members if member not in members]
 
-    def _hire(self, nodes: Sequence[str]) -> None:
+    def _start_missing(self, nodes: Sequence[str]) -> None:
         """Try once to start the actors that `nodes` lists and the pool lacks."""
-        present = Counter([member.node for member in self.members] + [each.node for each in self._recruits])
+        present = Counter([member.node for member in self.members] + [each.node for each in self._pending])
         missing = list((Counter(nodes) - present).elements())
         due = time.monotonic() + _START_SECONDS + (10 * len(missing) if self._private else 0)
         for node in missing:
             actor = self._spawn(node)
-            self._recruits.append(_Recruit(node, actor, actor.describe.remote(), due))
-        if not self._recruits:
+            self._pending.append(_Pending(node, actor, actor.describe.remote(), due))
+        if not self._pending:
             return
-        seconds = max(recruit.due for recruit in self._recruits) - time.monotonic()
-        for answer in answers([recruit.call for recruit in self._recruits], seconds):
-            self._enrol(self._recruits.pop(0), answer)
+        seconds = max(pending.due for pending in self._pending) - time.monotonic()
+        for answer in answers([pending.call for pending in self._pending], seconds):
+            self._admit(self._pending.pop(0), answer)
         first = {node: rank for rank, node in reversed(list(enumerate(nodes)))}
         self.members.sort(key=lambda member: first.get(member.node, 0))
 
-    def _enrol(self, recruit: _Recruit, answer: Any) -> None:
+    def _admit(self, pending: _Pending, answer: Any) -> None:
         if isinstance(answer, Exception):
-            ray.kill(recruit.actor)
-            self._trouble = f"On {_address(recruit.node)}: {last_line(answer)}"
+            ray.kill(pending.actor)
+            self._trouble = f"On {_address(pending.node)}: {last_line(answer)}"
             return
         theirs, memory, pid = answer
         process = None
         if self._private:
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
-        self.members.append(Member(recruit.node, recruit.actor, memory, process))
+        self.members.append(Member(pending.node, pending.actor, memory, process))
         for name, mine in versions().items():
             if theirs[name] != mine:
-                found = f"{_address(recruit.node)} has {name} {theirs[name]}"
+                found = f"{_address(pending.node)} has {name} {theirs[name]}"
                 raise ClusterError(f"version mismatch: {found}, and the driver {mine}")
 
     def _spawn(self, node: str) -> Any:
         # A private Ray serves nobody else, so its actors need not queue for CPUs.
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-        remote = RemoteWorker.options(num_cpus=0 if self._private else 1, scheduling_strategy=strategy)
+        remote = RemoteActor.options(num_cpus=0 if self._private else 1, scheduling_strategy=strategy)
         return remote.remote(sys.path if node == ray.get_runtime_context().get_node_id() else [])
 
     def _link(self, deadline: Deadline) -> bool:
         self.generation += 1
-        actors = [member.actor for member in self.members]
-        by_node: dict[str, list[int]] = {}
-        for rank, member in enumerate(self.members):
-            by_node.setdefault(member.node, []).append(rank)
-        near = [[peer for peer in by_node[m.node] if peer != rank] for rank, m in enumerate(self.members)]
+        self.measured = []
+        alone = len({member.node for member in self.members}) == 1
         try:
-            listening = [actor.listen.remote(peers) for actor, peers in zip(actors, near, strict=True)]
+            listening = [member.actor.listen.remote(alone) for member in self.members]
             self._await_kernels(listening, deadline)
-            pipes = results(listening)
-            everyone = ray.put(actors)
-            paths = [{peer: pipes[peer][rank] for peer in peers} for rank, peers in enumerate(near)]
-            dialling = [actor.dial.remote(everyone, own) for actor, own in zip(actors, paths, strict=True)]
-            results(dialling, _START_SECONDS)
+            endpoints = ray.put(results(listening))
+            calls = [member.actor.introduce.remote(k, endpoints) for k, member in enumerate(self.members)]
+            results(calls, _START_SECONDS)
         except ray.exceptions.RayError as error:
             self._trouble = last_line(error)
             return False

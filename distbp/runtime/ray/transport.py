@@ -1,32 +1,63 @@
-"""An actor's links to the other actors: pipes within its node, Ray calls between nodes."""
+"""An actor's ZeroMQ sockets: Unix sockets in a private folder within its node, encrypted TCP between nodes.
 
+An actor receives on one socket, and opens one to a peer when it first sends there. A connection that breaks
+is never made again, since messages may have been lost with it: the driver starts over with new sockets.
+"""
+
+import copyreg
+import io
 import os
 import pickle
-import select
 import tempfile
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
-import ray
+import numpy as np
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
 
 from distbp.resources import usable_cores
 from distbp.runtime.block import Message
-from distbp.runtime.ray.pipes import PipeReader, PipeWriter
+from distbp.runtime.ray.cluster import MOST_WORKERS
 
-# Waking a sleeping core takes longer than most waits within a node last.
+CONNECT_SECONDS = 20.0
+# A link is cut when the other machine has acknowledged nothing for this long.
+_CUT_SECONDS = 60
+_PAUSE_SECONDS = 0.05
+_CHECK_SECONDS = 1.0
+# Waking a sleeping core takes longer than most waits last.
 _SPIN_SECONDS = 5e-4
-_IDLE_SECONDS = 1.0
-_CALLS_UNCHECKED = 256
-# Linux gives a user 64 MB of pipe buffers, so only a few actors get large ones.
-_MOST_ROOMY_PEERS = 6
+# Below this size, copying an array costs less than a frame of its own.
+_LARGE_BYTES = 1 << 17
+
+# Arithmetic on ZeroMQ's flags, which are enumerations, would cost more than the calls that take them.
+_EVENTS, _POLLIN, _POLLOUT, _NOBLOCK = (
+    flag.value for flag in (zmq.EVENTS, zmq.POLLIN, zmq.POLLOUT, zmq.NOBLOCK)
+)
 
 
 class Abandoned(Exception):
     """The driver gave the run up."""
+
+
+class LinkLost(Exception):
+    """A connection broke."""
+
+
+class Unreachable(Exception):
+    """A connection could not be made. The arguments are a description and the peer's rank."""
+
+
+class Endpoint(NamedTuple):
+    """Where an actor listens, and its public key. Only an actor with peers on other nodes has `tcp`."""
+
+    node: str
+    host: str
+    ipc: str
+    tcp: str | None
+    key: bytes
 
 
 def owner(block: int, blocks: int, actors: int) -> int:
@@ -34,120 +65,192 @@ def owner(block: int, blocks: int, actors: int) -> int:
     return block * min(actors, blocks) // blocks
 
 
-class Links:
-    """The `Network` of an actor. Only `arrive` and `abandon` may be called from another thread."""
+def _reduce_array(array: np.ndarray) -> Any:
+    """Describe an array of numbers in half the time that NumPy takes."""
+    if array.dtype.kind in "biufc" and array.flags.c_contiguous and array.size:
+        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))  # type: ignore[arg-type]
+    return array.__reduce_ex__(5)
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
+
+
+def _encode(content: Any) -> list[Any]:
+    """Return a pickle and, beside it, the buffers of its large arrays."""
+    large: list[memoryview] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= _LARGE_BYTES:
+            large.append(raw)
+        return raw.nbytes < _LARGE_BYTES
+
+    stream = io.BytesIO()
+    _Pickler(stream, 5, buffer_callback=in_band).dump(content)
+    return [stream.getvalue(), *large]
+
+
+def _aligned(frame: zmq.Frame) -> np.ndarray:
+    data = np.frombuffer(frame.buffer, np.uint8)
+    return data.copy() if data.ctypes.data % np.dtype(float).alignment else data
+
+
+class Transport:
+    """The `Network` of an actor. Only `abandon` may be called from another thread."""
 
     modelled = False
 
     def __init__(self) -> None:
-        self._wake_reader, self._wake_writer = os.pipe()
-        os.set_blocking(self._wake_writer, False)
-        self._arrived: deque[bytes] = deque()
-        self._readers: dict[int, PipeReader] = {}
-        self._writers: dict[int, PipeWriter] = {}
-        self._peers: Sequence[Any] = ()
-        self._calls: list[Any] = []
-        self._early: list[tuple[int, Message]] = []
-        self._run = self._abandoned = self._blocks = 0
-        self._spin = 0.0
-        self.listen(())
+        self._sockets = ExitStack()
+        self._senders: dict[int, zmq.Socket] = {}
+        self._peers: Sequence[Endpoint] = ()
+        self._keys: set[bytes] = set()
+        self._early: list[tuple[int, list[Any]]] = []
+        self._run = self._abandoned = self._blocks = self._rank = 0
+        self._spin = self._checked = 0.0
+        self.spun = 0.0  # the processor seconds spent on waiting
 
-    def listen(self, locals_: Sequence[int]) -> dict[int, Path]:
-        """Drop all pipes, and make one for each of the node's other actors to write to."""
-        for reader in self._readers.values():
-            reader.close()
-        for writer in self._writers.values():
-            writer.close()
-        folder = Path(tempfile.mkdtemp(prefix="distbp-pipes-") if locals_ else "")
-        paths = {peer: folder / str(peer) for peer in locals_}
-        readers = [PipeReader(path, len(paths) <= _MOST_ROOMY_PEERS) for path in paths.values()]
-        self._readers, self._writers = {reader.descriptor: reader for reader in readers}, {}
-        self._poll = select.poll()
-        for descriptor in (self._wake_reader, *self._readers):
-            self._poll.register(descriptor, select.POLLIN)
-        self._spin = _SPIN_SECONDS if 0 < len(paths) < usable_cores() else 0.0
-        return paths
+    def listen(self, node: str, folder: str, host: str, alone: bool) -> Endpoint:
+        """Drop all connections, and listen anew: below `folder`, and at `host` unless the node is `alone`."""
+        self.close()
+        self._context = zmq.Context()
+        self._sockets.callback(self._context.destroy)
+        self._context.set(zmq.MAX_SOCKETS, MOST_WORKERS + 8)
+        # No queue has a limit, so sending never waits. The block protocol bounds what is in flight.
+        self._context.sndhwm = self._context.rcvhwm = self._context.linger = 0
+        self._public, self._secret = zmq.curve_keypair()
+        receiver = self._receiver = self._context.socket(zmq.PULL)
+        receiver.backlog = MOST_WORKERS
+        ipc = f"ipc://{tempfile.mkdtemp(prefix='', dir=folder)}/s"
+        receiver.bind(ipc)
+        if alone:
+            return Endpoint(node, host, ipc, None, self._public)
+        authenticator = ThreadAuthenticator(self._context)
+        authenticator.configure_curve_callback(credentials_provider=self)
+        authenticator.start()
+        self._sockets.callback(authenticator.stop)
+        # Options apply to the addresses that are bound after them.
+        receiver.curve_secretkey = self._secret
+        receiver.curve_server = True
+        receiver.ipv6 = ":" in host
+        self._sockets.callback(receiver.close)  # first, since without an authenticator any key is admitted
+        receiver.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        return Endpoint(node, host, ipc, receiver.get_string(zmq.LAST_ENDPOINT), self._public)
 
-    def dial(self, peers: Sequence[Any], paths: Mapping[int, Path]) -> None:
-        self._peers = peers
-        self._writers = {peer: PipeWriter(path) for peer, path in paths.items()}
+    def close(self) -> None:
+        self._sockets.close()
+        self._senders, self._keys = {}, set()
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """Tell the authenticator whether to admit a client that has proved to own `key`."""
+        return key in self._keys
+
+    def introduce(self, rank: int, peers: Sequence[Endpoint]) -> None:
+        """Learn every actor's endpoint, among which this one's has the number `rank`."""
+        self._rank, self._peers = rank, peers
+        self._keys = {peer.key for peer in peers}
+        sharing = sum(peer.node == peers[rank].node for peer in peers)
+        self._spin = _SPIN_SECONDS if sharing <= usable_cores() else 0.0
 
     def begin(self, run: int, blocks: int) -> None:
-        self._run, self._blocks, self._calls = run, blocks, []
-
-    def arrive(self, frame: bytes) -> None:
-        self._arrived.append(frame)
-        self._wake()
+        self._run, self._blocks = run, blocks
 
     def abandon(self, run: int) -> None:
         self._abandoned = run
-        self._wake()
-
-    def _wake(self) -> None:
-        with suppress(BlockingIOError):
-            os.write(self._wake_writer, b"!")
 
     def now(self) -> float:
         return time.monotonic()
 
-    def send(self, message: Message) -> None:
-        peer = owner(message.target, self._blocks, len(self._peers))
-        frame = pickle.dumps((self._run, *message), protocol=5)
-        if peer in self._writers:
-            self._writers[peer].send(frame)
-            return
-        self._calls.append(self._peers[peer].arrive.remote(frame))
-        if len(self._calls) > _CALLS_UNCHECKED:
-            self._check_calls(block=True)
+    def send(self, messages: Sequence[Message]) -> None:
+        batches: dict[int, list[Any]] = {}
+        for message in messages:
+            batches.setdefault(owner(message.target, self._blocks, len(self._peers)), []).append(message[:])
+        for peer, batch in batches.items():
+            sender = self._senders.get(peer) or self._connect(peer)
+            frames = _encode((self._run, batch))
+            try:
+                if len(frames) == 1:
+                    sender.send(frames[0], _NOBLOCK)
+                else:
+                    sender.send_multipart(frames, _NOBLOCK, copy=False)
+            except zmq.Again:
+                raise LinkLost(f"{self._link(peer)} broke") from None
 
-    def flush(self) -> None:
-        """Wait until every message sent through Ray has arrived."""
-        while self._calls:
-            self._check_calls(block=True)
+    def _connect(self, peer: int) -> zmq.Socket:
+        endpoint = self._peers[peer]
+        sender = self._senders[peer] = self._context.socket(zmq.PUSH)
+        # With these two, a socket takes messages from the end of its handshake until its connection breaks.
+        sender.immediate = True
+        sender.reconnect_ivl = -1
+        if endpoint.node != self._peers[self._rank].node:
+            sender.curve_publickey, sender.curve_secretkey = self._public, self._secret
+            sender.curve_serverkey = endpoint.key
+            sender.ipv6 = ":" in endpoint.host
+            sender.tcp_maxrt = 1000 * _CUT_SECONDS
+            sender.tcp_keepalive = True
+            sender.tcp_keepalive_idle = sender.tcp_keepalive_intvl = _CUT_SECONDS // 3
+        sender.connect(self._address(peer))
+        give_up = time.monotonic() + CONNECT_SECONDS
+        while not sender.poll(int(1e3 * _PAUSE_SECONDS), zmq.POLLOUT):
+            if self._abandoned >= self._run or time.monotonic() > give_up:
+                self._senders.pop(peer).close()
+                self._check_wanted()
+                raise Unreachable(f"{self._link(peer)} could not be made in {CONNECT_SECONDS:g} s", peer)
+        return sender
 
-    def _check_calls(self, block: bool) -> None:
-        """Raise the error of any failed call, which would otherwise be a message lost in silence."""
+    def _address(self, peer: int) -> str:
+        endpoint = self._peers[peer]
+        return str(endpoint.ipc if endpoint.node == self._peers[self._rank].node else endpoint.tcp)
+
+    def _link(self, peer: int) -> str:
+        here = self._peers[self._rank].host
+        return f"the link from actor {self._rank} on {here} to actor {peer} at {self._address(peer)}"
+
+    def _check_wanted(self) -> None:
         if self._abandoned >= self._run:
             raise Abandoned
-        if block:
-            ray.wait(self._calls, timeout=_IDLE_SECONDS)
-        done, self._calls = ray.wait(self._calls, num_returns=len(self._calls), timeout=0)
-        ray.get(done)
+
+    def check_links(self) -> None:
+        """Raise if a connection has broken. Its receiver could otherwise wait for a lost message for ever."""
+        self._checked = time.monotonic()
+        for peer, sender in self._senders.items():
+            if not sender.getsockopt(_EVENTS) & _POLLOUT:  # type: ignore[operator]
+                raise LinkLost(f"{self._link(peer)} broke")
 
     def collect(self, timeout: float | None) -> list[Message]:
-        if self._abandoned >= self._run:
-            raise Abandoned
-        waiting, self._early = self._early, []
-        due = any(run <= self._run for run, _ in waiting)
-        for frame in self._frames(0.0 if due else timeout):
-            run, *fields = pickle.loads(frame)
-            waiting.append((run, Message(*fields)))
+        self._check_wanted()
+        if time.monotonic() > self._checked + _CHECK_SECONDS:
+            self.check_links()
+        batches, self._early = self._early, []
+        if timeout != 0 and not any(run == self._run for run, _ in batches):
+            self._wait(timeout)
+        while self._readable():
+            batches.append(self._receive())
         # A faster actor may be in the next run already; what is left of an earlier one is dropped.
-        self._early = [entry for entry in waiting if entry[0] > self._run]
-        return [message for run, message in waiting if run == self._run]
+        self._early = [entry for entry in batches if entry[0] > self._run]
+        return [Message(*fields) for run, batch in batches if run == self._run for fields in batch]
 
-    def _frames(self, timeout: float | None) -> Iterator[bytes | bytearray]:
-        for descriptor, _ in self._readable(timeout):
-            if descriptor == self._wake_reader:
-                os.read(self._wake_reader, 4096)
-            else:
-                yield from self._readers[descriptor].frames()
-        while self._arrived:
-            yield self._arrived.popleft()
+    def _readable(self) -> int:
+        return self._receiver.getsockopt(_EVENTS) & _POLLIN  # type: ignore[operator]
 
-    def _readable(self, timeout: float | None) -> list[tuple[int, int]]:
-        if timeout is not None:
-            if timeout >= 1e-3:
-                return self._poll.poll(int(1e3 * timeout))
-            if timeout:
-                time.sleep(timeout)  # poll counts in whole milliseconds
-            return self._poll.poll(0)
-        spin_until = time.monotonic() + self._spin
-        while time.monotonic() < spin_until:
-            if ready := self._poll.poll(0):
-                return ready
-            os.sched_yield()  # the sender may be waiting for this very core
-        ready = self._poll.poll(1e3 * _IDLE_SECONDS)
-        if not ready and self._calls:
-            self._check_calls(block=False)
-        return ready
+    def _receive(self) -> Any:
+        first = frame = self._receiver.recv(copy=False)
+        buffers = []
+        while frame.more:
+            frame = self._receiver.recv(copy=False)
+            buffers.append(_aligned(frame))
+        return pickle.loads(first.buffer, buffers=buffers)
+
+    def _wait(self, timeout: float | None) -> None:
+        if timeout is not None and timeout < 1e-3:
+            time.sleep(timeout)  # poll counts in whole milliseconds
+            return
+        if timeout is None and self._spin:
+            spin_until, before = time.monotonic() + self._spin, time.thread_time()
+            while not (ready := self._readable()) and time.monotonic() < spin_until:
+                os.sched_yield()  # ZeroMQ's thread may be waiting for this very core
+            self.spun += time.thread_time() - before
+            if ready:
+                return
+        zmq.zmq_poll([(self._receiver, _POLLIN)], int(1e3 * min(timeout or 1.0, _PAUSE_SECONDS)))
