@@ -89,6 +89,7 @@ def _disown_ray() -> None:
         return
     worker = sys.modules["ray._private.worker"]
     atexit.unregister(worker.shutdown)
+    worker.global_worker.set_is_connected(False)  # or a handle that is freed would tell the parent's Ray
     if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
     # The destructors of Ray's clients crash without their threads, so the clients are never freed.
