@@ -41,10 +41,12 @@ def rest(block, seconds):
 
 
 def test_a_session_learns_from_its_runs_unless_the_blocks_are_given(cluster, monkeypatch):
-    monkeypatch.setattr(cluster.pool(), "measured", [Speed(1.0, 1e-3, 1e-3) for _ in range(2)])
     for blocks, slow in ((None, True), (2, False)):
         options = RunOptions(cluster=cluster, blocks=blocks)
         with Session(options, options.placement()) as session, Run(options) as run:
+            session.run(rest, lambda _: 0, run)
+            monkeypatch.setattr(cluster.pool(), "measured", [Speed(1.0, 1.0, 1.0), Speed(1.0, 0.01, 0.01)])
+            assert session.speeds(run) == [1.0, 1.0]
             session.run(rest, lambda k: 0.3 * k, run)
             first, second = session.speeds(run)
         assert (second < first) == slow
