@@ -7,7 +7,7 @@ import distbp
 from distbp.errors import InputError
 
 if TYPE_CHECKING:
-    from distbp.discrete.model import Model
+    from distbp.discrete.model.network import Model
     from distbp.gallery import LinearProblem
 
 

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distbp.discrete.adapters import as_model
-from distbp.discrete.evidence import resolve_evidence
-from distbp.discrete.model import Model
-from distbp.discrete.planning.budget import ITERATIONS, Budget
-from distbp.discrete.planning.plan import OPERATIONS_PER_SECOND, Plan
-from distbp.discrete.planning.planner import Planner, reduce_model
-from distbp.discrete.simplify import explained
+from distbp.discrete.joingraph.budget import MEMORY_SHARE, WorkBudget
+from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND, PropagationPlan
+from distbp.discrete.joingraph.planner import Planner
+from distbp.discrete.joingraph.schedule import ITERATIONS, IboundSchedule, IboundStep
+from distbp.discrete.model.adapters import as_model
+from distbp.discrete.model.evidence import resolve_evidence
+from distbp.discrete.model.network import Model
+from distbp.discrete.model.simplify import explained, reduce_model
+from distbp.discrete.options import JoinGraphOptions
 from distbp.resources import format_bytes
 from distbp.results import Result
-from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
-from distbp.runtime.options import RunOptions
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 
 # The table ends at the first cluster size that needs this many times the memory allowed.
@@ -119,21 +120,18 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     >>> found.induced_width, found.method, [row.ibound for row in found.costs]
     (2, 'exact', [2, 3])
     """
-    options = RunOptions.parse(limits)
+    options = JoinGraphOptions.parse(limits)
     options.reject(*sorted(options.given - {"time_limit", "memory_limit", "seed"}), because="to a diagnosis")
     model = as_model(model)
     given = resolve_evidence(model, evidence)
     with Run(options) as run, explained(model, given):
-        run.deadline.reprieve(GRACE_SECONDS)
-        planner = Planner(model, reduce_model(model, given), seed=options.seed)
-        budget = Budget(run, planner.held)
-        width, complete, costs = 0, True, []
+        planner = Planner(model, reduce_model(model, given), options, run.deadline)
+        width, complete, costs, step, memory = 0, True, [], None, 0.0
         if len(planner.reduced.variables):
-            order = planner.order_for_exact(budget.total, run.deadline)
-            width, complete = order.width, order.complete
-            costs = _costs(planner, budget, width + 1 if complete else 64)
-    fitting = [row for row in costs if row.fits]
-    top = fitting[-1] if fitting else next((row for row in costs if row.memory <= budget.memory), None)
+            schedule = IboundSchedule(planner, options, run)
+            step = schedule.foresee()
+            width, complete = planner.narrowest.width, planner.narrowest.complete
+            memory, costs = schedule.budget.bytes_for(step.plan), _costs(planner, schedule.budget, step)
     return ModelDiagnosis(
         variables=model.n_variables,
         factors=model.n_factors,
@@ -141,31 +139,32 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
         has_zeros=not model.values.all(),
         induced_width=width if complete else None,
         width_at_least=width,
-        method="exact" if not costs or (top and top.exact) else "ijgp" if top else "bp",
-        ibound=top.ibound if top else None,
-        memory=top.memory if top else planner.bp().cost.memory if costs else 0.0,
-        memory_limit=budget.memory,
+        method=step.method if step else "exact",
+        ibound=step.ibound if step else None,
+        memory=memory,
+        memory_limit=run.memory(share=MEMORY_SHARE),
         costs=tuple(costs),
     )
 
 
-def _costs(planner: Planner, budget: Budget, most: int) -> list[Prediction]:
-    def predict(ibound: int, plan: Plan) -> Prediction:
+def _costs(planner: Planner, budget: WorkBudget, chosen: IboundStep) -> list[Prediction]:
+    def predict(ibound: int, plan: PropagationPlan) -> Prediction:
         work, clusters = plan.cost.work(ITERATIONS), len(plan.visit_work)
-        fits = budget.fits(plan) and work <= budget.total - planner.spent
+        fits = ibound <= (chosen.ibound or 0) and plan.exact <= chosen.plan.exact and budget.fits(plan)
         return Prediction(
             ibound, plan.exact, clusters, budget.bytes_for(plan), work, work / OPERATIONS_PER_SECOND, fits
         )
 
-    costs: list[Prediction] = []
+    order, costs = planner.narrowest, []
+    most = order.width + 1 if order.complete else 64
     try:
-        for ibound in range(min(2, most), most + 1):
-            costs.append(predict(ibound, planner.ijgp(ibound)))
+        for ibound in range(min(2, most), most):
+            costs.append(predict(ibound, planner.bounded(ibound)))
             if costs[-1].exact or costs[-1].memory > _BEYOND * budget.memory:
                 break
-        if not costs[-1].exact and (exact := planner.exact()):
-            costs.append(predict(most, exact))
+        if order.complete and not (costs and costs[-1].exact):
+            planner.adopt(order)
+            costs.append(predict(most, planner.exact() or chosen.plan))
     except LimitReached:
-        if not costs:
-            raise
+        pass
     return costs

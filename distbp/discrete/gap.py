@@ -1,14 +1,28 @@
-"""The size of the gap between an energy and its bound, on a scale that huge costs do not stretch."""
+"""The least energy found, and its gap to the bound on a scale that huge costs do not stretch."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete.factors import lengths, spans
-from distbp.discrete.model import pointers
+from distbp.results import Reason
+from partitioners._core.segments import lengths, pointers, spans
 
 _SAMPLED_ENTRIES, _FEWEST_SAMPLED = 1 << 16, 32
+
+
+class Minimum(NamedTuple):
+    """What a search has found so far, as `Labelling` describes it. With no assignment, the energy is inf."""
+
+    assignment: np.ndarray
+    energy: float
+    lower_bound: float
+    reason: Reason
+    method: str
+    iterations: int = 0
+    ibound: int | None = None
+    min_marginals: np.ndarray | None = None
+    unique: bool | None = None
 
 
 class Yardstick(NamedTuple):

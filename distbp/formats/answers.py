@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distbp.discrete.model import Model, pointers
+from distbp.discrete.model.network import Model
 from distbp.errors import InputError
 from distbp.formats.extensions import ASSIGNMENT, MARGINALS, PathLike, checked_extension
 from distbp.formats.files import write_text, writing
@@ -15,6 +15,7 @@ from distbp.formats.json_files import write_json
 from distbp.formats.numbers import number_lines, number_rows
 from distbp.formats.numpy_files import write_npy
 from distbp.formats.spreadsheet import as_text, write_csv
+from partitioners._core.segments import pointers
 
 
 def write_marginals(path: PathLike, result: Any) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from distbp.discrete.model import Model
+from distbp.discrete.model.network import Model
 from distbp.errors import suggestion
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole

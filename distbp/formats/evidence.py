@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from distbp.discrete.evidence import resolve_evidence
-from distbp.discrete.model import Model
-from distbp.discrete.names import Index
+from distbp.discrete.model.evidence import resolve_evidence
+from distbp.discrete.model.names import Index
+from distbp.discrete.model.network import Model
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike, extension
 from distbp.formats.files import read_whole, write_text

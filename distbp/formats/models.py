@@ -1,6 +1,6 @@
 """Discrete models, by extension."""
 
-from distbp.discrete.model import Model
+from distbp.discrete.model.network import Model
 from distbp.errors import InputError
 from distbp.formats.bif import read_bif
 from distbp.formats.extensions import MODEL, TABLE_ORDERS, PathLike, checked_extension

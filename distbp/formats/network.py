@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from distbp.discrete.model import Model, pointers
+from distbp.discrete.model.network import Model
 from distbp.errors import InputError, suggestion
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted
 from distbp.formats.numbers import not_a_number, spelled, to_floats
+from partitioners._core.segments import pointers
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 

@@ -4,12 +4,13 @@ import re
 
 import numpy as np
 
-from distbp.discrete.model import MAX_STATES, Indices, Model, ScopeError, pointers, table_sizes
+from distbp.discrete.model.network import MAX_STATES, Indices, Model, ScopeError, table_sizes
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole, writing
 from distbp.formats.numbers import Numbers, number_lines, number_rows, parse_numbers
 from distbp.formats.uai_orders import in_order
+from partitioners._core.segments import pointers
 
 _KIND = re.compile(r"(?:\s++|[#%].*+)*+([^\s#%]*)")
 

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from distbp.discrete.model import Model
+from distbp.discrete.model.network import Model
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, read_whole
 from distbp.formats.network import Network

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distbp.discrete.model import MAX_ENTRIES, Indices, Model
+from distbp.discrete.model.network import MAX_ENTRIES, Indices, Model
 from distbp.errors import InputError
 from distbp.gallery.sizes import Size, checked_seed, grid_shape
 

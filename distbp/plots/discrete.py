@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distbp.discrete.model import Key, pointers
+from distbp.discrete.model.network import Key
 from distbp.errors import InputError
 from distbp.plots.canvas import BLUE, GREY, VERBATIM, Axes, Figure, label, new_figure, panel
+from partitioners._core.segments import pointers
 
 MOST_VARIABLES = 40
 MOST_CLUSTERS = 60

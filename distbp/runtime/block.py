@@ -6,6 +6,7 @@ drive any number of blocks. A payload belongs to the message once sent: in proce
 same object, so neither side may write to an array that the other still uses.
 """
 
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from distbp.results import BlockStats
-from distbp.runtime.deadline import Deadline
+from distbp.runtime.deadline import GRACE_SECONDS, Deadline, LimitReached
 
 T = TypeVar("T")
 
@@ -65,12 +66,47 @@ class SavedPart(NamedTuple):
 
 @dataclass
 class Control:
-    """The driver's wishes for a run, which block 0 reads at each check."""
+    """The driver's wishes for a run, which block 0 reads at each check.
+
+    A request to stop waits for that check, unless the program has declared itself `abortable`.
+    """
 
     deadline: Deadline = field(default_factory=Deadline)
     stop: bool = False
     save: bool = False
     save_at_end: bool = False
+    abortable: bool = False
+    _abort_at: float = math.inf
+
+    def enforce(self) -> None:
+        """The check of `poll`: it raises if the time is up, or abortable work has had its grace."""
+        self.deadline.enforce()
+        if self.abortable:
+            now = self.deadline.elapsed
+            if self.stop:
+                self._abort_at = min(self._abort_at, now + GRACE_SECONDS)
+            if now >= self._abort_at:
+                raise LimitReached("the run was stopped before there was an answer")
+
+    def attempt(self, otherwise: T, work: Callable[..., T], *arguments: Any) -> T:
+        """Return `work(*arguments)`, which the answer can do without, or `otherwise` if it is cut short."""
+        before, self.abortable = self.abortable, True
+        self._abort_at = min(self._abort_at, self.deadline.limit + GRACE_SECONDS)
+        try:
+            self.enforce()
+            return work(*arguments)
+        except LimitReached:
+            # What is left is short, and ends with the best answer so far.
+            before, self._abort_at = False, -math.inf
+            self.deadline.reprieve(math.inf)
+            return otherwise
+        finally:
+            self.abortable = before
+
+    def end_program(self) -> None:
+        """Forget the graces of the program that has ended."""
+        self.deadline.reprieve(None)
+        self.abortable, self._abort_at = False, math.inf
 
 
 def payload_bytes(payload: Any) -> int:

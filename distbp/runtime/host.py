@@ -65,7 +65,7 @@ class Host:
         self._delays = delays
         self._network = network
         self._ticks = network.modelled and delays is not None
-        self._deadline = control.deadline
+        self._control, self._deadline = control, control.deadline
         self._tasks: dict[int, _Task] = {}
         self._ready: deque[_Task] = deque()
         self._timers: list[tuple[float, int, _Task | Message]] = []
@@ -91,7 +91,7 @@ class Host:
             with checking(self._check):
                 return self._drive()
         finally:
-            self._deadline.reprieve(None)
+            self._control.end_program()
             # Blocks and host refer to each other; parting them frees the arrays without the collector.
             self._blocks.clear()
             self._tasks.clear()
@@ -114,7 +114,7 @@ class Host:
             self._collect()
 
     def _check(self) -> None:
-        self._deadline.enforce()
+        self._control.enforce()
         # The network raises if the driver has given the run up.
         self._arrived += self._network.collect(0.0)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,6 +30,9 @@ _EFFICIENCY = 0.6
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     """docs/clusters.md describes these. A solver's own options extend them."""
+
+    # Whether a call gets the grace of a block program from its start, so that a small one always answers.
+    anytime: ClassVar[bool] = False
 
     rtol: float = 1e-8
     workers: int | None = None

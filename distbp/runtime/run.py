@@ -13,7 +13,7 @@ from distbp.results import Progress, Reason, RunResult
 from distbp.runtime.block import Control
 from distbp.runtime.checkpoint import Snapshot
 from distbp.runtime.coordinator import Checked, limit_reached
-from distbp.runtime.deadline import Deadline, LimitReached
+from distbp.runtime.deadline import GRACE_SECONDS, Deadline, LimitReached
 from distbp.runtime.monitor import Account, Monitor
 from distbp.runtime.options import RunOptions
 from distbp.runtime.waiting import holding
@@ -35,6 +35,8 @@ class Run:
     def __init__(self, options: RunOptions, lock: AbstractContextManager[Any] | None = None) -> None:
         self.options = options
         self.deadline = Deadline(options.time_limit)
+        if options.anytime:
+            self.deadline.reprieve(GRACE_SECONDS)
         self.account = Account()
         self.monitor = Monitor(Control(self.deadline), self.account, options.callback)
         self._lock = lock
@@ -127,12 +129,15 @@ class Run:
         if reason:
             self.monitor.end()
 
-    def memory(self, driver: bool = False) -> float:
-        """Return the bytes that the call may use, on all its nodes or on the `driver` alone."""
+    def memory(self, driver: bool = False, share: float = _MEMORY_SHARE) -> float:
+        """Return the bytes that the call may use, on all its nodes or on the `driver` alone.
+
+        Without a `memory_limit` that is a `share` of what there is.
+        """
         limit, cluster = self.options.memory_limit, self.options.cluster
         if cluster is not None and not driver:
-            return _MEMORY_SHARE * cluster.memory if limit is None else limit
-        own = _MEMORY_SHARE * usable_memory()
+            return share * cluster.memory if limit is None else limit
+        own = share * usable_memory()
         return own if limit is None else limit if cluster is None else min(limit, own)
 
     def require_memory(self, needed: float, what: str, remedy: str = "", driver: bool = False) -> None:

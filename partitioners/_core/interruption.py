@@ -16,6 +16,8 @@ import numpy as np
 
 T = TypeVar("T")
 
+# A kernel over this many table entries, or a step in Python over arrays of this many items, takes some 50 ms.
+LONG_ENTRIES, LONG_ITEMS = 1e7, 3e5
 _POLL_SECONDS = 0.05
 _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
 
@@ -24,6 +26,12 @@ def poll() -> None:
     """Run the check of this thread's call, if it has one. That raises if the call must end."""
     if check := _check.get():
         check()
+
+
+def poll_before(items: float, entries: float = 0.0) -> None:
+    """Poll, if a step over so many items and table entries would be long. Short work ends by itself."""
+    if items > LONG_ITEMS or entries > LONG_ENTRIES:
+        poll()
 
 
 @contextmanager

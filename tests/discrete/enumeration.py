@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import logsumexp
 
-from distbp.discrete.model import Model
+from distbp.discrete.model.network import Model
 
 
 def random_model(seed, zeros=0.0, spread=1.0, variables=None):

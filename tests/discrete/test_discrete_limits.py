@@ -10,9 +10,9 @@ from enumeration import ising
 
 import distbp
 from distbp import Inference, InputError, Interrupted, NotConvergedError, marginals, most_probable
-from distbp.discrete import pacing
-from distbp.discrete.planning import budget
-from distbp.runtime import deadline
+from distbp.discrete.joingraph import budget
+from distbp.runtime import deadline, run
+from partitioners._core import interruption
 
 
 def clique(size, states):
@@ -96,7 +96,7 @@ def test_min_sum_still_answers_when_a_sweep_is_cut_short(during_a_kernel, option
 def test_setting_up_a_large_model_ends_at_the_time_limit(monkeypatch, call):
     readings = iter(range(0, 10**9, 1000))
     monkeypatch.setattr(deadline, "working_time", lambda: next(readings))
-    monkeypatch.setattr(pacing, "LONG_ITEMS", 10)
+    monkeypatch.setattr(interruption, "LONG_ITEMS", 10)
     with pytest.raises(NotConvergedError, match="before there was an answer"):
         call(ising(6, 6), time_limit=1)
 
@@ -157,6 +157,6 @@ def test_a_long_chain_of_large_tables_keeps_the_memory_limit_or_is_refused(call,
 
 @pytest.mark.parametrize("call", [marginals, most_probable])
 def test_what_only_the_driver_holds_must_fit_the_driver(cluster, monkeypatch, call):
-    monkeypatch.setattr(budget, "usable_memory", lambda: 5000)
-    with pytest.raises(InputError, match="over the limit of"):
+    monkeypatch.setattr(run, "usable_memory", lambda: 5000)
+    with pytest.raises(InputError, match=r"only .* are allowed; use a machine"):
         call(ising(12, 12), cluster=cluster)

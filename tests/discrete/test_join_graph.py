@@ -7,7 +7,7 @@ from enumeration import ising, random_model
 
 from distbp import InputError, join_graph, marginals
 from distbp.discrete.diagnosis import diagnose_model
-from distbp.discrete.model import Model
+from distbp.discrete.model.network import Model
 
 CONSTRUCTIONS = [
     {},

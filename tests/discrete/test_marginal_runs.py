@@ -10,7 +10,7 @@ import pytest
 from enumeration import ising, random_model
 
 from distbp import Delays, Inference, InputError, Interrupted, NotConvergedError, marginals
-from distbp.discrete.planning import budget
+from distbp.discrete.joingraph import budget, schedule
 from distbp.runtime import schedules as relaxation
 from distbp.runtime.block import Block
 
@@ -113,7 +113,7 @@ def test_on_ray(grid, cluster):
 
 def test_auto_climbs_within_its_budget_and_repeats(monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 1.0)
-    monkeypatch.setattr(budget, "_FIRST_WORK", 2e6)
+    monkeypatch.setattr(schedule, "_FIRST_WORK", 2e6)
     model = ising(26, 26, coupling=0.5)
     result = marginals(model)
     sizes = [check.details["ibound"] for check in result.history]
@@ -151,7 +151,7 @@ def test_the_memory_limit_is_kept(options):
     ],
 )
 def test_what_cannot_fit_is_refused(options):
-    with pytest.raises(InputError, match=r"needs .* the limit of"):
+    with pytest.raises(InputError, match=r"needs .* memory, but only .* are allowed"):
         marginals(ising(30, 30), time_limit=0.5, **options)
 
 

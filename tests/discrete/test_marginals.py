@@ -6,7 +6,7 @@ from enumeration import ising, log_joint, log_marginals, random_model
 from scipy.special import logsumexp
 
 from distbp import Inference, InputError, marginals
-from distbp.discrete.model import Model
+from distbp.discrete.model.network import Model
 from partitioners.ordering.minfill import Elimination
 
 EXACT = [

@@ -2,31 +2,25 @@ import numpy as np
 import pytest
 from enumeration import ising, log_joint, random_model
 
-from distbp import InputError, most_probable
-from distbp.discrete.evidence import resolve_evidence
-from distbp.discrete.max_product.search import maximize
-from distbp.discrete.model import Model
-from distbp.runtime.options import RunOptions
-from distbp.runtime.run import Run
+from distbp import InputError, Model, NotConvergedError, most_probable
 
 
-def run(model, evidence=None, ibound=None, **keywords):
-    options = RunOptions.parse(keywords)
-    with Run(options) as run:
-        return maximize(model, resolve_evidence(model, evidence), options, run, ibound), run.history
+def run(model, evidence=None, ibound=None, **options):
+    result = most_probable(model, evidence, method="join-graph", ibound=ibound, **options)
+    return result, result.history
 
 
-@pytest.mark.parametrize("ibound", [None, 2, 3])
+@pytest.mark.parametrize(("ibound", "blocks"), [(None, 1), (2, 1), (3, 1), (None, 3), (2, 4)])
 @pytest.mark.parametrize(("zeros", "spread"), [(0.0, 1.0), (0.25, 1.0), (0.1, 200.0)])
-def test_the_bound_and_the_assignment_enclose_the_optimum(ibound, zeros, spread):
+def test_the_bound_and_the_assignment_enclose_the_optimum(ibound, blocks, zeros, spread):
     for seed, variables in [*((seed, None) for seed in range(12)), (1, 14), (2, 14)]:
         model, evidence = random_model(seed, zeros, spread, variables)
         logs = log_joint(model, evidence)
         if logs.max() == -np.inf:
             with pytest.raises(InputError, match="impossible"):
-                run(model, evidence, ibound)
+                run(model, evidence, ibound, blocks=blocks)
             continue
-        best, history = run(model, evidence, ibound, maxiter=8)
+        best, history = run(model, evidence, ibound, maxiter=8, blocks=blocks)
         assert best.energy == pytest.approx(-logs[tuple(best.assignment)], abs=1e-8)
         assert all(check.details["lower_bound"] <= -logs.max() + 1e-8 for check in history)
         assert best.optimal or ibound
@@ -51,7 +45,8 @@ def test_maxiter_zero_only_decodes(ibound):
     assert result.energy == pytest.approx(-logs[tuple(result.assignment)])
 
 
-def test_backjumping_agrees_with_enumeration_on_satisfiability():
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_backjumping_agrees_with_enumeration_on_satisfiability(blocks):
     outcomes = set()
     for seed in range(40):
         random = np.random.default_rng(seed)
@@ -60,8 +55,8 @@ def test_backjumping_agrees_with_enumeration_on_satisfiability():
         model = Model.from_arrays(np.full(12, 2), [(scopes, clauses)])
         outcomes.add(satisfiable := log_joint(model).max() == 0)
         if satisfiable:
-            assert run(model, ibound=3)[0].energy == 0
+            assert run(model, ibound=3, blocks=blocks)[0].energy == 0
         else:
-            with pytest.raises(InputError, match="impossible"):
-                run(model, ibound=3)
+            with pytest.raises(NotConvergedError, match="no assignment meets all"):
+                run(model, ibound=3, blocks=blocks)
     assert outcomes == {True, False}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from distbp import InputError
-from distbp.discrete.evidence import resolve_evidence
-from distbp.discrete.model import Model
+from distbp.discrete.model.evidence import resolve_evidence
+from distbp.discrete.model.network import Model
 
 VARIABLES = {"rain": ["True", "False"], "die": ["1", "2", "3"], "wind": ["low", "high"]}
 

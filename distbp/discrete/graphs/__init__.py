@@ -1,1 +1,0 @@
-"""Join-graphs: their constructions, over scopes alone, and their inspection."""

@@ -1,0 +1,1 @@
+"""The join-graph engine: sum-product and max-product on clusters of tables, exact or within an i-bound."""

@@ -1,0 +1,1 @@
+"""The constructions of join-graphs, over scopes alone."""

@@ -1,1 +1,0 @@
-"""Most probable assignments: reweighted min-sum on pairwise models, with a lower bound."""

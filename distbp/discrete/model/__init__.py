@@ -1,0 +1,1 @@
+"""Bayesian and Markov networks, their evidence, and their simplification."""

@@ -1,1 +1,0 @@
-"""Marginals: the block program, and the choice and running of plans."""
