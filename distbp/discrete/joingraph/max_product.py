@@ -98,8 +98,8 @@ class MaxProduct:
     def run(self, log_scale: float) -> Step[MaxProductOutput]:
         """Iterate until the coordinator says stop. `log_scale` was taken out of the block's factors."""
         block, settings, saved = self._block, self._settings, self._iterations.saved
-        if not self._exact:
-            log_scale += 0 * self._passes.fill(self._messages.reset, SHIFT | UP)
+        if not self._exact and math.isnan(self._passes.fill(self._messages.reset, SHIFT | UP | DOWN)):
+            log_scale = math.nan
         if saved is not None:
             self._messages.unpack(self._shifts, saved)
         coordinator, may_search = Coordinator(block, self._iterations.criteria), settings.searches
