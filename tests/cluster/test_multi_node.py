@@ -1,51 +1,32 @@
 """Real Ray nodes in three network namespaces, on a bridge with no route out."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import launch
+import namespaces
 import psutil
 import pytest
-
-
-def ip(*words):
-    return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
-
-
-def processes_in(namespace):
-    return [int(pid) for pid in ip("netns", "pids", namespace).split()]
-
-
-def empty(namespace):
-    for pid in processes_in(namespace):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+from namespaces import empty, ip, processes_in
 
 
 @pytest.fixture
 def hosts():
-    switch, *names = (f"distbp{os.getpid()}-{role}" for role in ("switch", "head", "a", "b"))
     with ExitStack() as exits:
         try:
-            for name in (switch, *names):
-                ip("netns", "add", name)
-                exits.callback(ip, "netns", "delete", name)
-                exits.callback(empty, name)
+            names = exits.enter_context(namespaces.hosts(3))
         except (OSError, subprocess.CalledProcessError):
             pytest.skip("needs ip and the right to make network namespaces")
-        ip("-n", switch, "link", "add", "br0", "up", "type", "bridge")
-        for number, name in enumerate(names, 1):
-            ip("-n", switch, "link", "add", f"port{number}", "type", "veth", "peer", "eth0", "netns", name)
-            ip("-n", switch, "link", "set", f"port{number}", "master", "br0", "up")
-            ip("-n", name, "addr", "add", f"10.77.0.{number}/24", "dev", "eth0")
-            ip("-n", name, "link", "set", "eth0", "up")
-            ip("-n", name, "link", "set", "lo", "up")
         yield names
+
+
+def launch_command(hosts, job):
+    command = [sys.executable, launch.__file__, "--hosts", ",".join(hosts), "--head-ip", namespaces.HEAD_IP]
+    command += ["--cpus", "1", "--shell", "ip netns exec {host} sh -c", "--python", sys.executable]
+    return [*command, "--", str(Path(__file__).with_name(job))]
 
 
 def packets_without_a_route(namespace):
@@ -69,18 +50,7 @@ def assert_the_token_is_nowhere(head):
 
 
 def test_three_nodes_solve_in_both_schedules_and_survive_the_loss_of_one(hosts, tmp_path):
-    command = [
-        sys.executable,
-        launch.__file__,
-        "--hosts",
-        ",".join(hosts),
-        "--head-ip",
-        "10.77.0.1",
-        "--cpus",
-        "1",
-    ]
-    command += ["--shell", "ip netns exec {host} sh -c", "--python", sys.executable]
-    command += ["--", str(Path(__file__).with_name("multi_node_job.py"))]
+    command = launch_command(hosts, "multi_node_job.py")
     log = tmp_path / "log"
     with (
         log.open("w") as errors,
@@ -102,3 +72,11 @@ def test_three_nodes_solve_in_both_schedules_and_survive_the_loss_of_one(hosts, 
     assert token not in log.read_text() + output
     assert [processes_in(host) for host in hosts] == [[], [], []]
     assert [packets_without_a_route(host) for host in hosts] == [0, 0, 0]
+
+
+def test_a_link_that_cannot_be_made_is_an_error_that_names_both_ends(hosts):
+    ip("-n", hosts[1], "route", "add", "prohibit", "10.77.0.3")
+    done = subprocess.run(
+        launch_command(hosts, "unreachable_job.py"), capture_output=True, text=True, timeout=200
+    )
+    assert "from actor 1 on 10.77.0.2 to actor 2 at tcp://10.77.0.3:" in done.stdout, done.stderr
