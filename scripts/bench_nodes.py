@@ -1,7 +1,7 @@
 """Time two workers, and two nodes of one core each, against one core. It needs two idle cores.
 
-The parts: `local` workers; `nodes` on loopback; `delayed` nodes in network namespaces (needs root, ip and
-VDE's wirefilter); the transport's `latency`; two independent
+The parts: `local` workers; `nodes` on loopback; `delayed` nodes in network namespaces (needs root and ip);
+the transport's `latency`; two independent
 processes as the `ceiling`; `hypre` on one and two MPI ranks; one worker at `half` speed; and `others`,
 which is IJGP, MAP, min-sum and exact variances on two nodes.
 """

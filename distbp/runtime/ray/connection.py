@@ -43,6 +43,8 @@ def discreet_ray() -> Iterator[None]:
     """
     # Ray would run actors at a lower priority than anything else, and one slow actor holds up the rest.
     settings = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_worker_niceness": str(os.nice(0))}
+    # It would also keep a used payload for up to a second, so that the next one had to touch fresh memory.
+    settings["RAY_free_objects_period_milliseconds"] = "0"
     if limits.object_store_bytes():
         settings["MALLOC_ARENA_MAX"] = "2"  # each arena maps 64 MB, and Ray has dozens of threads
     with (

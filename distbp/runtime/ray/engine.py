@@ -145,7 +145,10 @@ class _Dispatch:
         shares: list[list[int]] = [[] for _ in self._actors]
         for k in range(self._blocks):
             shares[owner(k, self._blocks, len(self._actors))].append(k)
-        for rank, (actor, share) in enumerate(zip(self._actors, shares, strict=True)):
+        # Payloads for other nodes go first, and travel while those for this one are made.
+        here = ray.get_runtime_context().get_node_id()
+        for rank in sorted(range(len(shares)), key=lambda rank: self._members[rank].node == here):
+            actor, share = self._actors[rank], shares[rank]
             held = self._payloads(actor, share, inputs)
             clock = monitor.deadline.limit, monitor.deadline.elapsed
             job = Payload.of(Job(self._blocks, program, delays, *clock, monitor.control.save_at_end))
