@@ -30,8 +30,8 @@ available_node_types:
         - DeviceIndex: 0
           AssociatePublicIpAddress: false
           SubnetId: YOUR_PRIVATE_SUBNET
-          # A group that admits its own members, and SSH from your network. The one Ray would make
-          # admits SSH from everywhere.
+          # A group that admits its own members on any TCP port, and SSH from your network.
+          # The one Ray would make admits SSH from everywhere.
           Groups: [YOUR_SECURITY_GROUP]
   worker:
     min_workers: 3

@@ -6,7 +6,8 @@
 #   ray exec cluster-configs/gcp.yaml "distbp solve --address auto --problem membrane --size 8000x8000"
 #   ray down cluster-configs/gcp.yaml
 #
-# The nodes get no public address; they need a NAT gateway to fetch packages.
+# The nodes get no public address; they need a NAT gateway to fetch packages. The firewall must let them
+# reach each other on any TCP port.
 cluster_name: distbp
 max_workers: 3
 head_node_type: head

@@ -1,4 +1,5 @@
 # One job on Kubernetes, with the KubeRay operator in a version that has authOptions.
+# A network policy must let its pods reach each other on any TCP port.
 # Fill in YOUR_GIT_URL, then:
 #
 #   kubectl apply -f cluster-configs/kuberay.yaml && kubectl logs -f job/distbp
