@@ -1,6 +1,6 @@
 """The contraction of aggregates of nodes: the quotient graph, or the Galerkin product P'AP for a 0/1 P."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,7 @@ class Graph(NamedTuple):
 
 
 class Aggregates(NamedTuple):
-    """Node i lies in aggregate `of[i]`; aggregate a holds the nodes `members[starts[a]:starts[a + 1]]`.
-
-    A node whose `of` equals `size` lies in none.
-    """
+    """Node i lies in aggregate `of[i]`; aggregate a holds the nodes `members[starts[a]:starts[a + 1]]`."""
 
     of: np.ndarray
     starts: np.ndarray
@@ -39,13 +36,14 @@ def contract(graph: Graph, aggregates: Aggregates, diagonal: np.ndarray | None =
     """Return the graph of the aggregates, with parallel edges summed and neighbours unsorted.
 
     The edges within an aggregate are dropped, unless there is a `diagonal` to receive their sum. Then that is
-    an entry of the graph too.
+    an entry of the graph too, and nodes may be left out, by an `of` that equals `aggregates.size`.
     """
-    size, real = aggregates.size, graph.weights.dtype
+    size = aggregates.size
     # Pages that are never written cost nothing, so the bound on the entries need not be tight.
     room = len(graph.indices) + size
-    coarse = Graph(np.empty(size + 1, np.uint32), np.empty(room, np.uint32), np.empty(room, real))
-    diagonal = np.empty(0, real) if diagonal is None else diagonal
+    coarse = Graph(
+        np.empty(size + 1, np.uint32), np.empty(room, np.uint32), np.empty(room, graph.weights.dtype)
+    )
     _contract(graph, aggregates, coarse, diagonal, np.zeros(size + 1, np.uint32))
     entries = coarse.indptr[-1]
     return Graph(coarse.indptr, coarse.indices[:entries], coarse.weights[:entries])
@@ -53,7 +51,7 @@ def contract(graph: Graph, aggregates: Aggregates, diagonal: np.ndarray | None =
 
 @kernel(allocates=False)
 def _contract(
-    graph: Graph, aggregates: Aggregates, coarse: Graph, diagonal: np.ndarray, slot_after: np.ndarray
+    graph: Graph, aggregates: Aggregates, coarse: Graph, diagonal: Any, slot_after: np.ndarray
 ) -> None:
     # W_ab = sum of w_ij over i in a, j in b. Row a holds b if slot_after[b] is past its start.
     indptr, indices, weights = graph
@@ -72,11 +70,11 @@ def _contract(
                     inner += float(weight)
                 elif slot_after[b] > first:
                     coarse.weights[slot_after[b] - _ONE] += weight
-                elif b != size:
+                elif diagonal is None or b != size:
                     coarse.indices[filled], coarse.weights[filled] = b, weight
                     filled += _ONE
                     slot_after[b] = filled
-        if len(diagonal):
+        if diagonal is not None:
             coarse.indices[filled] = a
             diagonal[a] = coarse.weights[filled] = inner
             filled += _ONE

@@ -14,6 +14,7 @@ HEURISTICS = ("min-fill", "weighted-min-fill", "min-size", "sweep", "index")
 # After min-fill, each of the others runs once as it is; then randomised runs go round.
 _OPENING = ("sweep", "weighted-min-fill", "min-size", "index")
 _ROUND = ("min-fill", "weighted-min-fill", "sweep", "min-size")
+_NOISES = (0.05, 0.3, 0.6)
 
 # The interpreter's share of one trial, in steps.
 _TRIAL_STEPS = 12_000
@@ -55,6 +56,7 @@ class OrderSearch:
         self._graph = np.asarray(indptr, np.int64), np.asarray(indices, np.int64)
         self._states = np.minimum(states, 1024).astype(np.int64)
         self._bits = np.log2(states)
+        self._mean_bits = self._bits.sum() / max(len(states), 1)
         self._widest = widest
         self._seed = seed
         self._random: np.random.Generator | None = None
@@ -119,9 +121,10 @@ class OrderSearch:
         noise, free_bits, start = np.ones(n), 0.0, 0
         if randomised:
             random = self._random = self._random or np.random.default_rng(self._seed)
-            noise += random.random(n) * random.choice((0.05, 0.3, 0.6))
+            noise += random.random(n) * _NOISES[random.integers(len(_NOISES))]
             by_size *= 30 ** random.random() if by_size < 1 else 1
-            free_bits, start = random.uniform(2, 9) * self._bits.mean(), int(random.integers(n))
+            free_bits = random.uniform(2, 9) * self._mean_bits
+            start = int(random.integers(n))
         if heuristic == "sweep":
             # Min-fill eats a grid from all sides, and the fronts meet in clusters wider than one front.
             nodes = np.arange(n, dtype=np.int32)

@@ -29,7 +29,7 @@ def test_groups_hold_the_ascending_places_of_their_keys(dtype, size, count):
 @pytest.mark.parametrize("with_diagonal", [False, True])
 def test_contraction_is_the_galerkin_product(with_diagonal):
     matrix, graph = random_graph(60, 150, 1)
-    of = np.random.default_rng(2).integers(0, 10, 60).astype(np.uint32)  # 9 is left out
+    of = np.random.default_rng(2).integers(0, 9 + with_diagonal, 60).astype(np.uint32)  # 9 is left out
     starts, members = group_by(of, 10)
     diagonal = np.empty(9) if with_diagonal else None
     indptr, indices, weights = contract(graph, Aggregates(of, starts[:-1], members), diagonal)
