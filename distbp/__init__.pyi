@@ -28,6 +28,8 @@ from .errors import ClusterError as ClusterError
 from .errors import InputError as InputError
 from .errors import Interrupted as Interrupted
 from .errors import NotConvergedError as NotConvergedError
+from .fields import posterior as posterior
+from .fields import variances as variances
 from .formats.answers import write_assignment as write_assignment
 from .formats.answers import write_marginals as write_marginals
 from .formats.evidence import read_evidence as read_evidence
@@ -44,14 +46,12 @@ from .formats.vectors import write_vector as write_vector
 from .gaussian.analysis.diagnosis import MatrixDiagnosis as MatrixDiagnosis
 from .gaussian.graph_fields import gaussian_field as gaussian_field
 from .gaussian.graph_fields import laplacian as laplacian
+from .gaussian.matrix.readers import RowSource as RowSource
 from .gaussian.result import SolveResult as SolveResult
-from .gaussian.sharded.sources import RowSource as RowSource
-from .gaussian.solver import Solver as Solver
-from .gaussian.solver import solve as solve
 from .gaussian.variances.options import Variances as Variances
 from .gaussian.variances.posterior import Posterior as Posterior
-from .gaussian.variances.posterior import posterior as posterior
-from .gaussian.variances.variances import variances as variances
+from .linear import Solver as Solver
+from .linear import solve as solve
 from .results import BlockStats as BlockStats
 from .results import Progress as Progress
 from .results import Reason as Reason

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from distbp.errors import InputError
 from distbp.gaussian.analysis.loading import diagonal_loading
 from distbp.gaussian.analysis.walks import diagnose_walks
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector
-from distbp.gaussian.validation import check_matrix
+from distbp.gaussian.matrix.checks import Matrix, check_matrix
+from distbp.gaussian.matrix.rows import EPSILON, Vector
 
 __all__ = [
     "ComputationTree",

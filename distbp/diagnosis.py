@@ -10,7 +10,7 @@ def diagnose(problem: Any, evidence: Any = None, **options: Any) -> Any:
 
     Parameters
     ----------
-    problem : sparse matrix, array_like or model
+    problem : sparse matrix, array_like, source of rows or model
         For a matrix: whether it is symmetric, positive definite and walk-summable, which c is safe, and what
         ``method="auto"`` would do. What cannot be decided in seconds is None, never a guess. For a model: the
         induced width, and the memory and work at each i-bound.
@@ -37,8 +37,9 @@ def diagnose(problem: Any, evidence: Any = None, **options: Any) -> Any:
     if evidence is not None:
         raise InputError("evidence applies to a discrete model, not to a matrix")
     from distbp.gaussian.analysis.diagnosis import diagnose_matrix
+    from distbp.linear import opened
 
-    return diagnose_matrix(problem, **options)
+    return diagnose_matrix(opened(problem), **options)
 
 
 def _is_model(problem: Any) -> bool:

@@ -13,9 +13,8 @@ import numpy as np
 
 import distbp
 from distbp import covers
-from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix.checks import check_matrix
 from distbp.gaussian.methods.relaxation.messages import Messages
-from distbp.gaussian.validation import check_matrix
 from distbp.plots.canvas import BLUE, GREY, ORANGE, new_figure, panel, save
 
 HARD = np.array([[45.0, 21, 23, -42], [21, 83, 8, -32], [23, 8, 14, -29], [-42, -32, -29, 134]])
@@ -31,7 +30,7 @@ def four_nodes(p: float) -> np.ndarray:
 
 def errors(A: np.ndarray, c: float, sweep: str, damping: float = 0.0, most: int = 3000) -> list[float]:
     """Return the error's norm after each sweep, until it is below `ACCURACY`, enormous, or NaN."""
-    messages = Messages(BlockMatrix.whole(check_matrix(A)), sweep)
+    messages = Messages(check_matrix(A).local, sweep)
     messages.restart(c, damping)
     x, truth, norms = np.zeros(4), np.linalg.solve(A, ONES), []
     while len(norms) < most and (not norms or ACCURACY <= norms[-1] < 1e12):

@@ -6,9 +6,8 @@ import scipy.sparse as sp
 
 import distbp
 from distbp import InputError, NotConvergedError, covers
-from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix.checks import check_matrix
 from distbp.gaussian.methods.relaxation.messages import Messages
-from distbp.gaussian.validation import check_matrix
 
 FOUR = np.array([[0, 1, -1, -1], [1, 0, -1, 0], [-1, -1, 0, -1], [-1, 0, -1, 0]])
 seeds = pytest.mark.parametrize("seed", range(4))
@@ -28,7 +27,7 @@ def least_eigenvalue(A):
 
 
 def messages_of(A, c, sweep):
-    messages = Messages(BlockMatrix.whole(check_matrix(A, minors=False)), sweep)
+    messages = Messages(check_matrix(A, minors=False).local, sweep)
     messages.restart(float(c), 0.0)
     return messages
 

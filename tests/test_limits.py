@@ -148,7 +148,7 @@ def test_no_thread_outlives_an_elimination_that_was_cut_short(monkeypatch, two_c
 
 def test_many_samples_are_drawn_in_groups(monkeypatch):
     whole = distbp.variances(A, samples=70).samples
-    monkeypatch.setattr("distbp.gaussian.methods.cholesky.factorisation.LONG_WORK", 1)
+    monkeypatch.setattr("distbp.gaussian.methods.cholesky.method.LONG_WORK", 1)
     np.testing.assert_allclose(distbp.variances(A, samples=70).samples, whole, atol=1e-12)
 
 

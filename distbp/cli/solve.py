@@ -11,8 +11,9 @@ from distbp.cli.outputs import check_outside
 from distbp.cli.sources import generated, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
+from distbp.gaussian.method_table import METHODS
 
-_METHODS = ("auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel")
+_METHODS = ("auto", *METHODS)
 _ONES = "all ones (no -b given)"
 
 
@@ -47,10 +48,10 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
     recipe = generated(matrix, problem, size, flags["seed"])
     if c is not None:
         job.options["c"] = _number(c) if weights is None else distbp.read_matrix(weights)
-    from distbp.gaussian.sharded.sources import as_source
+    from distbp.linear import opened
 
-    A: Any = recipe or as_source(matrix)
-    if A is None:
+    A: Any = recipe or opened(matrix)
+    if A is matrix:
         A = distbp.read_matrix(matrix)
         unknowns, extent = A.shape[0], f", {A.nnz:,} entries"
         b, source = _ones(unknowns), _ONES

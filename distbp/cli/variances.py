@@ -90,7 +90,7 @@ def _summary(result: Any) -> dict[str, Any]:
     least, median, greatest = np.quantile(result.values, [0, 0.5, 1])
     return {
         "method": result.method,
-        "exact": "yes" if result.exact else f"no: {result.reason}",
+        "exact": "yes" if result.exact else f"no: {result.note}",
         "variances": f"{least:.6g} to {greatest:.6g}, median {median:.6g}",
         "log det": None if result.log_det is None else f"{result.log_det:.12g}",
         **run_fields(result),

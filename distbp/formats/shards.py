@@ -7,9 +7,9 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -29,12 +29,36 @@ MANIFEST = "manifest.json"
 _SHARD_FILE = re.compile(r"(rows|b|x|ids)-\d{5,}\.np[yz]")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Draft:
-    """A hidden folder that is being filled, and the name that it gets when complete; None discards it."""
+    """A hidden folder that is being filled, for the shards of this `kind` that are meant for `target`."""
 
+    kind: "type[_Folder]"
     path: Path
-    target: Any
+    target: Path
+    manifest: dict[str, Any]
+
+    def move_to(self, target: Path) -> None:
+        """Complete the folder, and let it take the place of `target`."""
+        write_json(self.path / MANIFEST, self.manifest)
+        self.kind.check_target(target)
+        if target.exists():
+            target.rename(self.path.with_name("old"))
+        self.path.rename(target)
+
+    def write(self, shard: int, x: NDArray[Any], ids: NDArray[Any] | None) -> None:
+        """Write a shard of a solution."""
+        write_npy(shard_path(self.path, "x", shard), x)
+        if ids is not None:
+            write_npy(shard_path(self.path, "ids", shard), ids)
+
+    def publish(self, finished: bool) -> "ShardedVector":
+        """Complete a solution. One that is not `finished` gets a name of its own."""
+        name = self.target.name
+        others = (self.target.with_name(f"{name}.partial{k if k > 1 else ''}") for k in count(1))
+        target = self.target if finished else next(other for other in others if not other.exists())
+        self.move_to(target)
+        return ShardedVector(target)
 
 
 class _Folder:
@@ -87,20 +111,14 @@ class _Folder:
     @classmethod
     @contextmanager
     def draft(cls, folder: PathLike, starts: Sequence[int], **fields: Any) -> Iterator[Draft]:
-        """Yield a folder for the shards, which takes the place of `folder` only once it is complete."""
+        """Yield a draft of `folder`, which is discarded unless it is moved into place."""
         cls.check_target(folder)
         target = Path(folder).resolve()
+        manifest = {"format": cls.format, "version": VERSION, "starts": starts, **fields}
         with draft_folder(target.parent) as scratch:
-            draft = Draft(scratch / "new", target)
+            draft = Draft(cls, scratch / "new", target, manifest)
             draft.path.mkdir()
             yield draft
-            if draft.target is not None:
-                manifest = {"format": cls.format, "version": VERSION, "starts": starts, **fields}
-                write_json(draft.path / MANIFEST, manifest)
-                cls.check_target(draft.target)
-                if draft.target.exists():
-                    draft.target.rename(scratch / "old")
-                draft.path.rename(draft.target)
 
     def ids(self, start: int, stop: int) -> NDArray[np.int64]:
         """Return the number that each of these rows had in the original system."""
@@ -203,6 +221,18 @@ class ShardedVector(_Folder):
         return f"ShardedVector({str(self.folder)!r})"
 
 
+class SolutionFolder:
+    """The place to which a solve writes its `ShardedVector`."""
+
+    def __init__(self, folder: PathLike) -> None:
+        ShardedVector.check_target(folder)
+        self._folder = folder
+
+    def draft(self, starts: Sequence[int], renumbered: bool) -> AbstractContextManager[Draft]:
+        """Yield a draft for these ranges of rows."""
+        return ShardedVector.draft(self._folder, starts, renumbered=renumbered)
+
+
 def shard_path(folder: Path, name: str, k: int) -> Path:
     """Return the file of one part of shard k."""
     return folder / f"{name}-{k:05}.{'npz' if name == 'rows' else 'npy'}"
@@ -253,6 +283,7 @@ def write_shards(folder: PathLike, A: Any, b: Any = None, *, blocks: Any) -> Non
                 write_npy(shard_path(draft.path, "b", k), b[ids])
             if renumbered:
                 write_npy(shard_path(draft.path, "ids", k), ids)
+        draft.move_to(draft.target)
 
 
 def _checked_shape(name: Any, array: Any, shape: tuple[int, ...]) -> Any:

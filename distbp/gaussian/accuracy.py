@@ -4,16 +4,18 @@ Where a matrix is heavy in some directions and light in others, as precise obser
 x can be anything in the light ones while the residual is tiny.
 """
 
-from collections.abc import Iterator
-from itertools import islice, pairwise
+import math
+from itertools import pairwise
 
 import numpy as np
-import scipy.sparse as sp
 
-from distbp.gaussian.analysis.spectrum import absolute
-from distbp.gaussian.matrix import EPSILON, Matrix, Rows, Vector
-from distbp.runtime.blas_threads import one_blas_thread
-from partitioners._core.interruption import poll
+from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.equilibration import Operator
+from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector
+from distbp.gaussian.matrix.spectrum import dot
+from distbp.gaussian.stopping import spent
+from distbp.runtime.block import Block, Step
+from distbp.runtime.collectives import allreduce
 
 ERROR_PER_RTOL = 300
 """The estimated relative error of x may be this many times `rtol`."""
@@ -56,70 +58,91 @@ def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: list[int]) -> float:
     inside = np.isin(entries.col, nodes, kind="sort")
     dense = np.zeros((len(nodes), len(nodes)))
     dense[entries.row[inside], np.searchsorted(nodes, entries.col[inside])] = entries.data[inside]
-    with one_blas_thread:
-        return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
+    return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
 
 
-@one_blas_thread
-def relative_error(matrix: Matrix, b: Vector, x: Vector, allowed: float, most_steps: int) -> float:
-    """Estimate the relative error of `x` in the caller's units, well enough to compare it with `allowed`.
+def relative_error(
+    block: Block, operator: Operator, b: Vector, x: Vector, allowed: float, most_steps: int
+) -> Step[float]:
+    """Estimate the relative error in the caller's units of an `x` on the operator's form, against `allowed`.
 
     Diagonal dominance may bound it. Otherwise conjugate gradients solve for the error until the residual is
     down to rounding, where no direction can hide. It is infinite if that takes over `most_steps`.
     """
-    A, diagonal = matrix.to_scipy(), matrix.diagonal
-    units = np.ones(1) if matrix.scale is None else matrix.scale / matrix.scale.max()
-    r, size = b - A @ x, float(np.linalg.norm(units * x)) or np.finfo(float).tiny
-    magnitudes = absolute(A)
-    rounding = 4 * EPSILON * (magnitudes @ np.abs(x) + np.abs(b))
-    bound = _bound(matrix, magnitudes, np.abs(r) + rounding)
-    if bound is not None and (relative := float(np.linalg.norm(units * bound)) / size) <= _CAUTION * allowed:
+    matrix, units = operator.form, np.ones(1)
+    if operator.scale is not None:
+        units = operator.scale / (yield from allreduce(block, operator.scale.max(initial=0.0), max))
+
+    def norm(v: Vector) -> Step[float]:
+        v = units * v
+        return math.sqrt((yield from dot(block, v, v)))
+
+    r = b - (yield from matrix.times(block, x))
+    size = (yield from norm(x)) or float(np.finfo(float).tiny)
+    magnitudes = matrix.absolute()
+    rounding = 4 * EPSILON * ((yield from magnitudes.times(block, np.abs(x))) + np.abs(b))
+    bound = yield from _bound(block, operator, magnitudes, np.abs(r) + rounding)
+    if bound is not None and (relative := (yield from norm(bound)) / size) <= _CAUTION * allowed:
         return min(relative, allowed)
     # Closer to rounding than this, the null space of a singular matrix would pass for an error.
-    floor = (rounding**2 / diagonal).sum()
-    for step, (error, left) in enumerate(_conjugate_gradients(A, diagonal, r)):
-        if left <= floor or (not step % 16 and np.linalg.norm(units * error) > 100 * allowed * size):
-            break
-        if step == most_steps:
-            return np.inf
-    return float(np.linalg.norm(units * error)) / size
+    floor = yield from dot(block, rounding, rounding / matrix.diagonal)
+    error = _JacobiConjugateGradients(matrix, r)
+    for step in range(most_steps + 1):
+        if not (yield from error.advance(block, floor)):
+            return (yield from norm(error.x)) / size
+        if not step % 16:
+            if (estimate := (yield from norm(error.x)) / size) > 100 * allowed:
+                return estimate
+            if (yield from spent(block)):
+                break
+    return math.inf
 
 
-def _bound(matrix: Matrix, magnitudes: sp.csr_array, r: Vector) -> Vector | None:
+def _bound(block: Block, operator: Operator, magnitudes: BlockMatrix, r: Vector) -> Step[Vector | None]:
     """Bound each entry of A^-1 r by a positive v under which A is diagonally dominant, if one is near."""
-    diagonal = matrix.diagonal
+    diagonal = operator.form.diagonal
     candidates = [np.ones(len(r))]
-    if np.count_nonzero(matrix.rows.data > 0) == len(r):
+    if operator.profile.tally.positives <= operator.profile.size:
         # With no positive coupling, any rough solution of A v = D will do.
-        for v, left in islice(_conjugate_gradients(matrix.to_scipy(), diagonal, diagonal), _BOUND_STEPS):
-            if left < _ROUGH**2 * diagonal.sum():
-                candidates.insert(0, v)
+        rough = _JacobiConjugateGradients(operator.form, diagonal)
+        enough = _ROUGH**2 * (yield from allreduce(block, diagonal.sum()))
+        for _ in range(_BOUND_STEPS):
+            if not (yield from rough.advance(block, enough)):
+                candidates.insert(0, rough.x)
                 break
     for v in candidates:
-        slack = 2 * diagonal * v - magnitudes @ v
-        if (v > 0).all() and (slack > 0).all():
-            return v * (r / slack).max()
+        slack = 2 * diagonal * v - (yield from magnitudes.times(block, v))
+        sound = (v > 0).all() and (slack > 0).all()
+        factor = yield from allreduce(block, (r / slack).max(initial=0.0) if sound else math.inf, max)
+        if factor < math.inf:
+            return v * factor
     return None
 
 
-def _conjugate_gradients(A: sp.csr_array, diagonal: Vector, b: Vector) -> Iterator[tuple[Vector, float]]:
-    """Yield x, in the same memory each time, and r'D^-1 r, until a direction has no energy."""
-    from scipy.linalg.blas import daxpy
+class _JacobiConjugateGradients:
+    """Solves A x = b from zero, with no set-up."""
 
-    x, p, z = (np.zeros(len(b)) for _ in range(3))
-    r, inverse = b.copy(), 1 / diagonal
-    before, mass = np.inf, 0.0
-    while True:
-        now = float(r @ np.multiply(r, inverse, out=z))
-        yield x, now
-        poll()
-        p *= now / before
+    def __init__(self, matrix: BlockMatrix, b: Vector) -> None:
+        self.x, self._p, self._z = np.zeros((3, len(b)))
+        self._matrix = matrix
+        self._r = b.copy()
+        self._before = math.inf
+        self._mass = 0.0  # p'Dp
+
+    def advance(self, block: Block, floor: float) -> Step[bool]:
+        """Take a step, unless r'D^-1 r is down to `floor` or the direction has no energy."""
+        p, r, z = self._p, self._r, self._z
+        now = yield from dot(block, r, np.divide(r, self._matrix.diagonal, out=z))
+        if not now > floor:
+            return False
+        beta, self._before = now / self._before, now
+        p *= beta
         p += z
-        mass = now + (now / before) ** 2 * mass  # p'Dp
-        product = A @ p
-        energy = p @ product
-        if not energy > EPSILON * mass:
-            return
-        x = daxpy(p, x, a=now / energy)
-        r = daxpy(product, r, a=-now / energy)
-        before = now
+        self._mass = now + beta**2 * self._mass
+        product = yield from self._matrix.times(block, p)
+        energy = yield from dot(block, p, product)
+        if not energy > EPSILON * self._mass:
+            return False
+        self.x += np.multiply(p, now / energy, out=z)
+        r -= np.multiply(product, now / energy, out=product)
+        return True

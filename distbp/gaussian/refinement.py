@@ -1,218 +1,408 @@
-"""Run methods on one right-hand side until its true residual settles the matter.
+"""The block program that runs a method until the true residual of each right-hand side settles the matter.
 
 Whatever a method reports, the residual of the returned vector on the caller's own matrix must meet the rule.
 The vector must also be *trusted*: its estimated error is small, or no smaller residual could be told from it.
+All blocks hold the same sums, and so take the same decisions.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.errors import Interrupted, NotConvergedError
 from distbp.gaussian.accuracy import ERROR_PER_RTOL, relative_error
-from distbp.gaussian.analysis.spectrum import check_curvature
-from distbp.gaussian.choice import Choice
-from distbp.gaussian.matrix import EPSILON, Vector
-from distbp.gaussian.method import Attempt, Goal
-from distbp.gaussian.result import FLOAT64_LIMIT
-from distbp.gaussian.system import InconsistentError, System
-from distbp.results import Progress, Reason
-from distbp.runtime.coordinator import Checked
-from distbp.runtime.deadline import LimitReached
-from distbp.runtime.run import Run
+from distbp.gaussian.deployment import Resident, resident
+from distbp.gaussian.errors import InconsistentError
+from distbp.gaussian.matrix.equilibration import safe_exponent
+from distbp.gaussian.matrix.rows import EPSILON, Vector, read_only
+from distbp.gaussian.matrix.spectrum import curvature
+from distbp.gaussian.methods.base import Attempt, Goal, Method
+from distbp.gaussian.stopping import StopRule, Sums, spent
+from distbp.gaussian.system import Columns, System
+from distbp.results import Reason
+from distbp.runtime.block import Block, SavedArrays, Step
+from distbp.runtime.collectives import allreduce
+from distbp.runtime.coordinator import Coordinator, Criteria, Measurement
 
-if TYPE_CHECKING:
-    from distbp.gaussian.methods.cholesky.method import Exact
+SAVED = "solution"
+"""The name of x in a snapshot, where it has the caller's units and numbering."""
 
 # A backward-stable answer with a smaller residual is of use, even if the matrix is singular to rounding.
 _USEFUL_RESIDUAL = 1e-5
 # A start whose residual is this many times that of zero would only leave its rounding in the answer.
 _USELESS_START = 1e6
-# A smooth field that hangs from a few pins turns a small residual into an error hundreds of times larger.
-_PINNED_MARGIN = 0.01
 # Testing a start is worth this many products with the matrix; beyond that, the method does it sooner.
 _STEPS_AT_START = 50
+# Before a method is set up, its width is unknown.
+_WIDTH_AT_START = 64
+_GRAVITY: dict[Reason | None, int] = {reason: place for place, reason in enumerate(Reason)}
+_STUCK = Reason.STALLED, Reason.DIVERGED
 
 
-@dataclass
-class Answer:
-    """The best vector for one right-hand side, in the caller's units, and why the work on it ended."""
+class SolveTask(NamedTuple):
+    """One block's part in one pass over all right-hand sides. `b` and `x0` are n x k."""
 
-    x: Vector
-    reason: str
-    residual: float = 0.0
-    error: float = 0.0
-    iterations: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)
+    b: Vector | None
+    """None for the source's own."""
+    x0: Vector | None
+    atol: float
+    criteria: Criteria
+    patience: float = math.inf
+    halt: Reason | None = None
+    """A reason not to iterate, so that only the start is judged. With BUDGET, another pass will follow."""
+    equilibrated: bool = False
+    """Whether `x0` is in the units of an equilibrated method, as a checkpoint's "x" is."""
+    resume: bool = False
+    """Whether to go on from the last pass, if the blocks still have its iterate."""
+    probe: bool = False
+    """Whether to solve for a random b, and find the curvature of the answer."""
+    write: Any = None
+    """Takes this block's part of x."""
+    gather: bool = True
 
 
-def refine(choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float | None = None) -> Answer:
-    """Solve for one right-hand side, from the call's checkpoint if it has one, else from `x0`.
+class Outcome(NamedTuple):
+    """How a pass ended for its worst column. `residual` and `error` are those of `StopRule`.
 
-    `rtol` replaces the tolerances of the options.
+    If it is `slow`, or else `stuck`, another method stands by, and the driver must decide how to go on.
     """
-    if run.history:
-        run.saved = None  # of the column before
-    if not b.any():
-        return Answer(np.zeros(len(b)), Reason.CONVERGED)
-    return _Refinement(choice, b, x0, run, rtol).run()
+
+    x: Any
+    reason: Reason
+    residual: float = 1.0
+    error: float = 1.0
+    iterations: int = 0
+    rank: tuple[bool, bool, bool, float] = (True, True, True, math.inf)
+    """Lower is better."""
+    settings: Mapping[str, Any] = {}
+    work: int = 0
+    """The iterations of this pass, summed over the columns."""
+    slow: bool = False
+    stuck: bool = False
+    curvature: float = math.inf
+
+
+def solve(block: Block, task: SolveTask) -> Step[Outcome]:
+    """Solve for all columns, in panels as wide as the method takes."""
+    kept = resident(block)
+    b, x0 = yield from _inputs(block, kept, task)
+    if x0 is None and task.halt is None:
+        yield from kept.ready(block)
+    count, width = b.shape[1], kept.method.width if kept.is_set_up else _WIDTH_AT_START
+    best = np.empty(b.shape) if count > width else b
+    outcomes: list[Outcome] = []
+    for first in range(0, count, width):
+        panel = slice(first, first + width)
+        system = yield from System.of(block, kept.operator, b[:, panel], task.criteria.target, task.atol)
+        refinement = _Refinement(block, kept, system, task, saving=count == 1)
+        outcome = yield from refinement.run(None if x0 is None else x0[:, panel])
+        if count > width:
+            best[:, panel] = outcome.x
+        else:
+            best = outcome.x
+        outcomes.append(outcome._replace(x=None))
+        if outcome.slow or outcome.stuck:
+            # The last iterate of conjugate gradients is nearer the solution than one of smaller residual.
+            kept.iterate = best if count > width else system.unshifted(refinement.x)
+            task = task._replace(halt=Reason.BUDGET)
+        elif outcome.reason in (Reason.TIME_LIMIT, Reason.INTERRUPTED):
+            task = task._replace(halt=outcome.reason)
+    outcome = _worst(outcomes)
+    if task.probe:
+        found = yield from curvature(block, kept.operator.symmetric, best[:, 0])
+        outcome = outcome._replace(curvature=found)
+    if task.write or task.gather:
+        best = yield from kept.for_driver(block, best)
+    if task.write:
+        task.write(best[:, 0])
+    return outcome._replace(x=best if task.gather else None)
+
+
+def precondition(block: Block, r: Vector) -> Step[Vector]:
+    """Apply the method's approximate inverse of its form as one of the caller's matrix, to one column."""
+    kept = resident(block)
+    method, scale = (yield from kept.ready(block)), kept.operator.scale
+    r = yield from kept.from_driver(block, r)
+    r = r if scale is None else r * scale[:, None]
+    # A Krylov method's residuals may become too small for single precision.
+    exponent = safe_exponent((yield from allreduce(block, max(r.max(initial=0.0), -r.min(initial=0.0)), max)))
+    x = yield from method.apply(block, read_only(np.ldexp(r, -exponent) if exponent else r, np.float64))
+    x = x if scale is None else x * scale[:, None]
+    exponent -= kept.operator.exponent
+    return (yield from kept.for_driver(block, np.ldexp(x, exponent) if exponent else x))
+
+
+def _inputs(block: Block, kept: Resident, task: SolveTask) -> Step[tuple[Vector, Vector | None]]:
+    if task.probe:
+        diagonal = kept.operator.original.diagonal
+        b = (np.random.default_rng(block.index).standard_normal(len(diagonal)) * np.sqrt(diagonal))[:, None]
+        b = np.ldexp(b, kept.operator.exponent)
+    elif task.b is None:
+        assert kept.b is not None
+        b = kept.b[:, None]
+    else:
+        b = yield from kept.from_driver(block, task.b)
+    last, kept.iterate = kept.iterate, None
+    if task.resume and last is not None:
+        return b, last
+    return b, None if task.x0 is None else (yield from kept.from_driver(block, task.x0))
+
+
+def _worst(outcomes: list[Outcome]) -> Outcome:
+    if len(outcomes) == 1:
+        return outcomes[0]
+    return max(outcomes, key=lambda outcome: (_GRAVITY[outcome.reason], outcome.residual))._replace(
+        residual=max(outcome.residual for outcome in outcomes),
+        iterations=max(outcome.iterations for outcome in outcomes),
+        rank=max(outcome.rank for outcome in outcomes),
+        work=sum(outcome.work for outcome in outcomes),
+        slow=any(outcome.slow for outcome in outcomes),
+        stuck=any(outcome.stuck for outcome in outcomes),
+    )
+
+
+@dataclass(slots=True)
+class _Column:
+    """The work on one right-hand side. `sums` and `trusted` are those of its best iterate."""
+
+    index: int
+    rule: StopRule
+    sums: Sums
+    iterations: int
+    trusted: bool = False
+    reason: Reason | None = None
+    margin: float = 1.0
+    last_error: float = math.inf
+
+    def rank(self, sums: Sums, trusted: bool) -> tuple[bool, bool, bool, float]:
+        # On a badly scaled system, even zero can have a smaller residual than the backward-stable answer.
+        met = self.rule.met(sums)
+        return not (trusted and met), not met, not (met or self.rule.at_floor(sums)), self.rule.error(sums)
+
+    def is_evident(self, sums: Sums) -> bool:
+        """Say whether the residual alone shows the error to be small."""
+        return self.rule.conclusive(sums) or self.rule.backward_stable(sums)
 
 
 class _Refinement:
-    def __init__(self, choice: Choice, b: Vector, x0: Vector | None, run: Run, rtol: float | None) -> None:
-        self.choice, self.run, self.options = choice, run, choice.options
-        tolerances = (self.options.rtol, self.options.atol) if rtol is None else (rtol, 0.0)
-        self.system = System(choice.conditioned, b, *tolerances)
-        self.rule = self.system.rule
-        self.allowed = ERROR_PER_RTOL * self.rule.rtol  # the relative error of x
-        self.x = None if x0 is None else self.system.from_caller(x0)
-        self.iterations, self.margin, self.settings = 0, 1.0, dict[str, Any]()
-        if run.saved is not None and self.options.checkpoint is not None:
-            self._resume()
-        self.error = math.inf  # of the last round
-        self.best: tuple[Vector, Vector] | None = None
-        self.trusted = False  # of the best
+    """One panel of columns. `x` is the last iterate and `best` the best, each None while it is all zero."""
 
-    def run(self) -> Answer:
-        try:
-            reason = self._settled_at_start()
-            while reason is None:
-                reason = self._round()
-        except (NotConvergedError, Interrupted):
-            # A set-up, or a run after a second Ctrl-C, is cut short with no iterate to return.
-            reason = self._spent()
-            if reason is None:
-                raise
-            if self.best is None and self.run.saved is not None:
-                self._resume()
-        x, sums = self.best or self._measured(self.x)
-        if reason in (FLOAT64_LIMIT, Reason.STALLED, Reason.DIVERGED):
-            self._blame_the_matrix(x, sums)
-        if reason == FLOAT64_LIMIT:
-            self._record(sums, Reason.CONVERGED)
-        figures = self.rule.residual(sums), self.rule.error(sums), self.iterations
-        return Answer(self.system.to_caller(x), reason, *figures, self.settings)
+    def __init__(self, block: Block, kept: Resident, system: System, task: SolveTask, saving: bool) -> None:
+        self._block = block
+        self._kept = kept
+        self._system = system
+        self._task = task
+        self._saving = saving
+        self._columns = [
+            _Column(j, rule, system.zero_sums[j], task.criteria.start)
+            for j, rule in enumerate(system.rules)
+            if rule
+        ]
+        self.x: Any = None
+        self._best: Vector | None = None
+        self._judged = False  # whether `best` has been measured, so that a round must beat it
+        self._settings: Mapping[str, Any] = {}
+        self._slow = False
 
-    def _resume(self) -> None:
-        assert self.run.saved is not None
-        self.x = self.system.from_method(self.run.saved.arrays["x"], self.choice.conditioned.scale)
-        self.iterations = self.run.saved.iteration
+    def run(self, x0: Vector | None) -> Step[Outcome]:
+        columns, task = self._columns, self._task
+        if not columns:
+            return Outcome(
+                np.zeros(self._system.b.shape), Reason.CONVERGED, 0.0, 0.0, rank=(False,) * 3 + (0,)
+            )
+        yield from self._start(x0)
+        together = True
+        while active := [column for column in columns if column.reason is None]:
+            method = yield from self._kept.ready(self._block)
+            together = yield from self._round(method, active[: method.width if together else 1])
+        best = np.zeros(self._system.b.shape) if self._best is None else self._best
+        unsettled = [column for column in columns if column.reason is not Reason.CONVERGED]
+        waiting = task.patience < math.inf and any(column.reason in _STUCK for column in unsettled)
+        for column in () if waiting else unsettled:
+            yield from self._blame_the_matrix(column, best)
+        worst = max(
+            unsettled or columns,
+            key=lambda column: (_GRAVITY[column.reason], column.sums[0] / column.rule.b_norm**2),
+        )
+        assert worst.reason
+        if worst.reason is Reason.FLOAT64_LIMIT:
+            yield from self._record(columns, worst.reason)
+        return Outcome(
+            (yield from self._system.to_caller(best)),
+            worst.reason,
+            max(column.rule.residual(column.sums) for column in [worst, *(unsettled and columns)]),
+            worst.rule.error(worst.sums),
+            max(column.iterations for column in columns),
+            max(column.rank(column.sums, column.trusted) for column in unsettled or [worst]),
+            self._settings,
+            sum(column.iterations - task.criteria.start for column in columns),
+            slow=waiting and self._slow,
+            stuck=waiting and not self._slow,
+        )
 
-    def _settled_at_start(self) -> str | None:
-        """Return the reason, if the start is good enough or no iteration is allowed."""
-        if self.x is None and not (self.rule.atol or self._spent()):
-            return None
-        x, sums = self._measured(self.x)
-        if self.x is not None and (x is not self.x or self.rule.error(sums) > _USELESS_START):
-            self.x = None
-            x, sums = self._measured(None)
-        self.best, self.trusted = (x, sums), self._evident(sums)
-        if self.rule.met(sums) and not self.trusted:
-            form = self.choice.conditioned.semidefinite
-            b, start, _ = self.system.for_method(form, x, 1.0)
-            assert start is not None
-            self.trusted = relative_error(form, b, start, self.allowed, _STEPS_AT_START) <= self.allowed
-        reason = Reason.CONVERGED if self.trusted and self.rule.met(sums) else self._spent()
-        if reason:
-            self._record(sums, reason)
-        return reason
-
-    def _round(self) -> str | None:
-        """Run the method once, and return the reason to end or None to go on."""
-        self.choice.set_up(self.run)
-        method, checks = self.choice.method, len(self.run.history)
-        if method.name == "multilevel" and method.matrix.scale is None and self.system.pinned:
-            self.margin = min(self.margin, _PINNED_MARGIN)
-        b, x0, rule = self.system.for_method(method.matrix, self.x, self.margin)
-        attempt = method.solve(Goal(b, x0, rule, self.run, self.iterations, self.choice.patience))
-        self.iterations, self.settings = attempt.iterations, attempt.settings
-        self.x, sums = self._measured(self.system.from_method(attempt.x, method.matrix.scale))
-        trusted = self._evident(sums) or self._estimated_well(attempt, b, sums)
-        met, error = trusted and self.rule.met(sums), self.rule.error(sums)
-        if len(self.run.history) == checks:
-            self._record(sums, Reason.CONVERGED if met else Reason.METHOD)
-        if self.best is None or self._rank(sums, trusted) < self._rank(self.best[1], self.trusted):
-            self.best, self.trusted = (self.x, sums), trusted
-        gained, self.error = error < self.error / 2, error
-        floor = self.rule.at_floor(self.best[1]) and (self.trusted or not self.rule.met(self.best[1]))
-        return Reason.CONVERGED if met else self._verdict(attempt.stop, floor, gained)
-
-    def _evident(self, sums: Vector) -> bool:
-        return self.rule.conclusive(sums) or self.rule.backward_stable(sums)
-
-    def _estimated_well(self, attempt: Attempt, b: Vector, sums: Vector) -> bool:
-        """Say whether the error is small. If a method's own test missed that it is not, aim lower."""
-        method = self.choice.method
-        if method.name in ("multilevel", "exact"):
-            return attempt.stop == Reason.CONVERGED
-        if not self.rule.met(sums):
-            return False
-        allowed = self.allowed
-        try:
-            error = relative_error(method.matrix, b, attempt.x, allowed, 1000 + 2 * self.iterations)
-        except LimitReached:
-            return False
-        if error > allowed:
-            self.margin = self.rule.error(sums) / self.rule.rtol * max(allowed / error / 3, 1e-3)
-        return error <= allowed
-
-    def _rank(self, sums: Vector, trusted: bool) -> tuple[bool, bool, bool, float]:
-        # On a badly scaled system, even zero can have a smaller residual than the backward-stable answer.
-        rule = self.rule
-        return not (trusted and rule.met(sums)), not rule.met(sums), not rule.at_floor(sums), rule.error(sums)
-
-    def _measured(self, x: Vector | None) -> tuple[Vector, Vector]:
-        """Return `x` and its residual's sums; those of zero if `x` is None or has overflowed."""
-        if x is not None:
-            sums = self.system.measure(x)
-            if np.isfinite(sums[:2]).all():
-                return x, sums
-        zero = np.zeros(len(self.system.b))
-        return zero, self.system.measure(zero)
-
-    def _verdict(self, stop: Reason, floor: bool, gained: bool) -> str | None:
-        spent = self._spent()
-        if floor and (spent or not gained):
-            return FLOAT64_LIMIT
-        if spent:
-            return spent
-        if gained and (floor or stop == Reason.CONVERGED):
-            self.margin = min(self.margin, 0.3)
-            return None
-        if not self.choice.reconsider(self.run, slow=stop in (Reason.STALLED, Reason.MAXITER)):
-            return Reason.DIVERGED if stop == Reason.DIVERGED else Reason.STALLED
-        if self.choice.switched_from:
-            # Elimination must not inherit the rounding of an iterate that has drifted far.
-            self.x, self.error = None, math.inf
-        return None
-
-    def _spent(self) -> Reason | None:
-        if self.run.stopping:
-            return Reason.INTERRUPTED
-        if self.run.deadline.remaining <= 0:
-            return Reason.TIME_LIMIT
-        maxiter = self.options.maxiter
-        return Reason.MAXITER if maxiter is not None and self.iterations >= maxiter else None
-
-    def _blame_the_matrix(self, x: Vector, sums: Vector) -> None:
-        """Raise an `InputError` if the failure shows the matrix to be singular or indefinite."""
-        residual, method = self.rule.residual(sums), self.choice.method
-        if residual < _USEFUL_RESIDUAL and (self.rule.at_floor(sums) or residual < 1000 * EPSILON):
+    def _start(self, x0: Vector | None) -> Step[None]:
+        """Settle the columns whose start is good enough, or all if no iteration is allowed."""
+        task, system = self._task, self._system
+        limit = task.halt or (yield from spent(self._block, task.criteria.start, task.criteria.maxiter))
+        if x0 is None and not (task.atol or limit):
             return
-        if method.name == "exact":
-            singular = not cast("Exact", method).factorisation.roundings_from_singular(self.run)
+        self._judged = True
+        if x0 is not None:
+            if task.equilibrated:
+                scale = yield from system.operator.equilibration(self._block)
+                units = yield from system.units(scale)
+                x = np.array(x0) if scale is None or units is None else x0 * scale[:, None] / units
+                x = yield from system.shortest(x, slice(None))
+            else:
+                x = system.from_caller(x0)
+            measured, useful = (yield from system.measure(x, slice(None))), np.zeros(x.shape[1], bool)
+            for column in self._columns:
+                if column.rule.error(measured[column.index]) <= _USELESS_START:
+                    column.sums, useful[column.index] = measured[column.index], True
+            x[:, ~useful] = 0.0
+            self.x = self._best = x if useful.any() else None
+        for column in self._columns:
+            if column.rule.met(column.sums):
+                column.trusted = column.is_evident(column.sums) or (yield from self._starts_well(column))
+            column.reason = Reason.CONVERGED if column.trusted else limit
+        reasons = {column.reason for column in self._columns}
+        if not reasons & {None, Reason.BUDGET}:
+            yield from self._record(self._columns, limit if limit in reasons else Reason.CONVERGED)
+
+    def _starts_well(self, column: _Column) -> Step[bool]:
+        if self.x is None:
+            return False
+        b, x = yield from self._system.for_method(self.x[:, [column.index]], [column.index])
+        assert x is not None
+        return (yield from self._excess_error(column, b[:, 0], x[:, 0], _STEPS_AT_START)) <= 1
+
+    def _excess_error(self, column: _Column, b: Vector, x: Vector, steps: int) -> Step[float]:
+        allowed = ERROR_PER_RTOL * column.rule.rtol
+        error = yield from relative_error(self._block, self._system.operator, b, x, allowed, steps)
+        return error / allowed if allowed else math.inf
+
+    def _round(self, method: Method, active: list[_Column]) -> Step[bool]:
+        """Run the method once on some columns, and say whether it can go on taking several at a time."""
+        system, task = self._system, self._task
+        place: Columns = (
+            slice(None) if len(active) == len(system.rules) else [column.index for column in active]
+        )
+        if method.pinned_margin < 1 and system.operator.scale is None:
+            typical = yield from system.operator.typical_diagonal(self._block)
+            for column in active:
+                if column.rule.b_norm > 1e5 * typical * column.rule.scaled_b_norm:
+                    column.margin = min(column.margin, method.pinned_margin)
+        fresh = self.x is None or not (
+            self._judged or any(column.iterations > task.criteria.start for column in active)
+        )
+        b, x0 = yield from system.for_method(None if fresh else self.x[:, place], place)
+        rules = [system.rule_for_method(column.index, column.margin) for column in active]
+        start = max(column.iterations for column in active)
+        criteria = task.criteria if start == task.criteria.start else replace(task.criteria, start=start)
+        goal = Goal(b, x0, rules, criteria, partial(self._snapshot, place), task.patience)
+        attempt = yield from method.solve(self._block, goal)
+        self._settings = attempt.settings
+        self._slow = attempt.reason in (Reason.STALLED, Reason.MAXITER)
+        x = yield from system.shortest(system.unscaled(attempt.x, place), place)
+        measured = yield from system.measure(x, place)
+        if attempt.reason in (Reason.TIME_LIMIT, Reason.INTERRUPTED):
+            limit: Reason | None = attempt.reason
         else:
-            singular = check_curvature(self.choice.conditioned.shifted, x) < 0.5
-        if singular:
+            limit = yield from spent(self._block, attempt.iterations, criteria.maxiter)
+        vouched = method.tests_error and attempt.reason is Reason.CONVERGED
+        improved = []
+        for j, (column, sums) in enumerate(zip(active, measured, strict=True)):
+            known = self._judged or column.iterations > task.criteria.start
+            column.iterations = attempt.iterations
+            if vouched and column.rule.met(sums):
+                column.sums, column.trusted, column.reason = sums, True, Reason.CONVERGED
+                improved.append(j)
+                continue
+            if not math.isfinite(sums[0] + sums[1]):
+                x[:, j], sums = 0.0, system.zero_sums[column.index]
+            trusted = vouched or column.is_evident(sums)
+            if not (trusted or method.tests_error) and column.rule.met(sums):
+                trusted = yield from self._estimated_well(column, b[:, j], attempt.x[:, j], sums)
+            if not known or column.rank(sums, trusted) < column.rank(column.sums, column.trusted):
+                column.sums, column.trusted = sums, trusted
+                improved.append(j)
+            column.reason = self._verdict(column, sums, attempt, limit, alone=len(active) == 1)
+        self._keep(x, active, improved)
+        if not method.makes_checks:
+            done = all(column.reason is Reason.CONVERGED for column in active)
+            yield from self._record(active, Reason.CONVERGED if done else None)
+        return attempt.reason is Reason.CONVERGED
+
+    def _keep(self, x: Vector, active: list[_Column], improved: list[int]) -> None:
+        """Put the columns `x` of a round into the last iterate, and those that `improved` into the best."""
+        shape = self._system.b.shape
+        if len(improved) == shape[1]:
+            self.x = self._best = x
+            return
+        last, best = (np.zeros(shape) if v is None else v.copy() for v in (self.x, self._best))
+        last[:, [column.index for column in active]] = x
+        best[:, [active[j].index for j in improved]] = x[:, improved]
+        self.x, self._best = last, best
+
+    def _estimated_well(self, column: _Column, b: Vector, x: Vector, sums: Sums) -> Step[bool]:
+        """Say whether the error is small, after a method that has no test of it. If it is not, aim lower."""
+        excess = yield from self._excess_error(column, b, x, 1000 + 2 * column.iterations)
+        if excess > 1:
+            column.margin = column.rule.error(sums) / column.rule.rtol * max(1 / excess / 3, 1e-3)
+        return excess <= 1
+
+    def _verdict(
+        self, column: _Column, sums: Sums, attempt: Attempt, limit: Reason | None, alone: bool
+    ) -> Reason | None:
+        """After a round that left these `sums`, return the reason to end the work on a column, if any."""
+        rule, error = column.rule, column.rule.error(sums)
+        met = rule.met(column.sums)
+        if met and column.trusted:
+            return Reason.CONVERGED
+        gained, column.last_error = error < column.last_error / 2, error
+        floor = not met and rule.at_floor(column.sums)
+        if floor and (limit or not gained):
+            return Reason.FLOAT64_LIMIT
+        if limit:
+            return limit
+        if gained and (floor or attempt.reason is Reason.CONVERGED):
+            column.margin = min(column.margin, 0.3)
+            return None
+        if not (alone or attempt.reason is Reason.CONVERGED or self._task.patience < math.inf):
+            # Another column may be what ended the run.
+            column.last_error = math.inf
+            return None
+        return Reason.DIVERGED if attempt.reason is Reason.DIVERGED else Reason.STALLED
+
+    def _snapshot(self, place: Columns, x: Vector) -> SavedArrays:
+        system = self._system
+        if not self._saving:
+            return {}
+        return {SAVED: (system.operator.nodes, system.unshifted(system.unscaled(x, place))[:, 0])}
+
+    def _blame_the_matrix(self, column: _Column, best: Vector) -> Step[None]:
+        """Raise an `InputError` if a failure shows the matrix to be singular or indefinite."""
+        residual = column.rule.residual(column.sums)
+        if column.reason not in (Reason.FLOAT64_LIMIT, *_STUCK) or (
+            residual < _USEFUL_RESIDUAL and (column.rule.at_floor(column.sums) or residual < 1000 * EPSILON)
+        ):
+            return
+        if (
+            yield from self._kept.method.finds_singular(
+                self._block, self._kept.operator, best[:, column.index]
+            )
+        ):
             raise InconsistentError(
                 "to the precision of float64 the matrix has a null vector, and b is not orthogonal to it "
                 f"(a relative residual of {residual:.2g} remains). Remove that part of b, or add a small "
                 "multiple of the identity to the matrix"
             )
 
-    def _record(self, sums: Vector, stop: Reason) -> None:
-        progress = Progress(self.iterations, self.rule.residual(sums), self.run.deadline.elapsed)
-        self.run.handle(Checked(progress, stop))
-        self.run.end()
+    def _record(self, columns: list[_Column], reason: Reason | None) -> Step[None]:
+        """Make a check for the history, where the method made none."""
+        residual = max(column.rule.residual(column.sums) for column in columns)
+        coordinator = Coordinator(self._block, Criteria(start=max(column.iterations for column in columns)))
+        yield from coordinator.check(0, 0, lambda _: Measurement(residual, False, reason=reason))

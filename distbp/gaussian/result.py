@@ -1,14 +1,15 @@
 """What a linear solve returns."""
 
-import warnings
 from dataclasses import dataclass
 
 from distbp.errors import NotConvergedError
-from distbp.gaussian.matrix import Vector
-from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.driver import Driver
+from distbp.gaussian.errors import warn
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.method_table import first_taking
+from distbp.gaussian.refinement import Outcome
 from distbp.results import Reason, RunResult
-
-FLOAT64_LIMIT = "as accurate as float64 allows"
+from distbp.runtime.run import Run
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -23,7 +24,7 @@ class SolveResult(RunResult):
         The solution, in the shape of b.
     converged : bool
         Whether the true residual of this very `x` meets the stopping rule, and its estimated error is small.
-    reason : str
+    reason : Reason
         "converged", "as accurate as float64 allows", "diverged", "stalled", "maxiter", "time limit" or
         "interrupted".
     residual : float
@@ -47,53 +48,57 @@ class SolveResult(RunResult):
     switched_from: str | None = None
 
 
-def concluded(result: SolveResult, error: float, options: SolveOptions, remedy: str | None) -> SolveResult:
-    """Return `result`, with a warning if only rounding keeps it from converging; or raise with it."""
-    if result.reason not in (Reason.CONVERGED, Reason.INTERRUPTED):
-        message = failure_message(result, error, options, remedy)
-        if result.reason != FLOAT64_LIMIT:
-            raise NotConvergedError(message, result)
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-    return result
-
-
-def failure_message(result: SolveResult, error: float, options: SolveOptions, remedy: str | None) -> str:
-    """Say why `result` misses the stopping rule, and what to do. `error` is the rule's larger residual."""
-    reached = f"a relative residual of {result.residual:.2g}"
-    if error > 2 * result.residual:
-        reached += f" ({error:.2g} when each row is divided by its diagonal entry)"
-    if result.reason == FLOAT64_LIMIT:
-        return (
-            f"x is {FLOAT64_LIMIT}, with {reached}, which is short of rtol={options.rtol:g}: "
+def concluded(outcome: Outcome, driver: Driver, run: Run) -> SolveResult:
+    """Return the result, with a warning if only rounding keeps it from converging; or raise with it."""
+    result = run.result(
+        SolveResult,
+        outcome.reason,
+        method=driver.active.name,
+        iterations=outcome.iterations,
+        x=outcome.x,
+        residual=outcome.residual,
+        c=outcome.settings.get("c"),
+        damping=outcome.settings.get("damping"),
+        switched_from=driver.switched_from,
+    )
+    if outcome.reason in (Reason.CONVERGED, Reason.INTERRUPTED):
+        return result
+    rtol = run.options.rtol
+    reached = f"a relative residual of {outcome.residual:.2g}"
+    if outcome.error > 2 * outcome.residual:
+        reached += f" ({outcome.error:.2g} when each row is divided by its diagonal entry)"
+    if outcome.reason == Reason.FLOAT64_LIMIT:
+        warn(
+            f"x is {outcome.reason}, with {reached}, which is short of rtol={rtol:g}: "
             "it solves a system that differs from this one only by rounding"
         )
+        return result
     ending = {
         Reason.DIVERGED: "diverged",
-        Reason.STALLED: "gets no further"
-        if result.method == "exact"
-        else "is converging too slowly to finish",
+        Reason.STALLED: "gets no further" if driver.active.direct else "is converging too slowly to finish",
         Reason.MAXITER: "reached maxiter",
         Reason.TIME_LIMIT: "reached the time limit",
-    }[Reason(result.reason)]
-    status = f"against rtol={options.rtol:g}"
-    if error <= options.rtol:
-        status = f"which meets rtol={options.rtol:g}, but the error of x may still be large"
-    return (
+    }[outcome.reason]
+    verdict = f"against rtol={rtol:g}"
+    if outcome.error <= rtol:
+        verdict = f"which meets rtol={rtol:g}, but the error of x may still be large"
+    remedy = outcome.settings.get("remedy") or _remedy(outcome.reason, driver)
+    raise NotConvergedError(
         f"{result.method} {ending}: after {result.iterations:,} iteration{'s' * (result.iterations != 1)} "
-        f"the best iterate has {reached}, {status}. {remedy or _remedy(result, options)}"
+        f"the best iterate has {reached}, {verdict}. {remedy}",
+        result,
     )
 
 
-def _remedy(result: SolveResult, options: SolveOptions) -> str:
-    sweeps = result.method not in ("multilevel", "exact")
+def _remedy(reason: Reason, driver: Driver) -> str:
+    slow = not driver.active.kind.scalable
     faster = "use method='auto' with schedule='sync' and no c, sweep or damping, which is far faster"
-    if result.reason in (Reason.MAXITER, Reason.TIME_LIMIT):
-        budget = "maxiter" if result.reason == Reason.MAXITER else "time_limit"
-        return f"Raise {budget} or rtol" + f", or {faster}" * sweeps
-    if sweeps:
+    if reason in (Reason.MAXITER, Reason.TIME_LIMIT):
+        return reason.remedy + f", or {faster}" * slow
+    if slow:
         return f"Give maxiter to run on regardless, or {faster} on such systems"
-    if result.method == "exact":
+    if driver.active.direct:
         return "The matrix is nearly singular; add a small multiple of its diagonal, or raise rtol"
-    if options.method == "auto" and options.c is None:
+    if driver.options.method == "auto" and first_taking(driver.options.demands, direct=True):
         return "Elimination would not fit in memory: allow more, raise rtol, or give maxiter to run on"
     return "Use method='exact', or give maxiter to run on regardless"

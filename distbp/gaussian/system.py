@@ -1,137 +1,194 @@
-"""Carry a right-hand side to a method's form of the matrix, and judge the answers against the original."""
-
-import math
-from dataclasses import astuple
+"""Carry right-hand sides to a method's form of the matrix, and judge the answers against the original."""
 
 import numpy as np
 
 from distbp.errors import InputError
-from distbp.gaussian.conditioning import SAFE_EXPONENT, Conditioned
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector, read_only
-from distbp.gaussian.stopping import StopRule
+from distbp.gaussian.errors import InconsistentError
+from distbp.gaussian.matrix.equilibration import SAFE_EXPONENT, Operator
+from distbp.gaussian.matrix.rows import EPSILON, Vector, read_only
+from distbp.gaussian.stopping import StopRule, Sums
+from distbp.runtime.block import Block, Step
+from distbp.runtime.collectives import allreduce
 
+Columns = slice | list[int]
 
-class InconsistentError(InputError):
-    """The matrix is singular and b is not in its range."""
-
-    def __init__(self, evidence: str) -> None:
-        super().__init__(f"the matrix is singular and the system is inconsistent: {evidence}")
+_SAFE_SQUARE = 2.0 ** (2 * SAFE_EXPONENT)
 
 
 class System:
-    """One right-hand side on a conditioned matrix. Its `b` and every `x` are in the shifted units."""
+    """A block's share of n x k right-hand sides, with a rule for each, which is None for one that is zero.
 
-    def __init__(self, conditioned: Conditioned, b: Vector, rtol: float, atol: float) -> None:
-        self.conditioned = conditioned
-        sums = conditioned.judged.squares(b)
-        self._exponent = 0
-        if not all(2.0 ** (-2 * SAFE_EXPONENT) < total < 2.0 ** (2 * SAFE_EXPONENT) for total in sums):
-            self._exponent = math.frexp(np.abs(b).max())[1]
-            scaled_b = np.ldexp(b, -self._exponent) / conditioned.judged.diagonal
-            self._exponent += math.frexp(np.abs(scaled_b).max())[1] // 2
-            b = np.ldexp(b, -self._exponent)
-            sums = conditioned.judged.squares(b)
-        if not (np.isfinite(sums).all() and sums.all()):
-            raise InputError(
-                "the diagonal of the matrix spans more orders of magnitude than float64 can square"
-            )
+    Its `b` and every `x` are in shifted units: like the operator, each column is divided by a power of two.
+    """
+
+    b: Vector
+    rules: list[StopRule | None]
+    _units: Vector | None
+
+    def __init__(self, block: Block, operator: Operator) -> None:
+        self.operator = operator
+        self._block = block
+
+    @classmethod
+    def of(cls, block: Block, operator: Operator, b: Vector, rtol: float, atol: float) -> Step["System"]:
+        """Return the system for the caller's `b`, unless it is plain that it has no solution."""
+        system = cls(block, operator)
+        yield from system._take(b, rtol, atol)
+        system._units = yield from system.units(operator.scale)
+        if operator.null_space:
+            yield from system._check_consistent()
+        return system
+
+    def _take(self, b: Vector, rtol: float, atol: float) -> Step[None]:
+        self.operator.spread()
+        self._exponents: Vector | None = None
+        sums = yield from self._squares(b)
+        atols = [atol] * len(sums)
+        if not all(1 / _SAFE_SQUARE < total < _SAFE_SQUARE for pair in sums for total in pair):
+            safe = ((np.array(sums) > 1 / _SAFE_SQUARE) & (np.array(sums) < _SAFE_SQUARE)).all(axis=1)
+            largest = yield from self._largest(b)
+            exponents = np.frexp(largest)[1]
+            scaled = np.ldexp(b, -exponents) / self.operator.original.diagonal[:, None]
+            exponents += np.frexp((yield from self._largest(scaled)))[1] // 2
+            self._exponents = exponents = np.where(safe, 0, exponents)
+            b = np.ldexp(b, -exponents)
+            sums = yield from self._squares(b)
+            if not (np.isfinite(sums).all() and np.array(sums)[largest > 0].all()):
+                raise InputError(
+                    "the diagonal of the matrix spans more orders of magnitude than float64 can square"
+                )
+            with np.errstate(over="ignore"):
+                atols = np.ldexp(atol, -exponents).tolist()
         self.b = read_only(b, np.float64)
-        with np.errstate(over="ignore"):
-            self.rule = StopRule.of(sums, rtol, float(np.ldexp(atol, -self._exponent)))
-        if conditioned.original.floating is not None:
-            self._check_consistent()
+        self.zero_sums = [pair * 2 for pair in sums]
+        self.rules = [StopRule.of(pair, rtol, atols[j]) if pair[0] else None for j, pair in enumerate(sums)]
 
-    def _check_consistent(self) -> None:
-        null = self.conditioned.null_part(self.b)
-        sums = self.conditioned.judged.squares(null)
-        original = self.conditioned.original
-        if self.rule.met(sums) or self.rule.error(sums) < max(1000 * EPSILON, 10 * original.rounding):
-            return
-        assert original.floating is not None
-        node = int(np.argmax(np.abs(null)))
-        members = original.floating == original.floating[node]
-        total = np.ldexp(self.b[members].sum(), self._exponent)
-        if not original.diagonal[node]:
-            raise InconsistentError(f"row {node} is all zero, but b[{node}] = {total:.6g} (counting from 0)")
-        raise InconsistentError(
-            f"the rows of the {members.sum():,} nodes connected to node {node} each sum to zero, as a graph "
-            f"Laplacian's do, so b must sum to zero there, but sums to {total:.6g}. Subtract its mean on "
-            "each connected component, or add a small multiple of the identity to the matrix"
-        )
+    def _squares(self, v: Vector) -> Step[list[Sums]]:
+        return (yield from allreduce(self._block, self.operator.original.squares(v))).T.tolist()
 
-    @property
-    def pinned(self) -> bool:
-        """Whether b lives in a few rows that are far heavier than the rest, as with precise observations."""
-        diagonal = self.conditioned.judged.diagonal
-        sample = np.sort(diagonal[:: 1 + len(diagonal) // 256])
-        return bool(self.rule.b_norm > 1e5 * sample[len(sample) // 2] * self.rule.scaled_b_norm)
+    def _largest(self, v: Vector) -> Step[Vector]:
+        return (yield from allreduce(self._block, np.abs(v).max(axis=0, initial=0.0), np.maximum))
 
-    def measure(self, x: Vector) -> Vector:
-        """Return the sums of the true residual of `x`, on the caller's matrix."""
-        return self.conditioned.judged.residual(x, np.empty(0), self.b)
+    def _null_part(self, v: Vector) -> Step[Vector]:
+        assert self.operator.null_space
+        return self.operator.null_space.means(self._block, v)
 
-    def for_method(
-        self, form: Matrix, x: Vector | None, margin: float
-    ) -> tuple[Vector, Vector | None, StopRule]:
-        """Return b, the start and the rule on a method's `form` of the matrix; `margin` tightens the rule."""
-        conditioned, b, unit = self.conditioned, self.b, 1.0
-        floating = conditioned.original.floating
-        if floating is not None or conditioned.original.given is not None:
+    def _check_consistent(self) -> Step[None]:
+        null = yield from self._null_part(self.b)
+        noise = max(1000 * EPSILON, 10 * self.operator.profile.rounding)
+        for j, sums in enumerate((yield from self._squares(null))):
+            rule = self.rules[j]
+            if rule and not (rule.met(sums) or rule.error(sums) < noise):
+                yield from self._name_inconsistency(j, np.abs(null[:, j]))
+
+    def _name_inconsistency(self, column: int, null: Vector) -> Step[None]:
+        """Raise on the block that owns the first node of the component whose b has the largest mean."""
+        space, ids = self.operator.null_space, self.operator.ids
+        assert space
+        sums, sizes = yield from space.sums(self._block, self.b[:, [column]])
+        largest = yield from allreduce(self._block, null.max(initial=0.0), max)
+        first = ids[null == largest].min(initial=self.operator.profile.size - 1)
+        node = yield from allreduce(self._block, first, min)
+        for i in np.flatnonzero(ids == node):
+            label = space.labels[i]
+            total = np.ldexp(sums[label, 0], 0 if self._exponents is None else self._exponents[column])
+            if not self.operator.symmetric.diagonal[i]:
+                raise InconsistentError(
+                    f"row {node} is all zero, but b[{node}] = {total:.6g} (counting from 0)"
+                )
+            raise InconsistentError(
+                f"the rows of the {sizes[label, 0]:,.0f} nodes connected to node {node} each sum to zero, "
+                f"as a graph Laplacian's do, so b must sum to zero there, but sums to {total:.6g}. Subtract "
+                "its mean on each connected component, or add a small multiple of the identity to the matrix"
+            )
+
+    def measure(self, x: Vector, columns: Columns) -> Step[list[Sums]]:
+        """Return the sums of the true residual of each column of `x`, on the caller's matrix."""
+        matrix = self.operator.original
+        ghosts = yield from matrix.halo.exchange(self._block, x)
+        return (yield from allreduce(self._block, matrix.residual(x, ghosts, self.b[:, columns]))).T.tolist()
+
+    def units(self, scale: Vector | None) -> Step[Vector | None]:
+        """Return the power of two that brings each column near 1 once `scale` has equilibrated it."""
+        if scale is None:
+            return None
+        return np.ldexp(1.0, -np.frexp((yield from self._largest(scale[:, None] * self.b)))[1])
+
+    def for_method(self, x: Vector | None, columns: Columns) -> Step[tuple[Vector, Vector | None]]:
+        """Return b and the start `x` on the operator's form."""
+        operator, b = self.operator, self.b[:, columns]
+        if operator.altered:
             # The method's matrix is not quite the caller's, so its b is made to leave the true residual.
-            b = b if x is None else self._residual(x)
-            if floating is not None:
-                b = b - conditioned.null_part(b)
-                x = None if x is None else x - np.append(x[conditioned.ground], 0.0)[floating]
-            b = b if x is None else b + conditioned.shifted.to_scipy() @ x
-        if form.scale is not None:
-            unit = self._unit(form.scale)
-            b, x = b * form.scale * unit, None if x is None else x / form.scale * unit
-        rtol, atol, b_norm, scaled_b_norm = astuple(self.rule)
+            if x is not None:
+                b = b - (yield from operator.original.times(self._block, x))
+            if operator.null_space:
+                b = b - (yield from self._null_part(b))
+                if x is not None:
+                    x = x - (yield from operator.null_space.spread(self._block, x, operator.ground))
+            if x is not None:
+                b = b + (yield from operator.symmetric.times(self._block, x))
+        if operator.scale is not None and self._units is not None:
+            b = b * operator.scale[:, None] * self._units[columns]
+            x = None if x is None else x / operator.scale[:, None] * self._units[columns]
+        return read_only(b, np.float64), None if x is None else read_only(x, np.float64)
+
+    def rule_for_method(self, column: int, margin: float) -> StopRule:
+        """Return a column's rule on the operator's form, tightened by `margin`."""
+        rule = self.rules[column]
+        assert rule
+        unit = 1.0 if self._units is None else float(self._units[column])
         # A recursive residual would chase a smaller tolerance until it underflows.
-        rule = StopRule(
-            max(rtol * margin, EPSILON / 4), atol * margin * unit, b_norm * unit, scaled_b_norm * unit
-        )
-        return read_only(b, np.float64), None if x is None else read_only(x, np.float64), rule
+        rtol = max(rule.rtol * margin, EPSILON / 4)
+        return StopRule(rtol, rule.atol * margin * unit, rule.b_norm * unit, rule.scaled_b_norm * unit)
 
-    def from_method(self, x: Vector, scale: Vector | None) -> Vector:
-        """Undo `for_method` on a solution. Of a Laplacian's many, this gives the shortest."""
-        if scale is not None:
-            x = x * scale / self._unit(scale)
-        if self.conditioned.original.floating is None:
+    def unscaled(self, x: Vector, columns: Columns) -> Vector:
+        """Undo the equilibration of a method's `x`."""
+        scale = self.operator.scale
+        return x if scale is None or self._units is None else x * scale[:, None] / self._units[columns]
+
+    def shortest(self, x: Vector, columns: Columns) -> Step[Vector]:
+        """Of a Laplacian's many solutions, return the shortest."""
+        if not self.operator.null_space:
             return x
-        x = x - self.conditioned.null_part(x)
-        return x + self._level(x)
-
-    def _level(self, x: Vector) -> Vector | float:
-        """Return the constants that `x` lacks, where rows sum to zero only to single precision."""
-        conditioned = self.conditioned
-        null = conditioned.null_part(self._residual(x))
-        if self.rule.met(conditioned.judged.squares(2 * null)):
-            return 0.0
-        sums = conditioned.judged.own.to_scipy() @ np.ones(len(x))
-        leak, rounding = (
-            conditioned.null_part(sums),
-            1000 * EPSILON * conditioned.null_part(conditioned.judged.diagonal),
+        x = x - (yield from self._null_part(x))
+        # Where rows sum to zero only to single precision, x still lacks a constant.
+        matrix = self.operator.original
+        null = yield from self._null_part(self.b[:, columns] - (yield from matrix.times(self._block, x)))
+        rules = self.rules[columns] if isinstance(columns, slice) else [self.rules[j] for j in columns]
+        squares = yield from self._squares(2 * null)
+        lacking = [bool(rule and not rule.met(sums)) for rule, sums in zip(rules, squares, strict=True)]
+        if not any(lacking):
+            return x
+        sums = yield from matrix.times(self._block, np.ones(matrix.size))
+        leak, weight = np.hsplit((yield from self._null_part(np.column_stack([sums, matrix.diagonal]))), 2)
+        return x + np.divide(
+            null, leak, out=np.zeros(x.shape), where=(abs(leak) > 1000 * EPSILON * weight) & lacking
         )
-        return np.divide(null, leak, out=np.zeros(len(x)), where=np.abs(leak) > rounding)
 
-    def _residual(self, x: Vector) -> Vector:
-        return self.b - self.conditioned.judged.own.to_scipy() @ x
-
-    def _unit(self, scale: Vector) -> float:
-        return 2.0 ** -math.frexp(np.abs(scale * self.b).max())[1]
+    def _shifts(self) -> Vector | int:
+        """Return the exponents that take x from the shifted units to the caller's."""
+        return (
+            -self.operator.exponent if self._exponents is None else self._exponents - self.operator.exponent
+        )
 
     def from_caller(self, x: Vector) -> Vector:
-        """Bring the caller's starting vector to the shifted units."""
-        return np.ldexp(x, self.conditioned.exponent - self._exponent)
-
-    def to_caller(self, x: Vector) -> Vector:
-        """Bring a solution back to the caller's units, in memory that is the caller's to change."""
-        exponent = self._exponent - self.conditioned.exponent
-        if not exponent:
-            return x if x.flags.writeable else x.copy()
+        """Bring the caller's starting vectors to the shifted units, in memory of their own."""
         with np.errstate(over="ignore"):
-            restored = np.ldexp(x, exponent)
-        if x.any() and not np.finfo(np.float64).tiny / EPSILON < np.abs(restored).max() < np.inf:
-            raise InputError("the solution lies outside the range of float64; rescale the matrix or b")
+            return np.ldexp(x, -self._shifts())
+
+    def unshifted(self, x: Vector) -> Vector:
+        """Undo `from_caller`."""
+        if self._exponents is None and not self.operator.exponent:
+            return x
+        with np.errstate(over="ignore"):
+            return np.ldexp(x, self._shifts())
+
+    def to_caller(self, x: Vector) -> Step[Vector]:
+        """Return solutions in the caller's units, or refuse those that float64 cannot hold."""
+        restored = self.unshifted(x)
+        if restored is not x:
+            before, after = (yield from self._largest(x)), (yield from self._largest(restored))
+            lost = (after <= np.finfo(np.float64).tiny / EPSILON) | (after == np.inf)
+            if (lost & (before > 0) & (self._shifts() != 0)).any():
+                raise InputError("the solution lies outside the range of float64; rescale the matrix or b")
         return restored

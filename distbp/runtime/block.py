@@ -176,6 +176,17 @@ class Block:
         news, self._news = self._news, {}
         return news
 
+    def discard_posts(self, neighbours: Sequence[int]) -> Step[None]:
+        """Together with the `neighbours`, void all posts so far, also those that are still on their way."""
+        self._held.clear()
+        for neighbour in neighbours:
+            self.send(neighbour, self._posted.get(neighbour, 0))
+        for neighbour in neighbours:
+            last = yield from self.receive(neighbour)
+            if self._newest.get(neighbour, 0) <= last:
+                self._newest[neighbour] = last
+                self._news.pop(neighbour, None)
+
     def save(self, iteration: int, arrays: SavedArrays) -> None:
         """Hand over this block's share of a snapshot. Every block does so when a status says `save`."""
         self._saves += 1

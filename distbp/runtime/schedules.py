@@ -51,7 +51,10 @@ class Relaxation(Protocol):
 def iterate(block: Block, method: Relaxation, criteria: Criteria) -> Step[Status]:
     """Sweep under `criteria.schedule` until the coordinator says stop, and return its last status."""
     if criteria.schedule == "async" and block.count > 1:
-        return (yield from _Asynchronous(block, method, criteria).run())
+        status = yield from _Asynchronous(block, method, criteria).run()
+        # The program may iterate again, from another state.
+        yield from block.discard_posts(method.neighbours)
+        return status
     coordinator = Coordinator(block, criteria)
     sweeps, gap = 0, criteria.first_check
     while True:

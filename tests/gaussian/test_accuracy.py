@@ -131,7 +131,9 @@ def test_a_stored_zero_belongs_to_the_pattern(blocks):
                 np.testing.assert_allclose(matrix @ solver.solve([1, 2, 3]).x, [1, 2, 3], rtol=1e-7)
 
 
-@pytest.mark.parametrize(("first", "second"), [("min-sum", "auto"), ("auto", "min-sum"), ("auto", "exact")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("min-sum", "auto"), ("multilevel", "min-sum"), ("multilevel", "exact")]
+)
 @pytest.mark.parametrize("unit", [1, 1e20])
 def test_another_method_resumes_the_checkpoint_of_a_source(first, second, unit, tmp_path):
     A, b = gallery.membrane(20)

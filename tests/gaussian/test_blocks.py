@@ -1,11 +1,16 @@
-import pickle
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components, laplacian
 
-from distbp.gaussian.blocks import assemble, split
-from distbp.gaussian.validation import check_matrix
+from distbp.gaussian.matrix.blocks import UpperBlockMatrix
+from distbp.gaussian.matrix.checks import check_matrix
+from distbp.gaussian.matrix.rows import rows_of
+from distbp.gaussian.matrix.sources import Cutout
+from distbp.runtime.block import Placement
+from distbp.runtime.options import RunOptions
+from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 
 def random_matrix(size, seed):
@@ -13,35 +18,62 @@ def random_matrix(size, seed):
     return sp.csr_array(off + off.T + 8 * sp.eye_array(size))
 
 
-def ghosts_of(blocks, index, x):
-    """What the neighbours would send, by their own plans."""
-    halo = blocks[index].halo
-    ghosts = np.full(len(halo.ghosts), np.nan)
-    for neighbour, place in halo.received.items():
-        ghosts[place] = x[blocks[neighbour].nodes][blocks[neighbour].halo.sent[index]]
-    return ghosts
+def on_random_blocks(A, count, step):
+    """The distribution, and what `step(block, matrix, nodes)` gives on each block."""
+    cutout = Cutout(check_matrix(A), count, np.random.default_rng(count).integers(count, size=A.shape[0]))
+
+    def program(block, loader):
+        share = yield from loader(block)
+        return (yield from step(block, share.matrix, share.nodes))
+
+    options = RunOptions()
+    with Run(options) as run, Session(options, Placement(0, count)) as session:
+        return cutout, session.run(program, cutout.loader, run)
 
 
+@pytest.mark.parametrize("triangle", [False, True])
+@pytest.mark.parametrize("shape", [(60,), (60, 1), (60, 3)])
 @pytest.mark.parametrize("count", [1, 2, 7, 90])
-def test_blocks_give_the_whole_residual(count):
+def test_blocks_give_the_whole_product_and_residual(count, shape, triangle):
     rng = np.random.default_rng(count)
-    A, x, b = random_matrix(60, count), rng.normal(size=60), rng.normal(size=60)
-    blocks = split(check_matrix(A), rng.integers(count, size=60), count)
-    pieces, sums = [], np.zeros(4)
-    for index, block in enumerate(blocks):
-        ghosts = ghosts_of(blocks, index, x)
-        np.testing.assert_array_equal(ghosts, x[block.halo.ghosts])
-        pieces.append(np.empty(block.size))
-        sums += block.residual(x[block.nodes], ghosts, b[block.nodes], pieces[-1])
-    np.testing.assert_allclose(assemble([block.nodes for block in blocks], pieces), b - A @ x, atol=1e-13)
-    r, terms, D = b - A @ x, abs(A) @ abs(x) + abs(b), A.diagonal()
-    np.testing.assert_allclose(sums, [np.sum(v**2) for v in (r, r / D, terms, terms / D)])
-    np.testing.assert_allclose(sum(block.squares(r[block.nodes]) for block in blocks), sums[:2])
+    A, x, b = random_matrix(60, count), rng.normal(size=shape), rng.normal(size=shape)
+
+    def step(block, checked, nodes):
+        matrix = checked.local
+        if triangle:
+            order = rng.permutation(matrix.size).astype(np.uint32)
+            upper = sp.triu(matrix.own.to_scipy()[order][:, order], 1, format="csr")
+            matrix = UpperBlockMatrix.of(matrix, rows_of(upper), order)
+        ghosts = yield from matrix.halo.exchange(block, x[nodes])
+        product = yield from matrix.times(block, x[nodes])
+        return product, matrix.residual(x[nodes], ghosts, b[nodes]), matrix.squares(b[nodes] - product)
+
+    cutout, parts = on_random_blocks(A, count, step)
+    products, sums, squares = zip(*parts, strict=True)
+    np.testing.assert_allclose(cutout.assemble(products), A @ x, atol=1e-13)
+    r, terms = b - A @ x, abs(A) @ abs(x) + abs(b)
+    expected = [np.sum(v**2, axis=0) for v in (r, (r.T / A.diagonal()).T, terms, (terms.T / A.diagonal()).T)]
+    np.testing.assert_allclose(sum(sums), expected)
+    np.testing.assert_allclose(sum(squares), expected[:2])
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_blocks_project_on_the_floating_components(count):
+    rng = np.random.default_rng(count)
+    weights = sp.random_array((80, 80), density=0.011, rng=rng)
+    anchors, v = rng.random(80) < 0.05, rng.normal(size=(80, 2))
+    A = sp.csr_array(laplacian(weights + weights.T) + sp.diags_array(anchors * 1e-6))
+    _, components = connected_components(A)
+    together = (components[:, None] == components) & ~np.isin(components, components[anchors])
+    cutout, parts = on_random_blocks(
+        A, count, lambda block, matrix, nodes: matrix.null_space.means(block, v[nodes])
+    )
+    np.testing.assert_allclose(
+        cutout.assemble(parts), together @ v / np.bincount(components)[components, None]
+    )
 
 
 def test_one_block_shares_the_callers_memory():
     A = random_matrix(30, 0)
-    (block,) = split(check_matrix(A), None, 1)
-    assert np.shares_memory(block.own.data, A.data)
+    assert np.shares_memory(check_matrix(A).local.own.data, A.data)
     assert A.data.flags.writeable
-    assert not pickle.loads(pickle.dumps(block)).own.data.flags.writeable

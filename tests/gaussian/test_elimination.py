@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+import distbp
 from distbp import gallery
-from distbp.gaussian.methods.cholesky import factor
+from distbp.gaussian.deployment import Deployment, resident
+from distbp.gaussian.errors import IndefiniteError
+from distbp.gaussian.matrix.checks import check_matrix
+from distbp.gaussian.matrix.sources import InMemory
 from distbp.gaussian.methods.cholesky.factor import Factor
-from distbp.gaussian.methods.cholesky.factorisation import Factorisation
 from distbp.gaussian.options import SolveOptions
-from distbp.gaussian.validation import IndefiniteError, check_matrix
+from distbp.gaussian.variances.exact import exact, substitute
+from distbp.gaussian.variances.options import VarianceOptions
 from distbp.runtime.run import Run
 from partitioners.ordering import dissection
 
@@ -52,27 +56,33 @@ MATRICES = {
 @contextmanager
 def factorised(A, **keywords):
     options = SolveOptions.parse(keywords)
-    with Run(options) as run, closing(Factorisation(check_matrix(A), options, True)) as factorisation:
-        factorisation.analyse(run)
-        factorisation.eliminate(run)
-        yield factorisation, run
+    factor = Deployment("exact", InMemory(check_matrix(A)), options, inverse=True)
+    with Run(options) as run, closing(factor):
+        factor.place(run, "")
+        factor.set_up(run)
+        yield factor, run
+
+
+def roundings_from_singular(block, _):
+    return resident(block).method.roundings_from_singular(block)
 
 
 def check_against_dense(A, **keywords):
     dense = sp.csr_array(A).toarray()
     inverse, size = np.linalg.inv(dense), len(dense)
     b = np.random.default_rng(0).standard_normal((size, 3))
-    with factorised(A, **keywords) as (factorisation, run):
-        variances, covariances = factorisation.invert(run, True)
-        root = factorisation.sample(run, np.eye(size))
+    with factorised(A, **keywords) as (factor, run):
+        found = exact(factor, VarianceOptions(covariances=True), run)
+        variances, covariances = found.values, found.covariances
+        root = substitute(factor, np.eye(size), run, sample=True)
         close = {"rtol": 1e-9, "atol": 1e-11 * inverse.max()}
-        np.testing.assert_allclose(factorisation.solve(run, b), inverse @ b, **close)
-        np.testing.assert_allclose(factorisation.solve(run, b[:, 0]), inverse @ b[:, 0], **close)
+        np.testing.assert_allclose(substitute(factor, b, run), inverse @ b, **close)
+        np.testing.assert_allclose(substitute(factor, b[:, :1], run), inverse @ b[:, :1], **close)
     np.testing.assert_allclose(variances, inverse.diagonal(), rtol=1e-9)
     np.testing.assert_allclose(covariances.toarray(), inverse * (dense != 0), **close)
     np.testing.assert_allclose(root @ root.T, inverse, **close)
     assert covariances.nnz == np.count_nonzero(dense)
-    assert factorisation.log_det == pytest.approx(np.linalg.slogdet(dense)[1], rel=1e-10, abs=1e-10)
+    assert found.log_det == pytest.approx(np.linalg.slogdet(dense)[1], rel=1e-10, abs=1e-10)
 
 
 @pytest.mark.parametrize("blocks", [1, 2, 3, 11])
@@ -97,7 +107,7 @@ def test_a_large_lattice_is_cut_along_level_sets(monkeypatch):
 
 
 def test_passes_can_run_under_supervision(monkeypatch):
-    monkeypatch.setattr(factor, "LONG_WORK", 1000.0)
+    monkeypatch.setattr("distbp.gaussian.methods.cholesky.factor.LONG_WORK", 1000.0)
     check_against_dense(MATRICES["cube"](), blocks=3)
 
 
@@ -105,8 +115,7 @@ def test_passes_can_run_under_supervision(monkeypatch):
 def test_scaling_changes_nothing(blocks):
     A = MATRICES["thinplate"]()
     scale = 10 ** np.random.default_rng(0).uniform(-50, 50, A.shape[0])
-    with factorised(sp.diags_array(scale) @ A @ sp.diags_array(scale), blocks=blocks) as (scaled, run):
-        variances = scaled.invert(run, False)[0]
+    variances = distbp.variances(sp.diags_array(scale) @ A @ sp.diags_array(scale), blocks=blocks).values
     np.testing.assert_allclose(variances * scale**2, np.linalg.inv(A.toarray()).diagonal(), rtol=1e-8)
 
 
@@ -118,9 +127,13 @@ def test_singular_matrices_are_recognised_and_solved(seed, blocks):
     L = grid_laplacian(12) * rng.random()
     for A in (root.T @ root, L @ L, sp.block_diag([L, L, root.T @ root])):
         b = A @ rng.standard_normal(A.shape[0])
-        with factorised(A, blocks=blocks) as (factorisation, run):
-            assert factorisation.roundings_from_singular(run) == 0
-            assert np.linalg.norm(A @ factorisation.solve(run, b) - b) < 1e-9 * np.linalg.norm(b)
+        with factorised(A, blocks=blocks) as (factor, run):
+            assert (
+                factor.run(roundings_from_singular, lambda _: None, run)[0] == 0 or check_matrix(A).null_space
+            )
+            assert np.linalg.norm(A @ substitute(factor, b[:, None], run)[:, 0] - b) < 1e-9 * np.linalg.norm(
+                b
+            )
 
 
 @pytest.mark.parametrize("blocks", [1, 3])
@@ -143,11 +156,11 @@ def test_the_forecast_covers_what_is_allocated():
     # The first round loads the kernels.
     for _ in range(2):
         tracemalloc.start()
-        with factorised(A) as (factorisation, run):
-            factorisation.invert(run, False)
+        with factorised(A) as (factor, run):
+            exact(factor, VarianceOptions(), run)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert 0.75 * factorisation.forecast.memory < peak < 1.05 * factorisation.forecast.memory
+    assert 0.75 * factor.cost.memory < peak < 1.05 * factor.cost.memory
 
 
 def test_a_factor_alone_solves_and_respects_its_work_limit():

@@ -5,9 +5,8 @@ from experiment_quadratic import HARD, ONES, four_nodes, sweeps_needed
 
 import distbp
 from distbp import Delays, InputError, NotConvergedError, gallery
-from distbp.gaussian.blocks import BlockMatrix
+from distbp.gaussian.matrix.checks import check_matrix
 from distbp.gaussian.methods.relaxation.messages import Messages
-from distbp.gaussian.validation import check_matrix
 
 
 def min_sum(A, b, **options):
@@ -77,7 +76,7 @@ def test_reference_ranges_of_convergence(c, works, fails, sign):
 
 
 def test_just_past_the_range_the_variances_still_converge():
-    messages = Messages(BlockMatrix.whole(check_matrix(four_nodes(0.39866))), "parallel")
+    messages = Messages(check_matrix(four_nodes(0.39866)).local, "parallel")
     for _ in range(5000):
         messages.sweep_precisions()
     assert messages.settled

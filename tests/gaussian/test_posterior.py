@@ -134,12 +134,12 @@ def test_the_sum_of_many_nodes_is_observed():
     size = 50_000
     p = distbp.posterior(sp.eye_array(size), np.ones((1, size)), [3.0], noise_std=0.1, memory_limit=1e9)
     np.testing.assert_allclose(p.mean, 3 / (size + 0.01))
-    with pytest.raises(distbp.InputError, match="too dense"):
+    with pytest.raises(distbp.InputError, match="dense precision matrix needs"):
         p.precision  # noqa: B018
 
 
 def test_many_dense_observations_are_refused():
-    with pytest.raises(distbp.InputError, match="too dense"):
+    with pytest.raises(distbp.InputError, match="dense precision matrix needs"):
         distbp.posterior(sp.eye_array(600), np.tri(600), np.zeros(600), noise_std=1, memory_limit=1e6)
 
 

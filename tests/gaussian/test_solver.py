@@ -263,6 +263,30 @@ def test_a_wild_start_does_no_harm(method, size):
 
 def test_the_memory_limit_counts_the_solutions_of_many_columns():
     A, columns = sp.eye_array(1000) * 2, np.ones((1000, 200))
-    with pytest.raises(distbp.InputError, match=r"solutions alone need about 3\.2 MB"):
+    with pytest.raises(distbp.InputError, match=r"solutions alone needs about 3\.2 MB"):
         distbp.solve(A, columns, memory_limit=3e6)
     assert np.allclose(distbp.solve(A, columns, memory_limit=6e6).x, 0.5)
+
+
+def test_a_solver_factors_once_repeated_solves_pay_for_it():
+    A, b = gallery.poisson2d((80, 80))
+    with distbp.Solver(A) as solver:
+        results = [solver.solve(k * b) for k in range(1, 16)]
+        assert (results[2].method, results[-1].method) == ("multilevel", "exact")
+        assert residual(A, results[-1].x, 15 * b) <= 1e-8
+    with distbp.Solver(A) as solver:
+        assert solver.solve(np.ones((6400, 20))).method == "exact"
+    with distbp.Solver(A) as solver:
+        for k in range(1, 16):
+            solver.update(k * A)
+            assert solver.solve(b).method == "multilevel"
+
+
+@pytest.mark.parametrize("method", ["exact", "multilevel"])
+def test_more_columns_than_one_panel_holds(method):
+    A, _ = gallery.poisson2d((9, 9))
+    B = np.random.default_rng(0).normal(size=(81, 140)) * np.resize([1, 0, 1e200, 1e-200], 140)
+    truth = np.linalg.solve(A.toarray(), B)
+    for x0 in (None, truth * np.resize([1, 1, 0.5], 140)):
+        x = distbp.solve(A, B, x0=x0, method=method, blocks=2).x
+        assert (np.abs(x - truth) <= 1e-6 * np.abs(truth).max(axis=0)).all()

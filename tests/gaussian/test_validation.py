@@ -5,7 +5,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components, laplacian
 
 from distbp import InputError
-from distbp.gaussian.validation import check_matrix, check_vectors
+from distbp.gaussian.matrix.checks import check_matrix, check_vectors
 
 SPD = np.array([[4.0, -1, 0], [-1, 4, 2], [0, 2, 5]])
 
@@ -57,7 +57,7 @@ def test_asymmetry_at_rounding_level_is_accepted(A):
     matrix = check_matrix(A)
     dense = matrix.to_scipy().toarray()
     np.testing.assert_array_equal(dense, dense.T)
-    np.testing.assert_array_equal(matrix.given.to_scipy().toarray(), A)
+    np.testing.assert_array_equal(matrix.given.own.to_scipy().toarray(), A)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_asymmetry_at_rounding_level_is_accepted(A):
         (None, "not NoneType"),
         (nx.path_graph(3), "distbp.laplacian"),
         ([[1, 2], [3]], "not an array"),
-        ([["a"]], "real numbers"),
+        ([["a"]], "must hold numbers"),
         (changed(1, 2, 2.001), r"not symmetric: A\[1, 2\] = 2.001 but A\[2, 1\] = 2"),
         (changed(2, 0, 1.0), r"not symmetric: A\[0, 2\] = 0"),
         (changed(0, 2, 1.0), r"not symmetric: A\[0, 2\] = 1"),
@@ -122,7 +122,7 @@ def test_floating_components_are_those_with_no_anchor(seed):
     A = laplacian(weights + weights.T) + sp.diags_array(anchors * 1e-6)
     _, components = connected_components(A)
     expected = ~np.isin(components, components[anchors])
-    labels = check_matrix(A).floating
+    labels = check_matrix(A).null_space.labels
     np.testing.assert_array_equal(labels >= 0, expected)
     same = [v[expected][:, None] == v[expected] for v in (labels, components)]
     np.testing.assert_array_equal(*same)
@@ -141,7 +141,7 @@ def test_asymmetries_do_not_cancel(change):
 
 
 def test_entries_whose_row_sum_overflows_are_still_finite():
-    assert check_matrix(np.array([[1.5, 1], [1, 1.5]]) * 1e308).floating is None
+    assert check_matrix(np.array([[1.5, 1], [1, 1.5]]) * 1e308).null_space is None
 
 
 @pytest.mark.parametrize("dtype", [">f8", ">f4", ">f2", ">i4"])

@@ -58,7 +58,7 @@ def test_actors_estimate_what_one_process_does(cube, cluster):
 def test_ray_is_used_unasked_only_where_it_pays(cube, cluster, monkeypatch):
     assert distbp.variances(cube[0]).workers == 0
     monkeypatch.setattr("distbp.runtime.options.usable_cores", lambda: 2)
-    monkeypatch.setattr("distbp.gaussian.methods.cholesky.factorisation.FLOPS_PER_SECOND", 1.0)
+    monkeypatch.setattr("distbp.gaussian.deployment.FLOPS_PER_SECOND", 1.0)
     A = gallery.membrane((60, 60)).matrix()
     v = distbp.variances(A)
     assert v.workers == 2
@@ -149,7 +149,7 @@ def test_beliefs_are_right_on_a_chain_and_labelled_on_a_grid():
     A = gallery.poisson2d((30, 30)).matrix()
     v = distbp.variances(A, method="min-sum", blocks=2)
     assert (v.exact, v.stderr) == (False, None)
-    assert "not the true variances" in v.reason
+    assert "not the true variances" in v.note
     assert 0.4 < np.median(v.values / inverse(A).diagonal()) < 0.8
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from distbp import Delays, InputError, resources
-from distbp.gaussian.validation import IndefiniteError
+from distbp.gaussian.errors import IndefiniteError
 from distbp.results import Progress, Reason, RunResult
 from distbp.runtime import options as options_module
 from distbp.runtime.options import RunOptions

@@ -1,24 +1,26 @@
 """What can be said of a matrix before a run."""
 
 from contextlib import closing
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.analysis import spectrum
 from distbp.gaussian.analysis.walks import Walks, diagnose_walks
-from distbp.gaussian.choice import Choice, method_class
-from distbp.gaussian.conditioning import Conditioned
-from distbp.gaussian.matrix import Matrix, Vector
+from distbp.gaussian.deployment import Deployment, resident
+from distbp.gaussian.driver import Driver
+from distbp.gaussian.errors import AsymmetricError, IndefiniteError
+from distbp.gaussian.matrix import spectrum
+from distbp.gaussian.matrix.blocks import ALONE, alone
+from distbp.gaussian.matrix.checks import Matrix
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.sources import InMemory, whole_of
+from distbp.gaussian.method_table import METHODS
 from distbp.gaussian.options import SolveOptions
-from distbp.gaussian.validation import AsymmetricError, IndefiniteError, check_matrix
 from distbp.resources import format_bytes
 from distbp.results import Result
+from distbp.runtime.block import Block, Step
 from distbp.runtime.run import Run
-
-if TYPE_CHECKING:
-    from distbp.gaussian.methods.cholesky.method import Exact
 
 # An elimination of a few seconds is the most that definiteness is worth.
 _ELIMINATION_FLOPS = 6e10
@@ -78,7 +80,7 @@ class MatrixDiagnosis(Result):
             words["safe c"] = f"{self.c:.4g}{damped if self.damping else ''}"
         if self.method is None or self.memory is None:
             return words | {"auto would": "refuse it"}
-        fallback = ", and switch to exact if it is slow" * (self.method == "multilevel")
+        fallback = ", and switch to exact if it is slow" * (not METHODS[self.method].direct)
         return words | {"auto would": f"take {self.method}, in about {format_bytes(self.memory)}{fallback}"}
 
     def _radius(self) -> str:
@@ -95,20 +97,26 @@ class MatrixDiagnosis(Result):
 
 def diagnose_matrix(A: Any, **options: Any) -> MatrixDiagnosis:
     """Diagnose `A`; see `distbp.diagnose`."""
-    settings = SolveOptions.parse({"workers": 0, **options})
-    settings.reject(*sorted(options.keys() - {"memory_limit", "seed"}), because="to a diagnosis")
+    settings = SolveOptions.parse(options)
+    settings.reject(*sorted(settings.given - {"memory_limit", "seed"}), because="to a diagnosis")
+    settings = replace(settings, workers=0)
+    with Run(settings) as run:
+        return _diagnose(A, settings, run)
+
+
+def _diagnose(A: Any, options: SolveOptions, run: Run) -> MatrixDiagnosis:
     try:
-        matrix = check_matrix(A)
+        matrix = whole_of(A, run)
     except AsymmetricError as error:
         return MatrixDiagnosis(False, evidence=str(error).partition(": ")[2])
     except IndefiniteError as error:
         try:
-            return _indefinite(error, diagnose_walks(check_matrix(A, minors=False)))
+            return _indefinite(error, diagnose_walks(whole_of(A, run, minors=False)))
         except IndefiniteError:
             return _indefinite(error, None)  # Without a positive diagonal there is no R.
-    walks, conditioned = diagnose_walks(matrix), Conditioned(matrix)
+    walks = diagnose_walks(matrix)
     try:
-        found = _safe_settings(matrix, walks) | _definiteness(conditioned, walks, settings)
+        found = _safe_settings(matrix, walks) | _definiteness(matrix, walks, options, run)
     except IndefiniteError as error:
         return _indefinite(error, walks)
     return MatrixDiagnosis(
@@ -119,7 +127,7 @@ def diagnose_matrix(A: Any, **options: Any) -> MatrixDiagnosis:
         scaling=walks.scaling,
         plain_is_safe=walks.summable,
         **found,
-        **_first_method(conditioned, settings),
+        **_first_method(matrix, options, run),
     )
 
 
@@ -138,15 +146,15 @@ def _indefinite(error: IndefiniteError, walks: Walks | None) -> MatrixDiagnosis:
 def _safe_settings(matrix: Matrix, walks: Walks) -> dict[str, Any]:
     if walks.summable:
         return {"c": 1.0, "damping": 0.0}
-    R = spectrum.correlations(matrix)
-    return {"c": spectrum.safe_weight(R), "damping": spectrum.safe_damping(R)}
+    R = alone(spectrum.correlations(ALONE, matrix.local))
+    return {"c": alone(spectrum.safe_weight(ALONE, R)), "damping": alone(spectrum.safe_damping(ALONE, R))}
 
 
-def _definiteness(conditioned: Conditioned, walks: Walks, options: SolveOptions) -> dict[str, Any]:
+def _definiteness(matrix: Matrix, walks: Walks, options: SolveOptions, run: Run) -> dict[str, Any]:
     if walks.summable:
         return {"positive_definite": True, "singular": False, "evidence": "every walk-summable matrix is"}
-    roundings = _roundings_from_singular(conditioned.grounded, options)
-    floating = len(conditioned.ground)
+    roundings = _roundings_from_singular(matrix, options, run)
+    floating = matrix.null_space.labels.max() + 1 if matrix.null_space else 0
     if floating:
         evidence = f"it is singular, as all rows sum to zero in {floating:,} of its connected components"
     elif roundings == 0:
@@ -160,22 +168,24 @@ def _definiteness(conditioned: Conditioned, walks: Walks, options: SolveOptions)
     return {"positive_definite": False, "singular": True, "evidence": evidence}
 
 
-def _roundings_from_singular(matrix: Matrix, options: SolveOptions) -> float | None:
+def _roundings_from_singular(matrix: Matrix, options: SolveOptions, run: Run) -> float | None:
     if matrix.nnz > _ELIMINATION_ENTRIES:
         return None
-    with Run(options) as run, closing(cast("Exact", method_class("exact")(matrix, options))) as exact:
-        if exact.analyse(run, _ELIMINATION_FLOPS).flops > _ELIMINATION_FLOPS or not exact.factorisation.fits:
+    with closing(Deployment("exact", InMemory(matrix), options)) as factor:
+        if factor.analyse(run, _ELIMINATION_FLOPS).flops > _ELIMINATION_FLOPS or not factor.fits(run):
             return None
-        exact.set_up(run)
-        return exact.factorisation.roundings_from_singular(run)
+        return factor.run(_roundings, lambda _: None, run)[0]
 
 
-def _first_method(conditioned: Conditioned, options: SolveOptions) -> dict[str, Any]:
-    with Run(options) as run, closing(Choice(conditioned, options)) as choice:
-        method = choice.decide(run)
-        if method.name == "exact":
-            return {"method": method.name, "memory": int(cast("Exact", method).analyse(run).memory)}
-        return {"method": method.name, "memory": int(method.memory(method.matrix, 1))}
+def _roundings(block: Block, _: None) -> Step[float]:
+    method = yield from resident(block).ready(block)
+    return (yield from method.roundings_from_singular(block))
+
+
+def _first_method(matrix: Matrix, options: SolveOptions, run: Run) -> dict[str, Any]:
+    with closing(Driver(InMemory(matrix), options)) as driver:
+        chosen = driver.decide(run)
+        return {"method": chosen.name, "memory": int(chosen.memory())}
 
 
 def _word(finding: bool | None) -> str:

@@ -1,6 +1,5 @@
 """Diagonal loading: the baseline for plain min-sum on a matrix that is not walk-summable."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,15 +7,18 @@ import scipy.sparse as sp
 
 from distbp.errors import InputError, NotConvergedError
 from distbp.gaussian.accuracy import ERROR_PER_RTOL, relative_error
-from distbp.gaussian.analysis.spectrum import absolute, correlations, ritz_values
-from distbp.gaussian.conditioning import Conditioned
+from distbp.gaussian.api import Solver
+from distbp.gaussian.matrix.blocks import ALONE, alone
+from distbp.gaussian.matrix.checks import check_matrix, check_vectors
+from distbp.gaussian.matrix.equilibration import Form, Operator
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.spectrum import walk_radius
+from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.result import SolveResult
-from distbp.gaussian.solver import Solver
 from distbp.gaussian.system import System
-from distbp.gaussian.validation import check_matrix, check_vectors
 from distbp.options import check_number
-from distbp.results import Progress, Reason
-from distbp.runtime.deadline import Deadline
+from distbp.results import Reason
+from distbp.runtime.run import Run
 
 _LOADED_RADIUS = 0.9
 _INNER_RTOL = 1e-2
@@ -53,46 +55,52 @@ def diagonal_loading(
     array([1., 1., 1.])
     """
     check_number("loading", loading, 0)
-    check_number("rtol", rtol, 0)
-    check_number("maxiter", maxiter, 0, whole=True)
-    matrix, clock = check_matrix(A), Deadline()
+    matrix = check_matrix(A)
     b = check_vectors(b, matrix.size, "b")
     if b.ndim != 1:
         raise InputError(f"b must be one vector, but has shape {b.shape}")
-    result = SolveResult(np.zeros(len(b)), True, str(Reason.CONVERGED), 0.0, 0, "diagonal loading", 1.0, 0.0)
-    if not b.any():
-        return result
     if loading is None:
-        radius = ritz_values(absolute(correlations(matrix)), np.ones(matrix.size), steps=60).greatest
-        loading = max(0.0, radius / _LOADED_RADIUS - 1)
-    system = System(Conditioned(matrix), b, rtol, 0.0)
-    shifted, x, sweeps, history = system.conditioned.shifted, np.zeros(len(b)), 0, []
-    A, loaded = shifted.to_scipy(), shifted.to_scipy() + sp.diags_array(loading * shifted.diagonal)
-    allowed = ERROR_PER_RTOL * rtol
-    with Solver(loaded, method="min-sum", c=1, rtol=_INNER_RTOL, workers=0) as inner:
-        while True:
-            sums = system.measure(x)
-            history.append(Progress(sweeps, system.rule.residual(sums), clock.elapsed))
-            converged = system.rule.met(sums) and (
-                system.rule.backward_stable(sums)
-                or relative_error(shifted, system.b, x, allowed, 1000 + sweeps) <= allowed
-            )
-            if converged or sweeps >= maxiter or not np.isfinite(sums).all():
-                break
-            step = inner.solve(system.b - A @ x)
-            x, sweeps = x + step.x, sweeps + max(step.iterations, 1)
-    figures: dict[str, Any] = {
-        "residual": history[-1].residual,
-        "iterations": sweeps,
-        "seconds": clock.elapsed,
-    }
-    result = replace(result, x=system.to_caller(x), history=tuple(history), **figures)
-    if converged:
+        loading = max(0.0, alone(walk_radius(ALONE, matrix.local, steps=60)) / _LOADED_RADIUS - 1)
+    with Run(SolveOptions(rtol=rtol, maxiter=maxiter)) as run:
+        operator = alone(Operator.of(ALONE, matrix, slice(0, matrix.size), Form.SEMIDEFINITE))
+        system = alone(System.of(ALONE, operator, b[:, None], rtol, 0.0))
+        x, reason = _iterate(system, loading, run)
+        last = run.history[-1]
+        x = alone(system.to_caller(x))[:, 0]
+        figures = {"iterations": last.iteration, "residual": last.residual, "c": 1.0, "damping": 0.0}
+        result = run.result(SolveResult, reason, method="diagonal loading", x=x, **figures)
+    if result.converged:
         return result
     raise NotConvergedError(
-        f"diagonal loading has a relative residual of {result.residual:.2g} after {sweeps:,} sweeps. "
+        f"diagonal loading has a relative residual of {last.residual:.2g} after {last.iteration:,} sweeps. "
         "Raise maxiter, or use distbp.solve",
-        replace(
-            result, converged=False, reason=str(Reason.MAXITER if sweeps >= maxiter else Reason.DIVERGED)
-        ),
+        result,
     )
+
+
+def _iterate(system: System, loading: float, run: Run) -> tuple[Vector, Reason]:
+    x, sweeps, rule, column = np.zeros(system.b.shape), 0, system.rules[0], slice(None)
+    if rule is None:
+        run.report(0, 0.0, Reason.CONVERGED)
+        return x, Reason.CONVERGED
+    A, allowed = system.operator.symmetric.own.to_scipy(), ERROR_PER_RTOL * rule.rtol
+
+    def is_accurate() -> bool:
+        b, start = alone(system.for_method(x, column))
+        assert start is not None
+        step = relative_error(ALONE, system.operator, b[:, 0], start[:, 0], allowed, 1000 + sweeps)
+        return alone(step) <= allowed
+
+    loaded = A + sp.diags_array(loading * A.diagonal())
+    with Solver(loaded, method="min-sum", c=1, rtol=_INNER_RTOL, workers=0) as inner:
+        while True:
+            (sums,) = alone(system.measure(x, column))
+            reason = run.spent(sweeps) if np.isfinite(sums).all() else Reason.DIVERGED
+            if rule.met(sums) and (rule.backward_stable(sums) or is_accurate()):
+                reason = Reason.CONVERGED
+            run.report(sweeps, rule.residual(sums), reason)
+            if reason:
+                return x, reason
+            step = inner.solve(system.b - A @ x)
+            x = x + step.x
+            sweeps += max(step.iterations, 1)

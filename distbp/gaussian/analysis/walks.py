@@ -12,11 +12,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError, NotConvergedError
-from distbp.gaussian.analysis.spectrum import correlations, ritz_values, with_values
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector
-from distbp.gaussian.solver import Solver
-from distbp.gaussian.system import InconsistentError
-from distbp.gaussian.validation import IndefiniteError
+from distbp.gaussian.api import Solver
+from distbp.gaussian.errors import InconsistentError, IndefiniteError
+from distbp.gaussian.matrix.blocks import ALONE, alone
+from distbp.gaussian.matrix.checks import Matrix
+from distbp.gaussian.matrix.rows import EPSILON, Vector
+from distbp.gaussian.matrix.spectrum import correlations, ritz_values
 
 # Matrix entries that the Lanczos steps, and the solves, may pass over: seconds on a million unknowns.
 _LANCZOS_WORK = 100_000_000
@@ -37,16 +38,16 @@ class Walks:
 
 def diagnose_walks(matrix: Matrix) -> Walks:
     """Bound the spectral radius of |R| from both sides, until the bounds fall on one side of 1."""
-    R = correlations(matrix)
-    absolute, ones = with_values(R, np.abs(R.data)), np.ones(matrix.size)
+    magnitudes = alone(correlations(ALONE, matrix.local)).absolute()
+    absolute, ones = magnitudes.own.to_scipy(), np.ones(matrix.size)
     steps = min(max(_LANCZOS_WORK // (matrix.nnz + 5 * matrix.size), 40), 300)
-    lower = ritz_values(absolute, ones, steps).greatest
+    lower = alone(ritz_values(ALONE, magnitudes, ones, steps)).greatest
     upper = max(lower, float((absolute @ ones).max()))
     if lower > 1 + _MARGIN:
         return Walks(False, lower, upper)
-    if matrix.floating is not None:
+    if matrix.null_space:
         # A singular matrix is not walk-summable, though an empty row adds nothing to the radius.
-        least = float(matrix.diagonal[matrix.floating >= 0].any())
+        least = float(matrix.diagonal[matrix.null_space.labels >= 0].any())
         return Walks(False, max(lower, least), max(upper, least))
     try:
         return _by_inverse_iteration(matrix, absolute, Walks(None, lower, upper))
@@ -59,7 +60,9 @@ def diagnose_walks(matrix: Matrix) -> Walks:
 def _by_inverse_iteration(matrix: Matrix, absolute: sp.csr_array, known: Walks) -> Walks:
     """Tighten the bounds by solving with M, which resolves a radius too near 1 for Lanczos."""
     A, root = matrix.to_scipy(), np.sqrt(matrix.diagonal)
-    comparison = with_values(A, np.where(absolute.data == 0, np.abs(A.data), -np.abs(A.data)))
+    comparison = matrix.rows.with_values(
+        np.where(absolute.data == 0, np.abs(A.data), -np.abs(A.data))
+    ).to_scipy()
     lower, upper, scaling = known.lower, known.upper, None
     margin = (2 + np.diff(A.indptr)) * EPSILON
     v, quotient = np.ones(matrix.size), 0.0

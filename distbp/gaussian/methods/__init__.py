@@ -1,1 +1,1 @@
-"""The ways to solve A x = b."""
+"""The linear methods, each of which `distbp.gaussian.method_table` lists."""

@@ -3,37 +3,55 @@
 from contextlib import closing
 
 from distbp.errors import NotConvergedError
-from distbp.gaussian.choice import Choice
-from distbp.gaussian.conditioning import Conditioned
-from distbp.gaussian.matrix import Matrix
+from distbp.gaussian.deployment import Deployment, resident
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.sources import Source
 from distbp.gaussian.methods.relaxation.method import MinSum
-from distbp.gaussian.variances.inverse import Inverse, in_process
+from distbp.gaussian.variances.inverse import Inverse, fast_driver
 from distbp.gaussian.variances.options import VarianceOptions, Variances
-from distbp.gaussian.variances.precision import for_iteration
+from distbp.gaussian.variances.proper import load_proper
 from distbp.results import Reason
+from distbp.runtime.block import Block, Step
+from distbp.runtime.coordinator import Criteria, Status
 from distbp.runtime.run import Run
 
 
-def beliefs(matrix: Matrix, options: VarianceOptions, run: Run) -> Variances:
+def beliefs(source: Source, options: VarianceOptions, run: Run) -> Variances:
     """Return 1 / P_i once the precision messages have settled."""
-    conditioned, unit = for_iteration(matrix)
-    # Messages settle on some matrices that have no variances at all.
-    with closing(Choice(Conditioned(conditioned), in_process(options))) as choice:
-        Inverse(choice, run).require_definite()
-    with closing(MinSum(conditioned, options.for_solver("min-sum"))) as method:
-        method.set_up(run)
-        precisions, stop, sweeps, settings = method.precisions(run)
-    run.end()
-    if stop == Reason.DIVERGED or not (precisions > 0).all():
+    criteria = options.criteria(patience=100_000, grace=1000)
+    with closing(Deployment("min-sum", source, options.for_solver())) as messages:
+        load_proper(messages, run)
+        # Messages settle on some matrices that have no variances at all.
+        with fast_driver(source, options) as driver:
+            Inverse(driver, run).require_definite()
+        parts = messages.run(_settle, lambda _: criteria, run)
+        values = messages.distribution.assemble([part[0] for part in parts])
+    _, status, c = parts[0]
+    if status.reason == Reason.DIVERGED or not (values > 0).all():
         raise NotConvergedError("min-sum's precision messages diverged; leave c unset, or use method='exact'")
-    weight = "a c for each edge" if settings["c"] is None else f"c = {settings['c']:.3g}"
-    reason = f"min-sum's beliefs with {weight}: not the true variances, and on a grid several times too small"
-    if stop != Reason.CONVERGED:
-        reason += f"; stopped early ({stop})"
-    converged = stop == Reason.CONVERGED
-    result = Variances(
-        unit**2 / precisions, False, "min-sum", reason, None, converged, sweeps, **run.account()
+    weight = "a c for each edge" if c is None else f"c = {c:.3g}"
+    note = f"min-sum's beliefs with {weight}: not the true variances, and on a grid several times too small"
+    if status.reason != Reason.CONVERGED:
+        note += f"; stopped early ({status.reason})"
+    result = run.result(
+        Variances,
+        status.reason,
+        method="min-sum",
+        iterations=status.iteration,
+        values=values,
+        exact=False,
+        note=note,
     )
-    if not converged and not run.stopping:
-        raise NotConvergedError(f"min-sum's precision messages did not settle ({stop}); allow more", result)
+    if not (result.converged or run.stopping):
+        raise NotConvergedError(
+            f"min-sum's precision messages did not settle ({result.reason}); allow more", result
+        )
     return result
+
+
+def _settle(block: Block, criteria: Criteria) -> Step[tuple[Vector, Status, float | None]]:
+    kept = resident(block)
+    method: MinSum = yield from kept.ready(block)
+    precisions, status = yield from method.precisions(block, criteria)
+    values = yield from kept.for_driver(block, kept.operator.unit**2 / precisions)
+    return values, status, method.weighting.c

@@ -2,33 +2,35 @@
 
 For a node i in the patch P, Var(x_i) = Var(x_i | x outside P) + Var(E[x_i | x outside P]). The first term is
 exact, from a factor of the patches, and only the second is sampled. If A x = w for noise w of covariance A,
-the conditional mean is x - A_PP^-1 w.
+the conditional mean is x - A_PP^-1 w. A patch lies within one block.
 """
 
 import math
-import warnings
 from contextlib import closing
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.errors import InputError, NotConvergedError
-from distbp.gaussian.analysis.spectrum import check_curvature
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Matrix, Vector, read_only
-from distbp.gaussian.method import Goal
-from distbp.gaussian.methods.cholesky.factor import Factor
-from distbp.gaussian.methods.multigrid.method import SECONDS_PER_ENTRY, Multilevel
-from distbp.gaussian.options import driver_memory
+from distbp.errors import NotConvergedError
+from distbp.gaussian.deployment import Deployment, resident
+from distbp.gaussian.errors import SingularError, warn
+from distbp.gaussian.matrix import spectrum
+from distbp.gaussian.matrix.blocks import NO_VALUES
+from distbp.gaussian.matrix.rows import Vector, read_only
+from distbp.gaussian.matrix.sources import Source
+from distbp.gaussian.method_table import first_taking, method_class
+from distbp.gaussian.methods.base import Goal
 from distbp.gaussian.stopping import StopRule
-from distbp.gaussian.variances.noise import Noise, edge_noise, is_dominant, polynomial_noise
+from distbp.gaussian.variances.inverse import LEAST_ROUNDINGS
+from distbp.gaussian.variances.noise import EdgeNoise, Noise, PolynomialNoise, heed_limits
 from distbp.gaussian.variances.options import VarianceOptions, Variances
 from distbp.gaussian.variances.patches import patch_factor
-from distbp.gaussian.variances.precision import LEAST_ROUNDINGS, SingularError, for_iteration
-from distbp.resources import format_bytes
-from distbp.results import Progress, Reason
-from distbp.runtime.blas_threads import one_blas_thread
-from distbp.runtime.coordinator import Checked
+from distbp.gaussian.variances.proper import load_proper
+from distbp.results import Reason
+from distbp.runtime.block import Block, Step
+from distbp.runtime.collectives import allreduce
+from distbp.runtime.coordinator import Criteria
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 
@@ -41,176 +43,195 @@ _BIAS_SHARE = 0.05
 _BYTES_PER_ENTRY, _BYTES_PER_NODE = 36, 220
 
 
-class _Field:
-    """Solves with a precision matrix again and again, leaving the solves out of the caller's history."""
+class _DrawTask(NamedTuple):
+    """One more sample. It is returned if it is `wanted`; `spare` bytes may go to a block's patches."""
 
-    def __init__(self, matrix: Matrix, options: VarianceOptions, run: Run) -> None:
-        quiet = options.for_solver("multilevel", "callback", "progress", "maxiter")
-        placement = quiet.placement(_FEWEST_SAMPLES * SECONDS_PER_ENTRY * matrix.nnz / 4)
-        quiet = replace(quiet, workers=placement.workers)
-        self.matrix, self.method, self.run = (
-            matrix,
-            Multilevel(matrix, quiet),
-            Run(quiet, recoverable=False),
+    seed: int
+    serial: int
+    wanted: bool
+    accuracy: float
+    spare: float
+
+
+class _Estimate(NamedTuple):
+    """The state after `samples` draws. The arrays are a block's share, where they are asked for."""
+
+    samples: int = 0
+    accuracy: float = math.inf
+    draw: Any = None
+    values: Any = None
+    stderr: Any = None
+
+
+def estimate(source: Source, options: VarianceOptions, run: Run) -> Variances:
+    """Sample until the standard errors meet `options.accuracy`, or the budget ends."""
+    name = first_taking(frozenset(), direct=False)
+    assert name
+    seconds = _FEWEST_SAMPLES * method_class(name).seconds_per_entry * source.entries / 4
+    with closing(Deployment(name, source, options.for_solver(), seconds)) as field:
+        load_proper(field, run)
+        needed = field.memory() + _BYTES_PER_ENTRY * source.entries + _BYTES_PER_NODE * source.size
+        run.require_memory(needed, "estimating the variances")
+        task = _DrawTask(
+            options.seed, 0, False, options.accuracy, (run.memory() - needed) / field.placement.blocks
         )
-        self.run.control, self.run.deadline = run.control, run.deadline
-        self.memory = Multilevel.memory(matrix, placement.blocks)
-
-    def close(self) -> None:
-        self.method.close()
-
-    def check(self) -> None:
-        if self.run.stopping:
-            raise LimitReached("the estimate was stopped in the middle of a draw")
-        self.run.deadline.enforce()
-
-    def solve(self, b: Vector, rtol: float, x0: Vector | None = None) -> Vector:
-        self.check()
-        b = read_only(b, np.float64)
-        rule = StopRule.of(BlockMatrix.whole(self.matrix).squares(b), rtol)
-        start = None if x0 is None else read_only(x0, np.float64)
-        attempt = self.method.solve(Goal(b, start, rule, self.run))
-        self.run.history.clear()
-        if attempt.stop != Reason.CONVERGED:
-            self.check()
-            if check_curvature(self.matrix, attempt.x) < LEAST_ROUNDINGS:
-                raise SingularError
-            raise NotConvergedError(
-                f"the multilevel solver {attempt.stop.value} while drawing from the field, so the matrix is "
-                "singular or very ill-conditioned; use method='exact'"
-            )
-        return attempt.x
-
-    def least_eigenvalue(self, rng: np.random.Generator, steps: int) -> float:
-        """Estimate that of D^-1 A from above by inverse iteration, which also exposes a singular matrix."""
-        diagonal, A = self.matrix.diagonal, self.matrix.to_scipy()
-        v = rng.standard_normal(len(diagonal)) / np.sqrt(diagonal)
-        for step in range(steps):
-            v = self.solve(diagonal * v, 1e-3 if step else 10 * _TIGHT)
-            v /= math.sqrt(v @ (diagonal * v))
-        if check_curvature(self.matrix, v) < LEAST_ROUNDINGS:
-            raise SingularError
-        return float(v @ (A @ v))
-
-    def noise(self, rng: np.random.Generator, tolerance: float) -> Noise:
-        if is_dominant(self.matrix):
-            self.least_eigenvalue(rng, 1)
-            self.check()
-            return edge_noise(self.matrix)
-        return polynomial_noise(self.matrix, self.least_eigenvalue(rng, 6) / 2, tolerance, self.check)
-
-    def loosest_rtol(self, w: Vector, allowed: Vector) -> float:
-        """Return the largest tolerance at which no entry of A^-1 w errs by more than `allowed`."""
-        tolerances = np.geomspace(1e-3, _TIGHT, 6)
-        iterates: list[Vector] = []
-        for rtol in tolerances:
-            iterates.append(self.solve(w, rtol, iterates[-1] if iterates else None))
-        return next(
-            t for t, x in zip(tolerances, iterates, strict=True) if (abs(x - iterates[-1]) <= allowed).all()
-        )
+        reason, draws = _sample(field, task, options, run)
+        with run.nested() as quiet:
+            parts: list[_Estimate] = field.load(quiet).run(_summary, None, quiet)
+        count, accuracy = min(part[:2] for part in parts)
+        if count < 2 or len(draws) < options.samples:
+            raise LimitReached(f"the estimate ended ({reason}) after only {count} samples; allow more time")
+        values = field.distribution.assemble([part.values for part in parts])
+        stderr = field.distribution.assemble([part.stderr for part in parts])
+    note = f"estimated from {count} samples, to a relative standard error of {accuracy:.2g}"
+    if reason != Reason.CONVERGED:
+        note += f"; stopped early ({reason})"
+    if reason in (Reason.TIME_LIMIT, Reason.MAXITER):
+        warn(f"the variances are {note}")
+    return run.result(
+        Variances,
+        reason,
+        method="estimate",
+        iterations=count,
+        values=values,
+        exact=False,
+        note=note,
+        stderr=stderr,
+        samples=np.array(draws) if draws else None,
+    )
 
 
-class _Average:
-    """The running estimate: the conditional variances, plus the mean square of the conditional means."""
+def _sample(
+    field: Deployment, task: _DrawTask, options: VarianceOptions, run: Run
+) -> tuple[Reason, list[Vector]]:
+    """Have the blocks draw one sample after another. Return why that ended, and the draws that are wanted."""
+    draws: list[Vector] = []
+    reason = run.spent()
+    while reason is None:
+        task = task._replace(serial=task.serial + 1, wanted=len(draws) < options.samples)
+        try:
+            with run.nested() as quiet:
+                parts = field.load(quiet).run(_draw, lambda _, task=task: task, quiet)  # type: ignore[misc]
+        except LimitReached:
+            return run.spent() or Reason.TIME_LIMIT, draws
+        if task.wanted:
+            draws.append(field.distribution.assemble([part.draw for part in parts]))
+        count, accuracy = parts[0][:2]
+        enough = len(draws) >= options.samples
+        if (
+            enough
+            and accuracy <= options.accuracy
+            and count >= min(_FEWEST_SAMPLES, options.maxiter or math.inf)
+        ):
+            reason = Reason.CONVERGED
+        reason = reason or run.spent(count if enough else None)
+        run.report(count, accuracy, reason)
+        reason = reason or run.spent()
+    return reason, draws
 
-    def __init__(self, conditional: Vector) -> None:
-        self.conditional, self.squares, self.count = conditional, np.zeros(len(conditional)), 0
-        self.draws: list[Vector] = []
 
-    def add(self, means: Vector) -> None:
-        self.squares += means * means
+def _draw(block: Block, task: _DrawTask) -> Step[_Estimate]:
+    if "sampler" not in block.store:
+        sampler = _Sampler(block)
+        yield from sampler.set_up(block, task)
+        block.store["sampler"] = sampler
+    return (yield from block.store["sampler"].draw(block, task))
+
+
+def _summary(block: Block, _: None) -> Step[_Estimate]:
+    sampler: _Sampler | None = block.store.get("sampler")
+    if not (yield from allreduce(block, sampler.count if sampler else 0, min)) or sampler is None:
+        return _Estimate()
+    kept, unit = resident(block), resident(block).operator.unit
+    values = yield from kept.for_driver(block, sampler.values() * unit**2)
+    stderr = yield from kept.for_driver(block, sampler.stderr() * unit**2)
+    return _Estimate(sampler.count, (yield from sampler.accuracy(block)), None, values, stderr)
+
+
+class _Sampler:
+    """A block's estimate: the conditional variances, plus the mean square of the conditional means."""
+
+    def __init__(self, block: Block) -> None:
+        self._kept = resident(block)
+        # The draws are those of the equilibrated field, so residuals are measured in its units too.
+        self._matrix = self._kept.operator.form = replace(self._kept.operator.form, scale=NO_VALUES)
+        self._squares = np.zeros(self._matrix.size)
+        self.count = 0
+
+    def set_up(self, block: Block, task: _DrawTask) -> Step[None]:
+        matrix, operator = self._matrix, self._kept.operator
+        self._patches, self._conditional = patch_factor(matrix, operator.profile.size, task.spare)
+        yield from self._kept.method.set_up(block, operator)
+        rng, tolerance = np.random.default_rng([task.seed, block.index]), _BIAS_SHARE * task.accuracy
+        dominant = yield from spectrum.is_dominant(block, matrix)
+        least = yield from self._least_eigenvalue(block, rng, 1 if dominant else 6)
+        self._noise: Noise
+        if dominant:
+            self._noise = EdgeNoise(block, matrix, (yield from spectrum.slack(block, matrix)))
+        else:
+            self._noise = yield from PolynomialNoise.of(block, matrix, least / 2, tolerance / 2)
+        w = yield from self._noise.draw(block, [task.seed, 0])
+        self._rtol = yield from self._loosest_rtol(block, w, tolerance * np.sqrt(self._conditional))
+
+    def draw(self, block: Block, task: _DrawTask) -> Step[_Estimate]:
+        w = yield from self._noise.draw(block, [task.seed, task.serial])
+        x = yield from self._solve(block, w, _TIGHT if task.wanted else self._rtol)
+        self._squares += (x - self._patches.solve(w)) ** 2 if len(w) else 0.0
         self.count += 1
+        draw = (
+            (yield from self._kept.for_driver(block, x * self._kept.operator.unit)) if task.wanted else None
+        )
+        return _Estimate(self.count, (yield from self.accuracy(block)), draw)
 
     def values(self) -> Vector:
-        return self.conditional + self.squares / self.count
+        return self._conditional + self._squares / self.count
 
     def stderr(self) -> Vector:
         # The sampled term is its expectation times chi^2_N / N, of variance 2 / N. A low draw shrinks its own
         # error bar too; N - 8 in place of N restores the coverage of +-1.96 standard errors.
-        return self.squares * (math.sqrt(2 / max(self.count - 8, self.count / 6)) / self.count)
+        return self._squares * (math.sqrt(2 / max(self.count - 8, self.count / 6)) / self.count)
 
-    def accuracy(self) -> float:
-        return float(np.linalg.norm(self.stderr() / self.values())) / math.sqrt(len(self.squares))
-
-
-def estimate(matrix: Matrix, options: VarianceOptions, run: Run) -> Variances:
-    """Sample until the standard errors meet `options.accuracy`, or the budget ends."""
-    conditioned, unit = for_iteration(matrix)
-    with closing(_Field(conditioned, options, run)) as field, one_blas_thread:
-        factor, conditional = patch_factor(conditioned, _spare_memory(field, options))
-        field.method.set_up(field.run)
-        average = _Average(conditional)
-        try:
-            stop = _sample(field, factor, average, options, run)
-        except LimitReached:
-            stop = Reason.INTERRUPTED if run.stopping else Reason.TIME_LIMIT
-    run.placement, run.blocks = field.run.placement, field.run.blocks
-    run.recoveries += field.run.recoveries
-    if average.count < max(2, options.samples):
-        run.deliver(None)
-        raise NotConvergedError(
-            f"the estimate ended ({stop}) after only {average.count} samples; allow more time"
+    def accuracy(self, block: Block) -> Step[float]:
+        relative = self.stderr() / self.values()
+        return math.sqrt(
+            (yield from spectrum.dot(block, relative, relative)) / self._kept.operator.profile.size
         )
-    return Variances(
-        average.values() * unit**2,
-        False,
-        "estimate",
-        _reason(average, stop),
-        stderr=average.stderr() * unit**2,
-        converged=stop == Reason.CONVERGED,
-        iterations=average.count,
-        samples=np.array(average.draws) * unit if average.draws else None,
-        **run.account(),
-    )
 
+    def _solve(self, block: Block, b: Vector, rtol: float, x0: Vector | None = None) -> Step[Vector]:
+        yield from heed_limits(block)
+        rule = StopRule.of((yield from allreduce(block, self._matrix.squares(b))), rtol)
+        start = None if x0 is None else read_only(x0[:, None], np.float64)
+        goal = Goal(read_only(b[:, None], np.float64), start, [rule], Criteria(rtol), lambda _: {})
+        x, reason, *_ = yield from self._kept.method.solve(block, goal)
+        if reason in (Reason.TIME_LIMIT, Reason.INTERRUPTED):
+            raise LimitReached("the estimate was stopped in the middle of a draw")
+        if reason != Reason.CONVERGED:
+            yield from self._require_curved(block, x[:, 0])
+            raise NotConvergedError(
+                f"the multilevel solver {reason} while drawing from the field, so the matrix is singular or "
+                "very ill-conditioned; use method='exact'"
+            )
+        return x[:, 0]
 
-def _sample(field: _Field, patches: Factor, average: _Average, options: VarianceOptions, run: Run) -> Reason:
-    rng, tolerance = np.random.default_rng(options.seed), _BIAS_SHARE * options.accuracy
-    noise = field.noise(rng, tolerance / 2)
-    rtol = field.loosest_rtol(noise(rng), tolerance * np.sqrt(average.conditional))
-    while True:
-        w, wanted = noise(rng), len(average.draws) < options.samples
-        x = field.solve(w, _TIGHT if wanted else rtol)
-        if wanted:
-            average.draws.append(x)
-        average.add(x - patches.solve(w))
-        if stop := _judge(average, options, run):
-            return stop
+    def _require_curved(self, block: Block, v: Vector) -> Step[None]:
+        if (yield from spectrum.curvature(block, self._matrix, v)) < LEAST_ROUNDINGS:
+            raise SingularError
 
+    def _least_eigenvalue(self, block: Block, rng: np.random.Generator, steps: int) -> Step[float]:
+        """Estimate that of D^-1 A from above by inverse iteration, which also exposes a singular matrix."""
+        diagonal = self._matrix.diagonal
+        v = rng.standard_normal(len(diagonal)) / np.sqrt(diagonal)
+        for step in range(steps):
+            v = yield from self._solve(block, diagonal * v, 1e-3 if step else 10 * _TIGHT)
+            v /= math.sqrt((yield from spectrum.dot(block, v, diagonal * v)))
+        yield from self._require_curved(block, v)
+        return (yield from spectrum.dot(block, v, (yield from self._matrix.times(block, v))))
 
-def _reason(average: _Average, stop: Reason) -> str:
-    reason = (
-        f"estimated from {average.count} samples, to a relative standard error of {average.accuracy():.2g}"
-    )
-    if stop != Reason.CONVERGED:
-        reason += f"; stopped early ({stop})"
-    if stop in (Reason.TIME_LIMIT, Reason.MAXITER):
-        warnings.warn(f"the variances are {reason}", RuntimeWarning, stacklevel=5)
-    return reason
-
-
-def _spare_memory(field: _Field, options: VarianceOptions) -> float:
-    """Return the bytes that the patches' factor may take, or refuse."""
-    matrix, allowed = field.matrix, driver_memory(options, 0.8)
-    # The solver's share counts only as far as the rest of the cluster cannot hold it.
-    solver = max(0.0, field.memory - max(0.0, options.memory(0.8) - allowed))
-    needed = solver + _BYTES_PER_ENTRY * matrix.nnz + _BYTES_PER_NODE * matrix.size
-    if needed > allowed:
-        raise InputError(
-            f"estimating the variances needs about {format_bytes(needed)} of memory, "
-            f"but only {format_bytes(allowed)} are allowed"
-        )
-    return allowed - needed
-
-
-def _judge(average: _Average, options: VarianceOptions, run: Run) -> Reason | None:
-    accuracy, stop = average.accuracy(), None
-    if average.count >= options.samples:
-        if accuracy <= options.accuracy and average.count >= min(
-            _FEWEST_SAMPLES, options.maxiter or math.inf
-        ):
-            stop = Reason.CONVERGED
-        elif average.count >= (options.maxiter or math.inf):
-            stop = Reason.MAXITER
-    run.handle(Checked(Progress(average.count, accuracy, run.deadline.elapsed), stop))
-    return stop
+    def _loosest_rtol(self, block: Block, w: Vector, allowed: Vector) -> Step[float]:
+        """Return the largest tolerance at which no entry of A^-1 w errs by more than `allowed`."""
+        tolerances = np.geomspace(1e-3, _TIGHT, 6).tolist()
+        iterates: list[Vector] = []
+        for rtol in tolerances:
+            iterates.append((yield from self._solve(block, w, rtol, iterates[-1] if iterates else None)))
+        misses = np.array([np.count_nonzero(abs(x - iterates[-1]) > allowed) for x in iterates])
+        return tolerances[int(np.argmin((yield from allreduce(block, misses)) > 0))]

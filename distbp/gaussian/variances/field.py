@@ -3,31 +3,27 @@
 import math
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError
-from distbp.gaussian.choice import Choice
-from distbp.gaussian.conditioning import Conditioned
-from distbp.gaussian.matrix import Matrix, Vector
-from distbp.gaussian.options import SolveOptions, driver_memory
-from distbp.gaussian.result import SolveResult
-from distbp.gaussian.solver import solve_columns, system_fingerprint
-from distbp.gaussian.validation import IndefiniteError, check_matrix, with_stored_zeros
-from distbp.gaussian.variances.inverse import Inverse, in_process
+from distbp.gaussian.driver import Driver
+from distbp.gaussian.errors import IndefiniteError, SingularError
+from distbp.gaussian.matrix.blocks import ALONE, alone
+from distbp.gaussian.matrix.checks import Matrix, check_matrix
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.sources import InMemory
+from distbp.gaussian.matrix.spectrum import is_dominant
+from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.result import SolveResult, concluded
+from distbp.gaussian.variances.inverse import Inverse, fast_driver
 from distbp.gaussian.variances.kriging import Kriging, Levels
-from distbp.gaussian.variances.noise import is_dominant
 from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import VarianceOptions, Variances
-from distbp.gaussian.variances.precision import SingularError
 from distbp.gaussian.variances.variances import marginalise
 from distbp.results import Reason
-from distbp.runtime.deadline import Deadline
 from distbp.runtime.run import Run
-
-T = TypeVar("T", SolveOptions, VarianceOptions)
 
 # At the default `rtol` or below: the mean's error in standard deviations, and a solve's relative error.
 _MEAN_ERROR, _SOLVE_ERROR = 0.01, 1e-5
@@ -48,14 +44,14 @@ def condition(
     observations: Observations,
     options: SolveOptions,
     wanted: VarianceOptions | None,
-    deadline: Deadline,
+    run: Run,
 ) -> tuple[SolveResult, Variances | None]:
     """Return the solve for the mean of a field with prior mean zero, and the variances if `wanted`."""
     dense, heaviest = True, _PRECISE
     while True:
-        kept, later = observations.split(prior, driver_memory(options), dense, heaviest)
+        kept, later = observations.split(prior, run.memory(driver=True), dense, heaviest)
         try:
-            return _Field(prior, kept, later, options, wanted, deadline).run()
+            return _Field(prior, kept, later, options, wanted, run).result()
         except SingularError:
             # The dense observations may be what makes the posterior proper.
             if len(kept.values) == len(observations.values):
@@ -85,49 +81,49 @@ class _Field:
         later: Observations,
         options: SolveOptions,
         wanted: VarianceOptions | None,
-        deadline: Deadline,
+        run: Run,
     ) -> None:
-        self.prior, self.kept, self.later = prior, kept, later
-        self.options, self.wanted, self.deadline = options, wanted, deadline
+        self.prior = prior
+        self.kept = kept
+        self.later = later
+        self.options = options
+        self.wanted = wanted
+        self.run = run
         self.heaviness = float(kept.heaviness(prior).max(initial=0.0))
         if len(later.values) and wanted is not None and wanted.method == "min-sum":
             raise InputError(
                 "min-sum's beliefs take no dense or very precise observations; use variances=True"
             )
 
-    def run(self) -> tuple[SolveResult, Variances | None]:
+    def result(self) -> tuple[SolveResult, Variances | None]:
         try:
-            return self._run()
+            return self._result()
         except (SingularError, IndefiniteError) as error:
             # If a lighter matrix fails too, the weights are not to blame, and its error is the right one.
             if self.heaviness > _HEAVY:
                 weights = self.kept.weights / np.maximum(self.kept.heaviness(self.prior), 1.0)
                 lighter = self.kept.reweighted(weights)
-                _Field(self.prior, lighter, self.later, self.options, None, self.deadline).run()
+                _Field(self.prior, lighter, self.later, self.options, None, self.run).result()
                 raise _TooPreciseError from error
             raise
 
-    def _run(self) -> tuple[SolveResult, Variances | None]:
-        wanted, count = self.wanted, len(self.later.values)
-        with Run(self._in_time(self.options)):
-            A = self.kept.precision(self.prior, driver_memory(self.options))
-        matrix = check_matrix(A)
-        levels = Levels(
-            with_stored_zeros(matrix, A) if wanted and wanted.covariances else matrix, self.later.rows
-        )
-        matrix = levels.matrix if len(levels.ties) else matrix
-        b = self.kept.force(np.zeros(matrix.size))
-        spread, x0 = self._variances(levels.matrix, b)
+    def _result(self) -> tuple[SolveResult, Variances | None]:
+        run, wanted, count = self.run, self.wanted, len(self.later.values)
+        A = self.kept.precision(self.prior, run)
+        levels = Levels(check_matrix(A, zeros=bool(wanted and wanted.covariances)), self.later.rows)
+        source = InMemory(levels.matrix)
+        b = self.kept.force(np.zeros(source.size))
+        spread, x0 = self._variances(source, b)
         with ExitStack() as exits:
-            run = exits.enter_context(Run(self._in_time(self.options), system_fingerprint(matrix, b)))
-            conditioned = Conditioned(matrix)
-            choice = fast = exits.enter_context(closing(Choice(conditioned, self.options, 1 + count)))
-            if choice.method.name not in ("multilevel", "exact"):
-                fast = exits.enter_context(closing(Choice(conditioned, in_process(self.options), 1 + count)))
+            driver = fast = exits.enter_context(closing(Driver(source, self.options, 1 + count)))
+            driver.resume(b, run)
+            if not driver.active.kind.scalable:
+                fast = exits.enter_context(fast_driver(source, self.options, 1 + count))
             inverse = Inverse(fast, run)
-            if spread is None and (self.heaviness > _HEAVY or not self._plainly_proper(matrix)):
+            if spread is None and (self.heaviness > _HEAVY or not self._plainly_proper(levels.matrix)):
                 inverse.require_definite()
-            solution = solve_columns(choice, b, x0, run)
+            outcome = driver.solve(b[:, None], None if x0 is None else x0[:, None], run)
+            solution = concluded(outcome._replace(x=outcome.x[:, 0]), driver, run)
             if solution.reason == Reason.INTERRUPTED:
                 return solution, None if count else spread
             kriging = Kriging(self.later, levels, inverse) if count else None
@@ -136,22 +132,17 @@ class _Field:
                 spread = kriging.condition(spread, wanted.seed, wanted.accuracy)
             return replace(solution, x=x, seconds=run.deadline.elapsed), spread
 
-    def _in_time(self, options: T) -> T:
-        if options.time_limit is None:
-            return options
-        return replace(options, time_limit=max(0.0, self.deadline.remaining))
-
-    def _variances(self, matrix: Matrix, b: Vector) -> tuple[Variances | None, Vector | None]:
-        if self.wanted is None:
+    def _variances(self, source: InMemory, b: Vector) -> tuple[Variances | None, Vector | None]:
+        options = self.wanted
+        if options is None:
             return None, None
-        options = self._in_time(self.wanted)
         if len(self.later.values):
             options = replace(options, accuracy=max(_ACCURACY_SHARE * options.accuracy, 1e-4))
-        with Run(options) as run:
-            if self.heaviness > _HEAVY:
-                with closing(Choice(Conditioned(matrix), in_process(options))) as choice:
-                    Inverse(choice, run).require_definite(_ROUNDINGS_FOR_VARIANCES)
-            return marginalise(matrix, options, run, b)
+        if self.heaviness > _HEAVY:
+            with fast_driver(source, options) as driver:
+                Inverse(driver, self.run).require_definite(_ROUNDINGS_FOR_VARIANCES)
+        with self.run.nested(options, visible=True) as run:
+            return marginalise(source, options, run, b)
 
     def _plainly_proper(self, matrix: Matrix) -> bool:
         """Say whether the matrix is definite by its structure, or a Laplacian's with every level observed."""
@@ -160,11 +151,12 @@ class _Field:
         prior, rows = self.prior, self.kept.rows
         if not _laplacian_like(prior):
             return bool((2 * prior.diagonal > (1 + 1e-9) * abs(prior.to_scipy()).sum(axis=1)).all())
-        if prior.floating is None:
+        if prior.null_space is None:
             return True
-        nodes = np.flatnonzero(prior.floating >= 0)
-        shape = prior.size, prior.floating.max() + 1
-        indicators = sp.csr_array((np.ones(len(nodes)), (nodes, prior.floating[nodes])), shape)
+        labels = prior.null_space.labels
+        nodes = np.flatnonzero(labels >= 0)
+        shape = prior.size, labels.max() + 1
+        indicators = sp.csr_array((np.ones(len(nodes)), (nodes, labels[nodes])), shape)
         terms = abs(rows) @ indicators
         seen = (abs(rows @ indicators) > 0.5 * terms)[np.diff(terms.indptr) == 1]
         return bool(seen.sum(axis=0).all())
@@ -199,4 +191,5 @@ class _Field:
 
 def _laplacian_like(matrix: Matrix) -> bool:
     """Say whether the matrix is dominant with no positive coupling, and so singular only where it floats."""
-    return np.count_nonzero(matrix.rows.data > 0) == np.count_nonzero(matrix.diagonal) and is_dominant(matrix)
+    unsigned = matrix.profile.tally.positives == np.count_nonzero(matrix.diagonal)
+    return bool(unsigned) and alone(is_dominant(ALONE, matrix.local))

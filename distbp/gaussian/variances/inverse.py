@@ -1,51 +1,58 @@
 """Solves with a precision matrix that serve a call, but stay out of its history and its checkpoint."""
 
-import numpy as np
+from contextlib import closing
 
 from distbp.errors import NotConvergedError
-from distbp.gaussian.analysis.spectrum import check_curvature
-from distbp.gaussian.choice import Choice
-from distbp.gaussian.matrix import Vector
+from distbp.gaussian.driver import Driver
+from distbp.gaussian.errors import InconsistentError, SingularError
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.sources import InMemory, Source
 from distbp.gaussian.options import SolveOptions
-from distbp.gaussian.refinement import refine
-from distbp.gaussian.result import FLOAT64_LIMIT
-from distbp.gaussian.system import InconsistentError
-from distbp.gaussian.variances.precision import LEAST_ROUNDINGS, SingularError
+from distbp.gaussian.refinement import Outcome
 from distbp.results import Reason
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
 
+LEAST_ROUNDINGS = 10
+"""A least eigenvalue within this many roundings of the entries leaves no variance a correct digit."""
 
-def in_process(options: RunOptions) -> SolveOptions:
-    """Return the options of a fast solver in this process, for a call whose own method is a slow one."""
-    return SolveOptions.parse({"memory_limit": options.memory_limit, "workers": 0})
+
+def fast_driver(source: Source, options: RunOptions, columns: int = 1) -> closing[Driver]:
+    """Return a driver under `auto` for a call whose own method is slow, in this process if it can be."""
+    if isinstance(source, InMemory):
+        return closing(Driver(source, SolveOptions(workers=0), columns))
+    placed = SolveOptions(workers=options.workers, cluster=options.cluster, blocks=options.blocks)
+    return closing(Driver(source, placed, columns))
 
 
 class Inverse:
-    """Applies the inverse of the matrix of a `choice`, on the clock and the signals of a call's `run`."""
+    """Applies the inverse of a driver's matrix, on the clock and the signals of a call's `run`."""
 
-    def __init__(self, choice: Choice, run: Run) -> None:
-        self._choice, self._call = choice, run
+    def __init__(self, driver: Driver, run: Run) -> None:
+        self._driver = driver
+        self._run = run
 
     def __call__(self, b: Vector, rtol: float) -> Vector:
-        """Return A^-1 b to `rtol`, or to the limit of float64."""
-        quiet = Run(SolveOptions(), recoverable=False)
-        quiet.control, quiet.deadline = self._call.control, self._call.deadline
-        try:
-            answer = refine(self._choice, b, None, quiet, rtol)
-        except InconsistentError:
-            raise SingularError from None
-        if answer.reason not in (Reason.CONVERGED, FLOAT64_LIMIT):
-            self._call.deliver(None)
-            raise NotConvergedError(
-                f"a solve that checks or conditions the field did not finish ({answer.reason}); allow more "
-                "time and iterations, or use method='exact'"
-            )
-        return answer.x
+        """Return A^-1 b for a vector or for columns, to `rtol` or to the limit of float64."""
+        return self._solve(b.reshape(len(b), -1), rtol).x.reshape(b.shape)
 
     def require_definite(self, roundings: float = LEAST_ROUNDINGS) -> None:
         """Raise `SingularError` if a solve for a random vector finds a direction of next to no energy."""
-        matrix = self._choice.conditioned.shifted
-        b = np.random.default_rng(0).standard_normal(matrix.size) * np.sqrt(matrix.diagonal)
-        if check_curvature(matrix, self(b, 1e-6)) < roundings:
+        if self._solve(None, 1e-6).curvature < roundings:
             raise SingularError
+
+    def _solve(self, b: Vector | None, rtol: float) -> Outcome:
+        call = self._run.options
+        options = SolveOptions(rtol=rtol, cluster=call.cluster, memory_limit=call.memory_limit)
+        try:
+            with self._run.nested(options) as quiet:
+                outcome = self._driver.solve(b, None, quiet, gather=b is not None, probe=b is None)
+        except InconsistentError:
+            raise SingularError from None
+        if outcome.reason not in (Reason.CONVERGED, Reason.FLOAT64_LIMIT):
+            raise (LimitReached if self._run.spent() else NotConvergedError)(
+                f"a solve that checks or conditions the field did not finish ({outcome.reason}); allow more "
+                "time, or use method='exact'"
+            )
+        return outcome

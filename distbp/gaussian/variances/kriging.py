@@ -16,12 +16,13 @@ import scipy.sparse as sp
 from scipy.linalg import LinAlgError, cholesky, solve_triangular
 
 from distbp.errors import InputError
-from distbp.gaussian.conditioning import Conditioned
-from distbp.gaussian.matrix import Matrix, Vector, plus
-from distbp.gaussian.validation import check_matrix, with_stored_zeros
+from distbp.gaussian.matrix.blocks import ALONE, alone
+from distbp.gaussian.matrix.checks import Matrix, check_matrix
+from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import Variances
-from distbp.gaussian.variances.precision import require_proper
+from distbp.gaussian.variances.proper import refuse_floating
+from distbp.results import Reason
 
 _RTOL = 1e-11
 # No noise variance counts as less than this share of the field's, so that redundant rows can be factored.
@@ -35,19 +36,22 @@ class Levels:
 
     def __init__(self, matrix: Matrix, rows: sp.csr_array) -> None:
         self.matrix, self.indicators, self.ties = matrix, np.empty((matrix.size, 0)), np.empty(0)
-        if matrix.floating is None:
+        space, ids = matrix.null_space, np.arange(matrix.size)
+        if space is None:
             return
-        ground = Conditioned(matrix).ground
+        ground = alone(space.ground(ALONE, matrix.diagonal, ids))
+        ground = ground[np.argsort(space.labels[ground])]
+        refusal = refuse_floating(ALONE, space, matrix.diagonal, ids)
         if len(ground) > rows.shape[0]:
-            require_proper(matrix)
-        self.indicators = 1.0 * (matrix.floating[:, None] == np.arange(len(ground)))
+            alone(refusal)
+        self.indicators = 1.0 * (space.labels[:, None] == np.arange(len(ground)))
         seen, terms = rows @ self.indicators, abs(rows) @ self.indicators
         seen /= np.maximum(terms.max(axis=1, keepdims=True), np.finfo(float).tiny)
         if np.linalg.matrix_rank(seen, tol=_BLIND) < len(ground):
-            require_proper(matrix)
+            alone(refusal)
         self.ties = np.where(matrix.diagonal[ground] > 0, matrix.diagonal[ground], 1.0)
-        tied = plus(matrix, sp.coo_array((self.ties, (ground, ground)), (matrix.size, matrix.size)))
-        self.matrix = with_stored_zeros(check_matrix(tied), tied)
+        tied = matrix.local.with_more_diagonal(ground, self.ties)
+        self.matrix = check_matrix(tied.own.to_scipy(), zeros=True)
 
 
 class Kriging:
@@ -58,9 +62,7 @@ class Kriging:
     ) -> None:
         self._observations, self._levels = observations, levels
         rows, count = observations.rows, len(observations.values)
-        gains = np.empty((count, rows.shape[1]))
-        for k in range(count):
-            gains[k] = inverse(rows[[k]].toarray().ravel(), _RTOL)
+        gains = inverse(rows.T.toarray(order="C"), _RTOL).T
         spread = rows @ gains.T
         least = _LEAST_NOISE * spread.diagonal()
         self._noise = np.maximum(1 / observations.weights, least)
@@ -113,8 +115,8 @@ class Kriging:
         if spread.samples is not None:
             spread = replace(spread, samples=self._draws(spread.samples, np.random.default_rng([seed, 1])))
         if spread.stderr is not None and np.mean((spread.stderr / values) ** 2) > accuracy**2:
-            reason = f"{spread.reason} before the dense or precise observations, and a larger one after them"
-            spread = replace(spread, converged=False, reason=reason)
+            note = f"{spread.note} before the dense or precise observations, and a larger one after them"
+            spread = replace(spread, reason=Reason.STALLED, note=note)
         return replace(spread, values=values)
 
     def _draws(self, draws: Vector, rng: np.random.Generator) -> Vector:

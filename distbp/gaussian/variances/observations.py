@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from distbp.errors import InputError
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector, plus
-from distbp.resources import format_bytes
+from distbp.gaussian.matrix.checks import Matrix
+from distbp.gaussian.matrix.rows import EPSILON, Vector
+from distbp.runtime.run import Run
 from partitioners._core.interruption import poll
 
 _DENSE_ENTRIES = 1e6
@@ -64,27 +64,28 @@ class Observations(NamedTuple):
         kept = np.where(wide, 0.0, self.weights / np.where(precise, heaviness, 1.0))
         return self.reweighted(kept), self.reweighted(self.weights - kept)
 
-    def precision(self, prior: Matrix, memory: float) -> sp.csr_array:
+    def precision(self, prior: Matrix, run: Run) -> sp.csr_array:
         """Return the posterior's precision matrix, which stores every entry that `prior` does."""
         whitened = sp.csr_array(sp.diags_array(np.sqrt(self.weights)) @ self.rows)
-        _check_fits(whitened, memory)
-        return plus(prior, (whitened.T @ whitened).tocoo())
+        _check_fits(whitened, run)
+        # SciPy's own sum would drop the stored zeros.
+        own, added = prior.to_scipy().tocoo(), (whitened.T @ whitened).tocoo()
+        places = np.append(own.row, added.row), np.append(own.col, added.col)
+        return sp.csr_array((np.append(own.data, added.data), places), own.shape)
 
 
-def _check_fits(rows: sp.csr_array, memory: float) -> None:
+def _check_fits(rows: sp.csr_array, run: Run) -> None:
     """Refuse rows H whose H'H would not fit. Where a bound leaves doubt, count its entries piece by piece."""
     lengths, size = np.diff(rows.indptr), rows.shape[1]
     bounds = np.cumsum(np.minimum(size, np.bincount(rows.indices, np.repeat(lengths, lengths), size)))
-    if _BYTES_PER_ENTRY * bounds[-1] <= memory:
+    if _BYTES_PER_ENTRY * bounds[-1] <= run.memory(driver=True):
         return
     pattern, entries = rows.astype(bool), 0
     columns = pattern.T.tocsr()
     for nodes in np.split(np.arange(size), np.flatnonzero(np.diff(bounds // _COUNTED_AT_ONCE)) + 1):
         poll()
         entries += (columns[nodes] @ pattern).nnz
-        if _BYTES_PER_ENTRY * entries > memory:
-            raise InputError(
-                f"observations of up to {lengths.max():,} nodes each make the posterior's precision matrix "
-                f"too dense for the {format_bytes(memory)} of memory that are allowed; observe fewer nodes "
-                "at a time, or allow more memory"
-            )
+        what = (
+            f"with observations of up to {lengths.max():,} nodes each, the posterior's dense precision matrix"
+        )
+        run.require_memory(_BYTES_PER_ENTRY * entries, what, "observe fewer nodes at a time", driver=True)

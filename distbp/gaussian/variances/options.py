@@ -1,17 +1,14 @@
 """The options and the result of `distbp.variances`."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
-import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError
-from distbp.gaussian.matrix import Vector
-from distbp.gaussian.options import SolveOptions
-from distbp.options import check_choice, check_number
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.options import MatrixOptions, SolveOptions
+from distbp.options import check_choice, check_flag, check_number
 from distbp.results import RunResult
-from distbp.runtime.options import RunOptions
 
 METHODS = ("auto", "exact", "estimate", "min-sum")
 
@@ -25,23 +22,19 @@ _INAPPLICABLE = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class VarianceOptions(RunOptions):
+class VarianceOptions(MatrixOptions):
     """`accuracy` is the root mean square, over the nodes, of an estimate's relative standard error."""
 
-    method: str = "auto"
     covariances: bool = False
     samples: int = 0
     accuracy: float = 0.02
-    c: Any = None
-    grid: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("method", self.method, METHODS)
         check_number("samples", self.samples, 0, whole=True)
         check_number("accuracy", self.accuracy, 1e-4, 1)
-        if not isinstance(self.covariances, bool | np.bool_):
-            raise InputError(f"covariances must be True or False, not {self.covariances!r}")
+        check_flag("covariances", self.covariances)
         self.reject(*_INAPPLICABLE[self.method], because=f"to variances by method {self.method!r}")
         self.reject("checkpoint", because="to variances")
         if self.schedule == "async":
@@ -53,10 +46,10 @@ class VarianceOptions(RunOptions):
         if self.method != "min-sum":
             check_number("maxiter, the most samples for an estimate,", self.maxiter, 2)
 
-    def for_solver(self, method: str, *without: str) -> SolveOptions:
-        """Return the options of the linear solver that does the work."""
-        names = self.given & {option.name for option in fields(SolveOptions)} - set(without)
-        return SolveOptions.parse({name: getattr(self, name) for name in names} | {"method": method})
+    def for_solver(self) -> SolveOptions:
+        """Return the options of the linear method that does the work."""
+        names = self.given & {option.name for option in fields(MatrixOptions)} - {"method"}
+        return SolveOptions(**{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -71,7 +64,7 @@ class Variances(RunResult):
         Whether `values` is exact but for rounding.
     method : str
         ``"exact"``, ``"estimate"`` or ``"min-sum"``.
-    reason : str
+    note : str
         What the values are, in words.
     stderr : numpy.ndarray or None
         The standard error of each value: zero if `exact`, and None for min-sum, whose error is unknown.
@@ -89,6 +82,7 @@ class Variances(RunResult):
 
     values: Vector
     exact: bool
+    note: str
     stderr: Vector | None = None
     log_det: float | None = None
     covariances: sp.csr_array | None = None

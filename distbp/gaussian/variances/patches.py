@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from distbp.gaussian.analysis.spectrum import correlations
-from distbp.gaussian.matrix import Matrix, Rows, Vector
+from distbp.gaussian.errors import IndefiniteError, SingularError
+from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, alone
+from distbp.gaussian.matrix.rows import Rows, Vector
+from distbp.gaussian.matrix.spectrum import correlations
 from distbp.gaussian.methods.cholesky.factor import NO_NODES, Factor, balancing
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
 from distbp.gaussian.methods.cholesky.tree import analyse
-from distbp.gaussian.validation import IndefiniteError
-from distbp.gaussian.variances.precision import SingularError
 from partitioners._core.contraction import Graph, contract
 from partitioners._core.interruption import poll
 from partitioners._core.segments import owners, unsigned
@@ -21,12 +21,12 @@ _FEWEST = 400
 _FLOPS_PER_ENTRY = 3000
 
 
-def _aggregations(matrix: Matrix) -> list[np.ndarray]:
+def _aggregations(matrix: BlockMatrix, total: int) -> list[np.ndarray]:
     """Return the patch of each node after 0, 1, 2, ... rounds of matching along the strongest couplings."""
-    R = correlations(matrix)
+    R = alone(correlations(ALONE, BlockMatrix.whole(matrix.own, matrix.diagonal))).own.to_scipy()
     graph = Graph(unsigned(R.indptr).copy(), unsigned(R.indices).copy(), np.abs(R.data).astype(np.float32))
     patches = [np.arange(matrix.size, dtype=np.uint32)]
-    while 2 ** len(patches) <= min(_LARGEST, matrix.size / _FEWEST):
+    while 2 ** len(patches) <= min(_LARGEST, total / _FEWEST):
         poll()
         aggregates = match(graph)
         graph = contract(graph, aggregates)
@@ -34,22 +34,22 @@ def _aggregations(matrix: Matrix) -> list[np.ndarray]:
     return patches
 
 
-def _within(matrix: Matrix, patch: np.ndarray) -> Rows:
-    A = matrix.to_scipy()
+def _within(matrix: BlockMatrix, patch: np.ndarray) -> Rows:
+    A = matrix.own.to_scipy()
     inside = patch[owners(A.indptr)] == patch[A.indices]
     indptr = np.concatenate([[0], np.cumsum(inside)])[A.indptr]
     return Rows.of(indptr, A.indices[inside], A.data[inside])
 
 
-def patch_factor(matrix: Matrix, memory: float) -> tuple[Factor, Vector]:
-    """Factor A without the edges between patches, as large as `memory` allows, and return its variances too.
+def patch_factor(matrix: BlockMatrix, total: int, memory: float) -> tuple[Factor, Vector]:
+    """Factor a block of a field of `total` nodes without the edges between patches, within `memory`.
 
-    They are the variances of the nodes given everything outside their patches.
+    Also return the variances of the nodes given everything outside their patches.
     """
-    for patch in _aggregations(matrix)[::-1]:
+    for patch in _aggregations(matrix, total)[::-1]:
         poll()
         rows = _within(matrix, patch)
-        limit = _FLOPS_PER_ENTRY * matrix.nnz + 1e6
+        limit = _FLOPS_PER_ENTRY * len(matrix.own.data) + 1e6
         elimination = fill_reducing(rows.indptr, rows.indices, passes=3, work_limit=limit)
         if elimination is not None:
             tree = analyse(rows.indptr, rows.indices, elimination, NO_NODES)
@@ -57,8 +57,8 @@ def patch_factor(matrix: Matrix, memory: float) -> tuple[Factor, Vector]:
                 break
     factor = Factor(tree)
     factor.eliminate(rows, balancing(matrix.diagonal))
-    if factor.pivots.min() < -1e-6:
+    if factor.pivots.min(initial=1.0) < -1e-6:
         raise IndefiniteError("elimination within a patch of neighbouring nodes meets a negative pivot")
-    if not factor.pivots.min() > LEAST_PIVOT:
+    if not factor.pivots.min(initial=1.0) > LEAST_PIVOT:
         raise SingularError("elimination within a patch of neighbouring nodes meets a zero pivot")
     return factor, factor.invert(rows, np.empty((0, 0)), np.empty(0))[0]

@@ -1,25 +1,24 @@
 """Condition a Gaussian field on noisy linear observations."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from distbp.errors import InputError
-from distbp.gaussian.matrix import Vector
-from distbp.gaussian.options import SolveOptions, driver_memory
+from distbp.errors import InputError, Interrupted, NotConvergedError
+from distbp.gaussian.matrix.checks import Matrix, check_vectors, real_array
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.sources import whole_of
+from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.result import SolveResult
-from distbp.gaussian.validation import check_vectors, with_stored_zeros
 from distbp.gaussian.variances.field import condition
 from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import VarianceOptions, Variances
-from distbp.gaussian.variances.precision import check_precision
-from distbp.results import Result
-from distbp.runtime.deadline import Deadline
+from distbp.results import RunResult
+from distbp.runtime.run import Run
 
 _OF_VARIANCES = ("covariances", "samples", "accuracy")
 # With variances, these still go to the solve for the mean alone.
@@ -38,7 +37,7 @@ _OF_MEAN = (
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Posterior(Result):
+class Posterior(RunResult):
     """A Gaussian field given its observations.
 
     Attributes
@@ -53,7 +52,6 @@ class Posterior(Result):
     """
 
     mean: Vector
-    converged: bool
     solution: SolveResult
     variances: Variances | None = None
     _assemble: Callable[[], sp.csr_array] = field(kw_only=True, repr=False)
@@ -91,6 +89,7 @@ def posterior(
     ----------
     precision : sparse matrix or array
         The prior precision. It may be singular, as a graph Laplacian is, if the observations make up for it.
+        A source of rows is read whole.
     observed : sequence of int, or matrix
         The node of each observation, which may repeat; or H, with one row for each observation.
     values : array_like
@@ -123,19 +122,36 @@ def posterior(
     (array([1., 2., 3.]), array([0.001, 0.707, 0.001]))
     """
     for_mean, for_variances = _sort_options(options, variances)
-    deadline = Deadline(for_mean.time_limit)
-    prior = with_stored_zeros(check_precision(precision), precision)
-    H = _observation_matrix(observed, prior.size)
-    weights = _precisions(_per_row(noise_std, H.shape[0], "noise_std", "observations"))
-    centre = _per_row(mean, prior.size, "mean", "nodes")
-    # Solving for the change from the prior mean keeps a large common offset out of the tolerance.
-    misfit = _per_row(values, H.shape[0], "values", "observations", False) - H @ centre
-    observations = Observations(H, weights, misfit)
-    solution, spread = condition(prior, observations, for_mean, for_variances, deadline)
-    converged = solution.converged and (spread is None or spread.converged)
-    # The prior is copied, because it may share the caller's memory.
-    assemble = partial(observations.precision, deepcopy(prior), driver_memory(for_mean))
-    return Posterior(centre + solution.x, converged, solution, spread, _assemble=assemble)
+    with Run(for_mean) as run:
+        # The prior is copied, because the result keeps it.
+        prior = whole_of(precision, run, zeros=True, copy=True)
+        H = _observation_matrix(observed, prior.size)
+        weights = _precisions(_per_row(noise_std, H.shape[0], "noise_std", "observations"))
+        centre = _per_row(mean, prior.size, "mean", "nodes")
+        # Solving for the change from the prior mean keeps a large common offset out of the tolerance.
+        misfit = _per_row(values, H.shape[0], "values", "observations", False) - H @ centre
+        observations = Observations(H, weights, misfit)
+        assemble = partial(_precision, prior, observations, for_mean.memory_limit)
+        try:
+            return _posterior(centre, assemble, *condition(prior, observations, for_mean, for_variances, run))
+        except (NotConvergedError, Interrupted) as error:
+            if isinstance(error.result, SolveResult):
+                error.result = _posterior(centre, assemble, error.result, None)
+            raise
+
+
+def _posterior(
+    centre: Vector, assemble: Callable[[], sp.csr_array], solution: SolveResult, spread: Variances | None
+) -> Posterior:
+    account = {entry.name: getattr(solution, entry.name) for entry in fields(RunResult) if entry.init}
+    if solution.converged and spread is not None and not spread.converged:
+        account["reason"] = spread.reason
+    return Posterior(centre + solution.x, solution, spread, _assemble=assemble, **account)
+
+
+def _precision(prior: Matrix, observations: Observations, memory_limit: float | None) -> sp.csr_array:
+    with Run(SolveOptions(memory_limit=memory_limit)) as run:
+        return observations.precision(prior, run)
 
 
 def _sort_options(options: dict[str, Any], variances: Any) -> tuple[SolveOptions, VarianceOptions | None]:
@@ -155,12 +171,9 @@ def _sort_options(options: dict[str, Any], variances: Any) -> tuple[SolveOptions
 
 
 def _observation_matrix(observed: Any, size: int) -> sp.csr_array:
-    try:
-        array = observed if sp.issparse(observed) else np.asarray(observed)
-    except ValueError as error:
-        raise InputError(f"observed must be node numbers or a matrix: {error}") from None
+    array = real_array(observed, "observed")
     if array.ndim == 2:
-        if array.shape[1] != size or array.dtype.kind not in "biuf":
+        if array.shape[1] != size:
             raise InputError(
                 f"as a matrix, observed must be real with a column for each of the {size} nodes, but is "
                 f"{array.shape[0]} x {array.shape[1]} of {array.dtype}. "
@@ -191,10 +204,7 @@ def _observation_matrix(observed: Any, size: int) -> sp.csr_array:
 
 
 def _per_row(values: Any, count: int, name: str, things: str, or_one: bool = True) -> Vector:
-    try:
-        shape = np.shape(values)
-    except ValueError as error:
-        raise InputError(f"{name} is not an array of real numbers: {error}") from None
+    shape = real_array(values, name).shape
     if shape == () and (or_one or count == 1):
         return np.full(count, check_vectors([values], 1, name)[0])
     if shape != (count,):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.matrix import Rows, Vector
+from distbp.gaussian.matrix.rows import Rows, Vector
 from distbp.gaussian.methods.cholesky import inward, outward, substitution
 from distbp.gaussian.methods.cholesky.tiles import TILE
 from distbp.gaussian.methods.cholesky.tree import LONG_WORK, ClusterTree, analyse

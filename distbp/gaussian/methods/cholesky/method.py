@@ -1,68 +1,166 @@
-"""`method="exact"`: one inward and one outward pass on the cluster tree."""
+"""`method="exact"`: one inward and one outward pass of Gaussian messages on a tree of supernodes.
+
+That is the multifrontal Cholesky factorisation of Duff and Reid (1983), "The multifrontal solution of
+indefinite sparse symmetric linear equations".
+"""
 
 import math
+from typing import Any
 
-from distbp.gaussian.matrix import Matrix, Vector
-from distbp.gaussian.method import Attempt, Goal, Method
-from distbp.gaussian.methods.cholesky.factorisation import Factorisation
-from distbp.gaussian.methods.cholesky.subtree import Forecast
+import numpy as np
+from numpy.typing import NDArray
+
+from distbp.gaussian.errors import IndefiniteError
+from distbp.gaussian.matrix.equilibration import Form, Operator
+from distbp.gaussian.matrix.rows import Rows, Vector, rows_of
+from distbp.gaussian.matrix.sources import Sample
+from distbp.gaussian.matrix.spectrum import dot, rounding
+from distbp.gaussian.methods.base import Attempt, Cost, CostLimit, Goal, Method
+from distbp.gaussian.methods.cholesky.subtree import Subtree
+from distbp.gaussian.methods.cholesky.tree import LONG_WORK
 from distbp.gaussian.options import SolveOptions
 from distbp.resources import format_bytes
 from distbp.results import Reason
-from distbp.runtime.run import Run
+from distbp.runtime.block import Block, Step
+from distbp.runtime.collectives import allreduce
+from partitioners.ordering.dissection import level_blocks, looks_like_lattice
+from partitioners.ordering.fill_reducing import find_hubs
+
+# Pivots are on the scale of a unit diagonal. No rounding reaches this far below zero.
+_PLAINLY_NEGATIVE = -0.01
+# An eigenvalue within this many roundings of the entries counts as zero when it comes out negative,
+# and within this many when it comes out positive.
+_NEGATIVE_ROUNDINGS, _POSITIVE_ROUNDINGS = 64, 0.5
+# The call can end between panels of columns. Narrower ones would slow BLAS down, and wider ones the cache.
+_FEWEST_COLUMNS, _MOST_COLUMNS = 32, 128
 
 
-class Exact(Method):
-    """Multifrontal Cholesky factorisation. Solving again from an answer is a step of iterative refinement."""
+class Cholesky(Method):
+    """A = L L'. Solving again from an answer is a step of iterative refinement.
 
-    name = "exact"
+    In a singular matrix the nodes of the null pivots are held at zero. `null_row` is the caller's number of
+    one, and `log_det` is that of the operator's form.
+    """
 
-    def __init__(self, matrix: Matrix, options: SolveOptions) -> None:
-        super().__init__(matrix, options)
-        self.factorisation = Factorisation(matrix, options)
+    form = Form.GROUNDED
+    whole_graph_entries = 5e7
+    makes_checks = False
+
+    def __init__(self, options: SolveOptions) -> None:
+        super().__init__(options)
+        self._cost = Cost(complete=False)
 
     @classmethod
-    def memory(cls, matrix: Matrix, blocks: int) -> int:
-        """Return the least that any factor takes. Only `analyse` can tell the fill."""
-        return 4 * matrix.nnz + 100 * matrix.size
+    def memory(cls, sample: Sample) -> float:
+        """Return the least that any factor takes. Only `cost` can tell the fill."""
+        return 4 * sample.entries + 100 * sample.size
 
-    def analyse(self, run: Run, work_limit: float = math.inf) -> Forecast:
-        """Predict work and memory, for `set_up` to reuse; stop short of `complete` beyond `work_limit`."""
-        self.factorisation.analyse(run, work_limit)
-        self.session = self.factorisation.session
-        return self.factorisation.forecast
-
-    def set_up(self, run: Run) -> None:
-        self.analyse(run)
-        if not self.factorisation.fits:
-            raise self.factorisation.refusal("use method='multilevel', or allow more memory")
-        self.factorisation.distribute(run)
-        self.session = self.factorisation.session
-        self.factorisation.eliminate(run)
-
-    def update(self, matrix: Matrix, run: Run) -> None:
-        self.matrix = matrix
-        self.factorisation.eliminate(run, matrix)
-
-    def solve(self, goal: Goal) -> Attempt:
-        if goal.x0 is None:
-            x = self.factorisation.solve(goal.run, goal.b)
+    @classmethod
+    def partition(cls, matrix: Rows, count: int, options: SolveOptions) -> NDArray[Any] | None:
+        if not options.auto_partition:
+            return super().partition(matrix, count, options)
+        size, hubs = len(matrix.indptr) - 1, find_hubs(matrix.indptr, matrix.indices)
+        # Of a cut edge, the end in the higher block joins the separator: that must be the hub.
+        assignment = np.full(size, count - 1, np.int32)
+        rest = np.ones(size, bool)
+        rest[hubs] = False
+        if len(hubs):
+            matrix = rows_of(matrix.to_scipy()[rest][:, rest])
+        if looks_like_lattice(matrix.indptr):
+            # METIS cuts a lattice along its axes. The two sides of a diagonal have smaller separators.
+            assignment[rest] = level_blocks(matrix.indptr, matrix.indices, count)
         else:
-            x = goal.x0 + self.factorisation.solve(goal.run, goal.b - self.matrix.to_scipy() @ goal.x0)
-        return Attempt(x, Reason.CONVERGED, goal.done + 1, {"null_pivots": len(self.factorisation.pinned)})
+            assignment[rest] = options.partition(matrix.to_scipy(), count)
+        return assignment
 
-    def precondition(self, r: Vector, run: Run) -> Vector:
-        x, pinned = self.factorisation.solve(run, r), self.factorisation.pinned
-        x[pinned] = r[pinned] / self.matrix.diagonal[pinned]
+    def cost(self, block: Block, operator: Operator, limit: CostLimit) -> Step[Cost]:
+        self.subtree = Subtree(block.index, operator.form)
+        own = yield from self.subtree.analyse(block, limit)
+        self._cost = yield from allreduce(block, own, Cost.plus)
+        return self._cost
+
+    def set_up(self, block: Block, operator: Operator) -> Step[None]:
+        if not self._cost.complete:
+            yield from self.cost(block, operator, CostLimit())
+        self._matrix = matrix = operator.form
+        self._roundings: float | None = None
+        column = 2 * self._cost.entries + 100 * operator.profile.size
+        self.width = min(max(int(LONG_WORK / column), _FEWEST_COLUMNS), _MOST_COLUMNS)
+        self.subtree.load(matrix)
+        own = yield from self.subtree.eliminate(block)
+        null, pivots, self.log_det = yield from allreduce(block, own, type(own).plus)
+        inside = (matrix.nodes.start <= null) & (null < matrix.nodes.stop)
+        self._null = null[inside] - matrix.nodes.start
+        self.null_row: int | None = None
+        if len(null):
+            worst = np.arange(len(null)) == np.argmin(pivots)
+            self.null_row = yield from allreduce(block, int(operator.ids[self._null[worst[inside]]].sum()))
+            mixture = np.random.default_rng(0).uniform(1, 2, len(null))
+            probes = [weights[inside] for weights in (mixture, 1.0 * worst)[: len(null)]]
+            if not (pivots.min() > _PLAINLY_NEGATIVE and (yield from self._are_null(block, probes))):
+                raise IndefiniteError(
+                    f"elimination meets a pivot of {pivots.min():.3g} relative to the diagonal "
+                    f"in row {self.null_row} (counting from 0), and that is not rounding"
+                )
+
+    def _are_null(self, block: Block, probes: list[Vector]) -> Step[bool]:
+        """Tell a singular matrix from an indefinite one, by the energy of weights on the null pivots."""
+        matrix, root = self._matrix, np.sqrt(self._matrix.diagonal[self._null])
+        longest = sum(int(np.diff(rows.indptr).max(initial=0)) for rows in (matrix.own, matrix.coupling))
+        # A long row's sum is rounded at each of its terms, and like terms round the same way.
+        allowed = max(_NEGATIVE_ROUNDINGS, (yield from allreduce(block, longest, max)) / 4)
+        for weights in probes:
+            # The extension v of least energy has A v = S weights, with S these nodes' Schur complement.
+            v = np.zeros(matrix.size)
+            v[self._null] = weights / root
+            v -= yield from self.subtree.solve(block, (yield from matrix.times(block, v)))
+            force = (yield from matrix.times(block, v))[self._null] / root
+            squares = (yield from dot(block, force, force)) * (yield from dot(block, weights, weights))
+            if not math.sqrt(squares) <= allowed * (yield from rounding(block, matrix, v)):
+                return False
+        return True
+
+    def solve(self, block: Block, goal: Goal) -> Step[Attempt]:
+        if goal.x0 is None:
+            x = yield from self.substitute(block, goal.b)
+        else:
+            x = yield from self.substitute(block, goal.b - (yield from self._matrix.times(block, goal.x0)))
+            x += goal.x0
+        return Attempt(x, Reason.CONVERGED, goal.criteria.start + 1)
+
+    def substitute(self, block: Block, b: Vector, sample: bool = False) -> Step[Vector]:
+        """Return A^-1 b; or with `sample` L'^-1 b, whose columns have covariance A^-1 if b's are white."""
+        if b.shape[1] > 1:
+            return (yield from self.subtree.solve(block, b, sample))
+        return (yield from self.subtree.solve(block, b[:, 0], sample))[:, None]
+
+    def apply(self, block: Block, r: Vector) -> Step[Vector]:
+        x = yield from self.substitute(block, r)
+        x[self._null] = r[self._null] / self._matrix.diagonal[self._null, None]
         return x
 
-    def describe(self) -> str:
-        forecast = self.factorisation.forecast
-        return (
-            f"cluster tree: {forecast.clusters:,} clusters of up to {forecast.widest:,} nodes\n"
-            f"factor: {forecast.entries:,} numbers, {forecast.flops:.2g} operations, "
-            f"{format_bytes(forecast.memory)} at the peak"
-        )
+    def finds_singular(self, block: Block, operator: Operator, x: Vector) -> Step[bool]:
+        return not (yield from self.roundings_from_singular(block))
 
-    def close(self) -> None:
-        self.factorisation.close()
+    def roundings_from_singular(self, block: Block) -> Step[float]:
+        """Estimate by how many roundings the entries would have to move to make the matrix singular.
+
+        That is the least eigenvalue, found by inverse iteration, over eps |v|'|A||v|. It is 0 for a matrix
+        that float64 cannot tell from a singular one: a pivot need not be small for that.
+        """
+        if self.null_row is not None:
+            return 0.0
+        if self._roundings is None:
+            matrix, diagonal = self._matrix, self._matrix.diagonal
+            v = np.random.default_rng(block.index).standard_normal(matrix.size) / np.sqrt(diagonal)
+            for _ in range(2):
+                force = diagonal * (v / math.sqrt((yield from dot(block, v, diagonal * v))))
+                v = yield from self.subtree.solve(block, force)
+            product = yield from matrix.times(block, v)
+            energy = min((yield from dot(block, v, force)), (yield from dot(block, v, product)))
+            self._roundings = energy / (yield from rounding(block, matrix, v))
+        return self._roundings if self._roundings > _POSITIVE_ROUNDINGS else 0.0
+
+    def describe(self) -> str:
+        flops, memory, entries, _ = self._cost
+        return f"factor: {entries:,} numbers, {flops:.2g} operations, {format_bytes(memory)} at the peak"

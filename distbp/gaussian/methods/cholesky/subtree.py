@@ -3,19 +3,19 @@
 An edge between two blocks belongs to the lower-numbered one, so A is a sum of the blocks' local matrices,
 and the edge's other end is shared. Each block eliminates its unshared nodes and is left with a dense message
 on the shared ones. The range of block numbers is halved again and again, as METIS halves the graph. The first
-block of each range sums the messages of the two halves in a *junction*, which eliminates the nodes that are
-shared no further.
+block of each range sums the messages of the two halves in a *separator front*, which eliminates the nodes
+that are shared no further.
 """
 
 import math
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Rows, Vector
+from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.rows import Rows, Vector
+from distbp.gaussian.methods.base import Cost, CostLimit
 from distbp.gaussian.methods.cholesky.factor import NO_NODES, NO_ROWS, Factor, balancing
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
 from distbp.gaussian.methods.cholesky.tree import ClusterTree, analyse, junction
@@ -25,41 +25,23 @@ from partitioners.ordering.fill_reducing import fill_reducing
 _ID_BITS = 32
 
 
-class Budget(NamedTuple):
-    """The operations and bytes beyond which analysis gives up, and whether an outward pass will follow."""
-
-    work: float = math.inf
-    memory: float = math.inf
-    inverse: bool = False
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """What factorising will take over all blocks. Unless `complete`, the figures are only lower bounds."""
-
-    flops: float = 0.0
-    memory: float = 0.0
-    entries: int = 0
-    clusters: int = 0
-    widest: int = 0
-    complete: bool = True
-
-    def __add__(self, other: "Forecast") -> "Forecast":
-        sums = (
-            getattr(self, name) + getattr(other, name) for name in ("flops", "memory", "entries", "clusters")
-        )
-        return Forecast(*sums, max(self.widest, other.widest), self.complete and other.complete)  # type: ignore[call-arg]
-
-
 class Pivots(NamedTuple):
-    """The pivots of the scaled matrix: the global ids of the pinned nodes, their pivots, and log det A."""
+    """The global ids of the null pivots, their values in the scaled matrix, and log det A."""
 
-    pinned: np.ndarray
+    null: np.ndarray
     values: Vector
     log_det: float
 
+    def plus(self, other: "Pivots") -> "Pivots":
+        """Return those of both."""
+        return Pivots(
+            np.append(self.null, other.null),
+            np.append(self.values, other.values),
+            self.log_det + other.log_det,
+        )
 
-class _Junction(NamedTuple):
+
+class _Separator(NamedTuple):
     partner: int
     factor: Factor
     eliminated: np.ndarray
@@ -82,7 +64,7 @@ class Subtree:
     def __init__(self, index: int, matrix: BlockMatrix) -> None:
         places = [place for neighbour, place in matrix.halo.received.items() if neighbour > index]
         self._higher = slice(places[0].start if places else len(matrix.halo.ghosts), None)
-        self._junctions: list[_Junction] = []
+        self._separators: list[_Separator] = []
         self._parent: int | None = None
         self.load(matrix)
 
@@ -90,10 +72,10 @@ class Subtree:
         """Take the block's rows, or new values on the same pattern."""
         self.matrix, self._rows = matrix, _local_rows(matrix, self._higher.start)
 
-    def analyse(self, block: Block, budget: Budget) -> Step[Forecast]:
-        """Order the block's nodes and agree on the junctions, allocating nothing of the factor's size."""
+    def analyse(self, block: Block, limit: CostLimit) -> Step[Cost]:
+        """Order the block's nodes and agree on the separators, allocating nothing of the factor's size."""
         self._kept, keys = yield from self._shared_nodes(block)
-        trees, forecast = self._analyse_leaf(budget)
+        trees, cost = self._analyse_leaf(limit)
         for first, middle, height in _ranges(block.index, block.count):
             if first != block.index:
                 self._parent = first
@@ -103,20 +85,19 @@ class Subtree:
             front = np.union1d(*halves)
             pivots = int(np.searchsorted(front, (height + 1) << _ID_BITS))
             trees.append(junction(len(front), pivots, [np.searchsorted(front, half) for half in halves]))
-            self._junctions.append(_Junction(middle, Factor(trees[-1]), front[:pivots].astype(np.uint32)))
+            self._separators.append(_Separator(middle, Factor(trees[-1]), front[:pivots].astype(np.uint32)))
             keys = front[pivots:]
         for tree in trees:
-            clusters = len(tree.clusters) - tree.given - 1 + bool(tree.given)
-            forecast += Forecast(tree.work, tree.lasting_bytes, tree.entries, clusters, tree.widest)
-        # A junction holds the two messages that arrived, beside their copies on its stack.
+            cost = cost.plus(Cost(tree.work, tree.lasting_bytes, tree.entries))
+        # A separator front holds the two messages that arrived, beside their copies on its stack.
         passing = [
-            tree.passing_bytes(budget.inverse) + (8 * tree.stack if tree.given else 0) for tree in trees
+            tree.passing_bytes(limit.inverse) + (8 * tree.stack if tree.given else 0) for tree in trees
         ]
         copies = 0 if block.count == 1 else 2 * (self._rows.data.nbytes + self._rows.indices.nbytes)
-        return forecast + Forecast(memory=max(passing, default=0) + copies)
+        return cost.plus(Cost(memory=max(passing, default=0) + copies))
 
     def _shared_nodes(self, block: Block) -> Step[tuple[np.ndarray, np.ndarray]]:
-        """Return the shared nodes' local numbers and keys, by key: the junction's height, then the id."""
+        """Return the shared nodes' local numbers and keys, by key: the separator's height, then the id."""
         halo, ranges = self.matrix.halo, _ranges(block.index, block.count)
         if not halo.sent:
             return NO_NODES, np.empty(0, np.int64)
@@ -130,21 +111,21 @@ class Subtree:
         order = np.argsort(keys)
         return kept[order], keys[order]
 
-    def _analyse_leaf(self, budget: Budget) -> tuple[list[ClusterTree], Forecast]:
+    def _analyse_leaf(self, limit: CostLimit) -> tuple[list[ClusterTree], Cost]:
         indptr, indices, _ = self._rows
         # No factor that fits takes more work than the dense one that just fits.
-        limit = min(budget.work, (budget.memory / 4) ** 1.5 / 3 + 1e9)
-        passes = 3.0 if budget.inverse else 1.0
-        elimination = fill_reducing(indptr, indices, self._kept, passes=passes, work_limit=limit)
+        flops = min(limit.flops, (limit.memory / 4) ** 1.5 / 3 + 1e9)
+        passes = 3.0 if limit.inverse else 1.0
+        elimination = fill_reducing(indptr, indices, self._kept, passes=passes, work_limit=flops)
         if elimination is None:
-            return [], Forecast(limit, complete=False)
+            return [], Cost(flops, complete=False)
         if elimination.work > 1e9:
             pivots = elimination.pivots.astype(float)
             least = 8 * float(pivots @ (pivots + elimination.border))
-            if least > budget.memory:
-                return [], Forecast(elimination.work, least, complete=False)
+            if least > limit.memory:
+                return [], Cost(elimination.work, least, complete=False)
         self._leaf = Factor(analyse(indptr, indices, elimination, self._kept))
-        return [self._leaf.tree], Forecast()
+        return [self._leaf.tree], Cost()
 
     def _ids(self) -> np.ndarray:
         return np.concatenate([self.matrix.ids, self.matrix.halo.ghosts[self._higher]])
@@ -172,38 +153,40 @@ class Subtree:
         if len(self._kept):
             entries, i, j = self._shared_entries()
             message[i, j] += self._rows.data[entries] * scale[self._kept[i]] * scale[self._kept[j]]
-        for partner, factor, _ in self._junctions:
+        for partner, factor, _ in self._separators:
             halves = message, (yield from block.receive(partner))
             message = factor.eliminate(NO_ROWS, np.ones(len(factor.tree.order)), halves)
         if self._parent is not None:
             block.send(self._parent, message)
-        pivots = np.concatenate([self._leaf.pivots, *(joint.factor.pivots for joint in self._junctions)])
+        pivots = np.concatenate(
+            [self._leaf.pivots, *(separator.factor.pivots for separator in self._separators)]
+        )
         sound = pivots > LEAST_PIVOT
         if sound.all():
             return Pivots(NO_NODES, pivots[:0].copy(), log_det + float(np.log(pivots).sum()))
         own = self._ids()[self._leaf.tree.order[: self._leaf.free]]
-        nodes = np.concatenate([own, *(joint.eliminated for joint in self._junctions)])
+        nodes = np.concatenate([own, *(separator.eliminated for separator in self._separators)])
         return Pivots(nodes[~sound], pivots[~sound], -math.inf)
 
     def solve(self, block: Block, b: Vector, sample: bool = False) -> Step[Vector]:
         """Return the own rows of A^-1 b; or with `sample` of L'^-1 b, of covariance A^-1 if b is white."""
         if ghosts := len(self._leaf.scale) - len(b):
             b = np.concatenate([b, np.zeros((ghosts, *b.shape[1:]))])
-        factors = [self._leaf, *(joint.factor for joint in self._junctions)]
+        factors = [self._leaf, *(separator.factor for separator in self._separators)]
         fronts = [self._leaf.ranked(b if sample else self._leaf.scaled(b))]
         for level, factor in enumerate(factors):
             if level:
                 fronts.append(np.zeros((len(factor.scale), *b.shape[1:])))
                 fronts[-1][factor.tree.places_of(0)] = fronts[-2][factors[level - 1].free :]
                 fronts[-1][factor.tree.places_of(1)] += yield from block.receive(
-                    self._junctions[level - 1].partner
+                    self._separators[level - 1].partner
                 )
             if not sample:
                 factor.forward(fronts[-1])
         if self._parent is not None:
             block.send(self._parent, fronts[-1][factors[-1].free :].copy())
             fronts[-1][factors[-1].free :] = yield from block.receive(self._parent)
-        for partner, _, _ in reversed(self._junctions):
+        for partner, _, _ in reversed(self._separators):
             factor, front = factors.pop(), fronts.pop()
             factor.backward(front)
             block.send(partner, front[factor.tree.places_of(1)])
@@ -211,21 +194,23 @@ class Subtree:
         self._leaf.backward(fronts[0])
         return self._leaf.restored(fronts[0])[: self.matrix.size]
 
-    def invert(self, block: Block, covariances: bool) -> Step[tuple[Vector, tuple[np.ndarray, ...]]]:
-        """The outward pass. Return the own variances and, once for each local edge, (i, j, covariance)."""
+    def invert(self, block: Block, ids: np.ndarray | None) -> Step[tuple[Vector, tuple[np.ndarray, ...]]]:
+        """The outward pass. Return the own variances and, given `ids`, (i, j, covariance) by edge."""
         nothing = np.empty(0)
+        if ids is not None:
+            ids = np.append(ids, (yield from self.matrix.halo.exchange(block, ids))[self._higher])
         message = np.empty((0, 0)) if self._parent is None else (yield from block.receive(self._parent))
-        for partner, factor, _ in reversed(self._junctions):
+        for partner, factor, _ in reversed(self._separators):
             _, (message, other) = factor.invert(NO_ROWS, message, nothing)
             block.send(partner, other)
-        values = np.full(len(self._rows.data), np.nan) if covariances else nothing
+        values = np.full(len(self._rows.data), np.nan) if ids is not None else nothing
         variances = self._leaf.invert(self._rows, message, values)[0][: self.matrix.size]
-        if not covariances:
+        if ids is None:
             return variances, ()
         entries, i, j = self._shared_entries()
         values[entries[i < j]] = message[i[i < j], j[i < j]]
-        found, ids, scale = ~np.isnan(values), self._ids(), self._leaf.scale
-        i, j = np.repeat(np.arange(len(ids)), np.diff(self._rows.indptr))[found], self._rows.indices[found]
+        found, scale = ~np.isnan(values), self._leaf.scale
+        i, j = self._rows.entry_rows()[found], self._rows.indices[found]
         return variances, (ids[i], ids[j], values[found] * scale[i] * scale[j])
 
 

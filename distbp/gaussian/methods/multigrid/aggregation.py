@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.matrix import Indices, Rows, Vector
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Matrix, Vector, read_only
+from distbp.gaussian.matrix.blocks import BlockMatrix, links_of
+from distbp.gaussian.matrix.layout import Layout
+from distbp.gaussian.matrix.rows import Vector, read_only
 from distbp.gaussian.methods.multigrid.aggregation import Aggregates, contract
-from distbp.gaussian.methods.multigrid.ranges import Numbering, links_of
 from distbp.runtime.block import Block, Step
 
 
@@ -23,17 +23,17 @@ def cut_weights(block: Block, matrix: BlockMatrix) -> Step[Vector]:
 
 
 def coarsen(
-    block: Block, matrix: BlockMatrix, mass: Vector, aggregates: Aggregates, numbering: Numbering
+    block: Block, matrix: BlockMatrix, mass: Vector, aggregates: Aggregates, layout: Layout
 ) -> Step[tuple[BlockMatrix, Vector]]:
     """Return this block's share of P'AP and of P' mass. An aggregate lies within one block."""
     rows, diagonal, mass = contract(matrix.own, mass, aggregates)
     mass = read_only(mass, np.float64)
     if not matrix.halo.sent:
-        return replace(BlockMatrix.whole(Matrix(rows, diagonal)), nodes=numbering.own), mass
+        return replace(BlockMatrix.whole(rows, diagonal), nodes=layout.own), mass
     of, count = aggregates
-    ids = np.append(np.arange(numbering.own.start, numbering.own.stop), -1)
+    ids = np.append(np.arange(layout.own.start, layout.own.stop), -1)
     sent = {neighbour: of[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
     ghost_ids = yield from replace(matrix.halo, sent=sent).exchange(block, ids)
     nodes, ghosts, data = links_of(matrix)
     kept = (of[nodes] < count) & (ghost_ids[ghosts] >= 0)
-    return numbering.linked(rows, diagonal, of[nodes[kept]], ghost_ids[ghosts[kept]], data[kept]), mass
+    return layout.linked(rows, diagonal, of[nodes[kept]], ghost_ids[ghosts[kept]], data[kept]), mass

@@ -1,25 +1,17 @@
 """The bottom of the hierarchy: small levels gathered on one block, and the dense solve of the smallest."""
 
-from types import SimpleNamespace
-from typing import cast
-
 import numpy as np
 import scipy.sparse as sp
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import EPSILON, Matrix, Vector, read_only
+from distbp.gaussian.errors import NEGATIVE, IndefiniteError
+from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, links_of
+from distbp.gaussian.matrix.rows import EPSILON, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
-from distbp.gaussian.methods.multigrid.ranges import links_of, rows_of
-from distbp.gaussian.validation import IndefiniteError
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import gather, scatter
 
-# All that a program asks of a block with no neighbours.
-ALONE = cast(Block, SimpleNamespace(index=0, count=1))
-
 # A coarse vector's energy is compared with its mass: the sum of the finest diagonal, weighted by the vector.
 _NULL = 16 * EPSILON
-NEGATIVE = -1e-9
 
 
 def positive(energies: Vector, mass: Vector | float, substitute: Vector | float) -> Vector:
@@ -76,6 +68,6 @@ def gather_level(
         return None
     rows, columns, data, diagonal, mass = map(np.concatenate, zip(*shares, strict=True))
     whole = sp.csr_array((data, (rows, columns)), shape=(len(mass), len(mass)))
-    level = Matrix(rows_of(whole), read_only(diagonal, np.float64))
+    level = BlockMatrix.whole(rows_of(whole), read_only(diagonal, np.float64))
     starts = np.cumsum([0] + [len(share[-1]) for share in shares]).tolist()
-    return BlockMatrix.whole(level), read_only(mass, np.float64), starts
+    return level, read_only(mass, np.float64), starts

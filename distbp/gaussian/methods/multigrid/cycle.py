@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
+from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
 from distbp.gaussian.methods.multigrid import passes
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce

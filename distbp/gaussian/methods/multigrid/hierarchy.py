@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.gaussian.accuracy import lightest_patch
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Indices, Vector
+from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix
+from distbp.gaussian.matrix.layout import Layout
+from distbp.gaussian.matrix.rows import Indices, Vector
 from distbp.gaussian.methods.multigrid import survey
 from distbp.gaussian.methods.multigrid.aggregation import Aggregates, aggregate
 from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
-from distbp.gaussian.methods.multigrid.coarsest import ALONE, Dense, Gathered, gather_level, positive
+from distbp.gaussian.methods.multigrid.coarsest import Dense, Gathered, gather_level, positive
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
 from distbp.gaussian.methods.multigrid.interpolation import Interpolation
-from distbp.gaussian.methods.multigrid.ranges import Numbering
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 from partitioners._core.interruption import poll
@@ -115,23 +115,23 @@ class Hierarchy:
             aggregates = Aggregates(np.arange(matrix.size, dtype=np.uint32), matrix.size)
         else:
             aggregates = aggregate(matrix.own, matrix.diagonal, cut)
-        numbering = yield from Numbering.agree(block, aggregates.size)
-        stuck = numbering.total > max(_DENSE, _LEAST_SHRINKING * size.nodes)
-        if not numbering.total or (stuck and block.count == 1):
+        layout = yield from Layout.agree(block, aggregates.size)
+        stuck = layout.total > max(_DENSE, _LEAST_SHRINKING * size.nodes)
+        if not layout.total or (stuck and block.count == 1):
             self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))
             return Level(matrix, cut, self._c, steps)
 
         poll()
-        shrinks = numbering.total <= _LEAST_SHRINKING * size.nodes
+        shrinks = layout.total <= _LEAST_SHRINKING * size.nodes
         weights = (yield from self._smoothing(block, matrix, size)) if shrinks else ()
         kind = "smoothed aggregates" if weights else "aggregates"
         self.summaries.append(size._replace(blocks=block.count, kind=kind))
         if not weights:
-            coarse = yield from coarsen(block, matrix, mass, aggregates, numbering)
+            coarse = yield from coarsen(block, matrix, mass, aggregates, layout)
             below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
             del coarse
             return Level(matrix, cut, self._c, steps, *aggregates, below, stretched=shrinks)
-        interpolation = Interpolation(numbering, aggregates)
+        interpolation = Interpolation(layout, aggregates)
         coarse = yield from interpolation.coarsen(block, matrix, mass, weights)
         interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, False, twice=False)
         del coarse

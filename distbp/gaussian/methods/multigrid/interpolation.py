@@ -11,11 +11,11 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Indices, Matrix, Rows, Vector, read_only
+from distbp.gaussian.matrix.blocks import BlockMatrix, extended_rows
+from distbp.gaussian.matrix.layout import Layout
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.aggregation import Aggregates
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
-from distbp.gaussian.methods.multigrid.ranges import Numbering, extended_rows, rows_of
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall, exchange
 from partitioners._core.jit import kernel
@@ -30,9 +30,9 @@ class Interpolation:
 
     below: CoarseSolver
 
-    def __init__(self, numbering: Numbering, aggregates: Aggregates) -> None:
-        self._numbering, self._count = numbering, aggregates.size
-        self._ids = np.arange(numbering.own.start, numbering.own.stop)
+    def __init__(self, layout: Layout, aggregates: Aggregates) -> None:
+        self._numbering, self._count = layout, aggregates.size
+        self._ids = np.arange(layout.own.start, layout.own.stop)
         self._included = aggregates.of < aggregates.size
         columns = aggregates.of[self._included]
         self._rows = Rows.of(np.append(0, np.cumsum(self._included)), columns, np.ones(len(columns)))
@@ -58,7 +58,7 @@ class Interpolation:
         rows = multiply(product, rows, len(self._ids))
         del product, extended
         if block.count == 1:
-            coarse = BlockMatrix.whole(Matrix(rows, rows.to_scipy().diagonal()))
+            coarse = BlockMatrix.whole(rows, rows.to_scipy().diagonal())
         else:
             coarse = yield from self._sum_over_blocks(block, rows.to_scipy())
         return coarse, read_only((yield from self._restricted(block, mass))[: self._count], np.float64)
@@ -113,18 +113,18 @@ class Interpolation:
 
     def _sum_over_blocks(self, block: Block, partial: sp.csr_array) -> Step[BlockMatrix]:
         """Send the rows of other blocks' aggregates to their owners, and note who shares which."""
-        numbering = self._numbering
+        layout = self._numbering
         touched = self._count + np.flatnonzero(np.diff(partial.indptr[self._count :]))
-        owners = numbering.owner(self._ids[touched])
+        owners = layout.owner(self._ids[touched])
         self._foreign = {int(owner): touched[owners == owner] for owner in np.unique(owners)}
         outgoing = {q: (self._ids[rows], *self._packed(partial[rows])) for q, rows in self._foreign.items()}
         incoming = yield from alltoall(block, outgoing)
-        self._lent = {borrower: share[0] - numbering.own.start for borrower, share in incoming.items()}
+        self._lent = {borrower: share[0] - layout.own.start for borrower, share in incoming.items()}
         shares = (self._ids[: self._count], *self._packed(partial[: self._count])), *incoming.values()
         ids, lengths, columns, data = map(np.concatenate, zip(*shares, strict=True))
-        places = np.repeat(ids - numbering.own.start, lengths), columns
-        total = sp.csr_array((data, places), shape=(self._count, numbering.total))
-        return numbering.block([rows_of(total)])
+        places = np.repeat(ids - layout.own.start, lengths), columns
+        total = sp.csr_array((data, places), shape=(self._count, layout.total))
+        return layout.block([rows_of(total)])
 
 
 def multiply(left: Rows, right: Rows, columns: int) -> Rows:

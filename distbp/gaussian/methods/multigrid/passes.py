@@ -10,7 +10,7 @@ aggregates, the prolongation and every inner product, is one pass in and one pas
 
 import numpy as np
 
-from distbp.gaussian.matrix import Indices, Vector
+from distbp.gaussian.matrix.rows import Indices, Vector
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import Indices, Rows, Vector, read_only
-from distbp.gaussian.methods.multigrid.ranges import rows_of
+from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
@@ -35,6 +34,7 @@ def calls_for_smoothing(votes: Any) -> bool:
 def band(rows: Rows, first: int = 0) -> int:
     """Return how far a sampled row's columns lie from its diagonal at most; the rows begin at `first`."""
     sample = _windows(len(rows.indptr) - 1).ravel()
+    sample = sample[rows.indptr[sample] < rows.indptr[sample + 1]]
     ends = rows.indices[rows.indptr[sample]], rows.indices[rows.indptr[sample + 1] - 1]
     return int(np.abs(np.array(ends, np.int64) - sample - first).max(initial=0))
 

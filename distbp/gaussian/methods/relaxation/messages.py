@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.blocks import BlockMatrix
-from distbp.gaussian.matrix import EPSILON, Indices, Vector
+from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.rows import EPSILON, Indices, Vector
 from partitioners._core.jit import kernel
 
 # The precision messages count as settled once they move by no more than their own rounding.

@@ -1,22 +1,29 @@
-"""The driver's side of min-sum, Jacobi and Gauss-Seidel: settings, rolling back, and remedies."""
+"""Min-sum, Jacobi and Gauss-Seidel: their settings, rolling back, and remedies.
+
+The reweighted messages are those of Ruozzi and Tatikonda (2013), "Message-passing algorithms for quadratic
+minimization".
+"""
 
 import logging
 import math
+from abc import abstractmethod
 from dataclasses import replace
-from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from distbp.gaussian.analysis import spectrum
-from distbp.gaussian.blocks import assemble, split
-from distbp.gaussian.matrix import Matrix, Vector, read_only
-from distbp.gaussian.method import Attempt, Goal, Method
-from distbp.gaussian.methods.relaxation.programs import Job, Report, Settings, load, relax, settle
+from distbp.gaussian.matrix import spectrum
+from distbp.gaussian.matrix.equilibration import Form, Operator
+from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.sources import Sample
+from distbp.gaussian.methods.base import Attempt, Goal, Method
+from distbp.gaussian.methods.relaxation.messages import Messages
+from distbp.gaussian.methods.relaxation.sweepers import MessageSweeper, Stationary, Sweeper, settle
 from distbp.gaussian.methods.relaxation.weights import edge_weights
 from distbp.results import Reason
-from distbp.runtime.run import Run
+from distbp.runtime.block import Block, Step
+from distbp.runtime.collectives import allreduce
+from distbp.runtime.coordinator import Criteria, Status
+from distbp.runtime.schedules import iterate
 
 logger = logging.getLogger(__name__)
 
@@ -34,174 +41,186 @@ _DIVERGENCE = 1e6
 _MOST_ROLLBACKS = 10
 
 
-class _Sweeps(Method):
+class Weighting(NamedTuple):
+    """`c` is None where the blocks hold a weight per edge, and for the methods that have no weights."""
+
+    c: float | None
+    damping: float
+
+
+class _Relaxation(Method):
+    form = Form.SEMIDEFINITE
+    seconds_per_entry = _TYPICAL_SWEEPS * _SECONDS_PER_ENTRY
+    tests_error = False
+    scalable = False
+
     @classmethod
-    def memory(cls, matrix: Matrix, blocks: int) -> int:
-        return 72 * matrix.size + (blocks > 1) * (12 * matrix.nnz + 28 * matrix.size)
+    def memory(cls, sample: Sample) -> float:
+        return 72 * sample.size
 
-    def set_up(self, run: Run) -> None:
-        seconds = _TYPICAL_SWEEPS * _SECONDS_PER_ENTRY * self.matrix.nnz
-        self.check_memory(self.memory(self.matrix, self.options.placement(seconds).blocks))
-        self._weights = self._edge_weights()
-        self.open(seconds)
-        self._assignment = self.assignment()
-        self.update(self.matrix, run)
-
-    def update(self, matrix: Matrix, run: Run) -> None:
-        self.matrix, self.rollbacks = matrix, 0
-        vars(self).pop("safe", None)
-        self.settings = self._first_settings()
-        count = self.session.blocks
-        blocks = split(matrix, self._assignment, count)
-        weights = [None] * count if self._weights is None else split(self._weights, self._assignment, count)
-        self._nodes = [block.nodes for block in blocks]
-        messages = sum(len(block.halo.neighbours) for block in blocks)
-        self._sweep_seconds = (
-            _SECONDS_PER_ENTRY * matrix.nnz + _SECONDS_PER_BLOCK * count + _SECONDS_PER_MESSAGE * messages
-        )
-        self.session.prepare(load, lambda k: (blocks[k], self.name, self.options.sweep, weights[k]), run)
-
-    def solve(self, goal: Goal) -> Attempt:
-        while True:
-            reports = self._run(goal)
-            x, report = assemble(self._nodes, [report.best for report in reports]), reports[0]
-            stop = report.stop
-            if report.last is not None:
-                last = assemble(self._nodes, [each.last for each in reports if each.last is not None])
-                spectrum.check_curvature(self.matrix, last)
-                stop = Reason.STALLED if stop == Reason.STALLED and report.growth < 3 else Reason.DIVERGED
-            if stop != Reason.DIVERGED or not self._retreat():
-                remedy = self._remedy() if stop == Reason.DIVERGED else None
-                return Attempt(x, stop, report.iterations, {**self.settings._asdict(), "remedy": remedy})
-            logger.info("the residual grew; going back to the best iterate with %s", self.settings)
-            goal = replace(goal, x0=read_only(x, np.float64), done=report.iterations)
-
-    def describe(self) -> str:
-        chosen = [
-            f"{name} = {value:.4g}" for name, value in self.settings._asdict().items() if value is not None
-        ]
-        return ", ".join([*chosen, f"{self.options.schedule} schedule"])
-
-    def _run(self, goal: Goal) -> list[Report]:
-        patience = min(max(_REASONABLE_SECONDS / self._sweep_seconds, 10_000), 100_000)
-        limits = {
+    def set_up(self, block: Block, operator: Operator) -> Step[None]:
+        self._matrix = operator.form
+        self._safe: Weighting | None = None
+        self.weighting = Weighting(None, float(self.options.damping or 0))
+        messages = yield from allreduce(block, len(self._matrix.halo.neighbours))
+        seconds = _SECONDS_PER_ENTRY * operator.profile.entries
+        seconds += _SECONDS_PER_BLOCK * block.count + _SECONDS_PER_MESSAGE * messages
+        patience = min(max(_REASONABLE_SECONDS / seconds, 10_000), 100_000)
+        self._limits = {
             "patience": patience,
             "grace": int(patience / 50),
-            "spaced": self._sweep_seconds > _ALWAYS_CHECKED,
+            "spaced": seconds > _ALWAYS_CHECKED,
         }
 
-        def inputs(k: int) -> Job:
-            criteria, x0 = goal.start(self.options, **limits, **self._caution())
-            nodes = self._nodes[k]
-            return Job(goal.b[nodes], None if x0 is None else x0[nodes], goal.rule, criteria, self.settings)
+    def solve(self, block: Block, goal: Goal) -> Step[Attempt]:
+        while True:
+            sweeper = self._sweeper(goal)
+            if goal.x0 is not None:
+                yield from sweeper.warm_start(block)
+            criteria = goal.with_criteria(**self._limits, **self._caution()).criteria
+            status = yield from iterate(block, sweeper, criteria)
+            x, reason = sweeper.best[:, None], status.reason
+            assert reason
+            if reason in (Reason.DIVERGED, Reason.STALLED):
+                yield from spectrum.curvature(block, self._matrix, sweeper.measured)
+                if not sweeper.rule.error(status.total) < 3 * sweeper.least_error:
+                    reason = Reason.DIVERGED
+            if reason != Reason.DIVERGED:
+                return Attempt(x, reason, status.iteration, self.weighting._asdict())
+            safe = yield from self._safe_weighting(block)
+            if not self._retreat(safe):
+                settings = {**self.weighting._asdict(), "remedy": self._remedy(safe)}
+                return Attempt(x, reason, status.iteration, settings)
+            if not block.index:
+                logger.info("the residual grew; going back to the best iterate with %s", self.weighting)
+            goal = goal._replace(x0=x, criteria=replace(goal.criteria, start=status.iteration))
 
-        return self.session.run(relax, inputs, goal.run)
+    def describe(self) -> str:
+        named = self.weighting._asdict().items()
+        chosen = [f"{name} = {value:.4g}" for name, value in named if value is not None]
+        return ", ".join([*chosen, f"{self.options.schedule} schedule"])
 
-    @cached_property
-    def safe(self) -> Settings:
-        """Settings under which sweeps have been stable on every positive definite matrix tried."""
-        R = spectrum.correlations(self.matrix)
-        return Settings(spectrum.safe_weight(R), spectrum.safe_damping(R))
+    def _safe_weighting(self, block: Block) -> Step[Weighting]:
+        """Return the settings under which sweeps have been stable on every positive definite matrix tried."""
+        if self._safe is None:
+            R = yield from spectrum.correlations(block, self._matrix)
+            c = yield from spectrum.safe_weight(block, R)
+            self._safe = Weighting(c, (yield from spectrum.safe_damping(block, R)))
+        return self._safe
 
-    def _edge_weights(self) -> Matrix | None:
-        return None
-
-    def _first_settings(self) -> Settings:
-        return Settings(None, float(self.options.damping or 0))
+    @abstractmethod
+    def _sweeper(self, goal: Goal) -> Sweeper: ...
 
     def _caution(self) -> dict[str, Any]:
         """Return the criteria on growth and staleness."""
         return {"divergence": _DIVERGENCE}
 
-    def _retreat(self) -> bool:
+    def _retreat(self, safe: Weighting) -> bool:
         """Move on to more stable settings, if there are any that the caller left open."""
         return False
 
-    def _remedy(self) -> str:
-        return f"Try damping={self._more_damping():g}, or leave method unset"
+    def _remedy(self, safe: Weighting) -> str:
+        return f"Try damping={self._more_damping(safe):g}, or leave method unset"
 
-    def _more_damping(self) -> float:
-        step = min(1 - self.safe.damping, (1 - self.settings.damping) / 2)
+    def _more_damping(self, safe: Weighting) -> float:
+        step = min(1 - safe.damping, (1 - self.weighting.damping) / 2)
         return round(1 - _two_digits(step, math.floor), 12)
 
 
-class Jacobi(_Sweeps):
+class Jacobi(_Relaxation):
     """Every node at once, from its neighbours' previous values."""
 
-    name = "jacobi"
+    def _sweeper(self, goal: Goal) -> Sweeper:
+        return Stationary(self._matrix, goal, self.weighting.damping, in_place=False)
 
 
-class GaussSeidel(_Sweeps):
+class GaussSeidel(_Relaxation):
     """Node after node inside a block, from the newest values."""
 
-    name = "gauss-seidel"
+    def _sweeper(self, goal: Goal) -> Sweeper:
+        return Stationary(self._matrix, goal, self.weighting.damping, in_place=True)
 
 
-class MinSum(_Sweeps):
+class MinSum(_Relaxation):
     """Reweighted min-sum. Left to itself it starts with the fastest settings that may work, and retreats."""
 
-    name = "min-sum"
-
     @classmethod
-    def memory(cls, matrix: Matrix, blocks: int) -> int:
-        return super().memory(matrix, blocks) + 36 * (matrix.nnz - matrix.size)
+    def memory(cls, sample: Sample) -> float:
+        return super().memory(sample) + 36 * (sample.entries - sample.size)
+
+    def set_up(self, block: Block, operator: Operator) -> Step[None]:
+        yield from super().set_up(block, operator)
+        vars(self).pop("_messages", None)
+        self._rollbacks = 0
+        c, weights = self.options.c, None
+        if c is None:
+            yield from self._choose_weighting(block, operator)
+        elif isinstance(c, Real):
+            self.weighting = self.weighting._replace(c=float(c))
+        else:
+            weights = yield from edge_weights(block, c, operator)
+        self._messages = Messages(self._matrix, self.options.sweep, weights)
+
+    def _choose_weighting(self, block: Block, operator: Operator) -> Step[None]:
+        """Take c = 1 unless a few passes show that the matrix is not walk-summable."""
+        profile = operator.profile
+        # A positive definite matrix with no positive coupling is an M-matrix.
+        if not profile.floats and (
+            profile.tally.positives == profile.size
+            or (yield from spectrum.walk_radius(block, self._matrix, steps=40)) < 1
+        ):
+            self.weighting = self.weighting._replace(c=1.0)
+            return
+        safe = yield from self._safe_weighting(block)
+        damped = self.options.damping is None and self.options.sweep == "parallel"
+        self.weighting = safe if damped else self.weighting._replace(c=safe.c)
 
     def describe(self) -> str:
-        weights = "" if self._weights is None else "a c for each edge, "
+        weights = "a c for each edge, " if self.weighting.c is None else ""
         return f"{self.options.sweep} sweeps, {weights}{super().describe()}"
 
-    def precisions(self, run: Run) -> tuple[Vector, Reason, int, dict[str, Any]]:
-        """Return the beliefs' precisions P_i once a sweep moves none by `rtol`, and how the run ended."""
-        criteria = self.options.criteria(schedule="sync", patience=100_000, grace=1000)
+    def precisions(self, block: Block, criteria: Criteria) -> Step[tuple[Vector, Status]]:
+        """Return the beliefs' precisions P_i once a sweep moves none by the target, and how the run ended."""
         while True:
-            results = self.session.run(settle, lambda _: (self.settings, criteria), run)
-            status = results[0][1]
-            if status.reason != Reason.DIVERGED or not self._retreat():
-                precisions = assemble(self._nodes, [piece for piece, _ in results])
-                return precisions, status.reason, status.iteration, self.settings._asdict()
+            self._messages.restart(*self.weighting)
+            precisions, status = yield from settle(block, self._messages, criteria)
+            if status.reason != Reason.DIVERGED or not self._retreat(
+                (yield from self._safe_weighting(block))
+            ):
+                return precisions, status
 
-    def _edge_weights(self) -> Matrix | None:
-        c = self.options.c
-        return None if c is None or isinstance(c, Real) else edge_weights(c, self.matrix)
-
-    def _first_settings(self) -> Settings:
-        c, damping = self.options.c, self.options.damping
-        if c is not None:
-            return Settings(float(c) if self._weights is None else None, float(damping or 0))
-        if spectrum.looks_walk_summable(self.matrix):
-            return Settings(1.0, float(damping or 0))
-        if damping is None and self.options.sweep == "parallel":
-            return self.safe
-        return Settings(self.safe.c, float(damping or 0))
+    def _sweeper(self, goal: Goal) -> Sweeper:
+        self._messages.restart(*self.weighting)
+        return MessageSweeper(self._messages, goal)
 
     def _caution(self) -> dict[str, Any]:
         options = self.options
-        if options.c is not None or options.damping is not None or self.settings == (1.0, 0.0):
+        if options.c is not None or options.damping is not None or self.weighting == (1.0, 0.0):
             return super()._caution()
         # An ill-conditioned system's residual can rise while its error falls, so each alarm raises the bar.
-        caution: dict[str, Any] = {"divergence": min(_SUSPECT_GROWTH * 3**self.rollbacks, _DIVERGENCE)}
-        if options.schedule == "async" and options.max_staleness is None and self.settings.damping:
+        caution: dict[str, Any] = {"divergence": min(_SUSPECT_GROWTH * 3**self._rollbacks, _DIVERGENCE)}
+        if options.schedule == "async" and options.max_staleness is None and self.weighting.damping:
             # No damping holds a block that may sweep for ever on old messages.
             caution["max_staleness"] = 4
         return caution
 
-    def _retreat(self) -> bool:
-        if self.options.c is not None or self.rollbacks == _MOST_ROLLBACKS:
+    def _retreat(self, safe: Weighting) -> bool:
+        if self.options.c is not None or self._rollbacks == _MOST_ROLLBACKS:
             return False
-        if self.settings.c != self.safe.c:
-            self.settings = self.settings._replace(c=self.safe.c)
+        if self.weighting.c != safe.c:
+            self.weighting = self.weighting._replace(c=safe.c)
         elif self.options.damping is None:
-            self.settings = self.settings._replace(damping=self._more_damping())
+            self.weighting = self.weighting._replace(damping=self._more_damping(safe))
         else:
             return False
-        self.rollbacks += 1
+        self._rollbacks += 1
         return True
 
-    def _remedy(self) -> str:
+    def _remedy(self, safe: Weighting) -> str:
         if self.options.c is None and self.options.damping is None:
             return "No damping helped, so the matrix may be indefinite; method='exact' decides that"
-        assert self.safe.c is not None
-        c, damping = _two_digits(self.safe.c, math.ceil), self._more_damping()
+        assert safe.c is not None
+        c, damping = _two_digits(safe.c, math.ceil), self._more_damping(safe)
         return f"Try c={c:g} with damping={damping:g}, or leave both unset to have stable ones chosen"
 
 

@@ -10,6 +10,7 @@ import distbp
 import partitioners
 from distbp import gallery
 from distbp.cli.main import main
+from distbp.gaussian.methods.base import Method
 
 
 def source_of(A, b, asked=None):
@@ -23,6 +24,12 @@ def source_of(A, b, asked=None):
     return distbp.RowSource(len(b), rows)
 
 
+@pytest.fixture
+def cut_by_cells(monkeypatch):
+    """Partition as if the graph were too large to gather."""
+    monkeypatch.setattr(Method, "whole_graph_entries", 0)
+
+
 def residual(A, x, b):
     return np.linalg.norm(b - A @ x) / np.linalg.norm(b)
 
@@ -31,16 +38,16 @@ def residual(A, x, b):
 @pytest.mark.parametrize(
     ("family", "size"), [("membrane", 100), ("thinplate", 40), ("shuffled2d", 95), ("powerlaw", 900)]
 )
-def test_a_gallery_problem_is_solved_in_its_own_numbering(family, size, partitioner):
+def test_a_gallery_problem_is_solved_in_its_own_numbering(family, size, partitioner, cut_by_cells):
     problem = gallery.linear_problem(family, size)
     A, b = problem
-    result = distbp.solve(problem, blocks=3, partitioner=partitioner)
+    result = distbp.solve(problem, blocks=3, partitioner=partitioner, method="multilevel")
     assert (result.method, result.blocks, result.converged) == ("multilevel", 3, True)
     assert result.residual == pytest.approx(residual(A, result.x, b), rel=1e-4)
     assert result.residual <= 1e-8
 
 
-def test_moving_the_rows_of_a_shuffled_grid_cuts_the_traffic():
+def test_moving_the_rows_of_a_shuffled_grid_cuts_the_traffic(cut_by_cells):
     def traffic(**options):
         result = distbp.solve(gallery.shuffled2d(150), blocks=4, gather=False, **options)
         assert result.x is None
@@ -125,10 +132,12 @@ def test_a_wrong_manifest_is_named(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        ((10, 90), -0.5, r"not symmetric: A\[90, 10\] = 0 but A\[10, 90\] = -0.5"),
-        ((49, 59), -2.0, r"not symmetric: A\[(49, 59|59, 49)\]"),
-        ((70, 71), -2.0, r"not symmetric: A\[20, 21\].*add 50"),
+        ((10, 90), -0.5, r"not symmetric: A\[10, 90\] = -0.5 but A\[90, 10\] = 0"),
+        ((49, 59), -2.0, r"not symmetric: A\[49, 59\]"),
+        ((70, 71), -2.0, r"not symmetric: A\[70, 71\] = -2 but A\[71, 70\] = -1"),
         ((70, 71), np.nan, r"not finite: A\[70, 71\]"),
+        ((70, 70), 0.0, r"zero diagonal entry A\[70, 70\]"),
+        ((50, 50), 0.1, r"A\[(40|50), .*exceeds the geometric mean"),
         ((70, 70), -1.0, r"A\[70, 70\] = -1"),
     ],
 )
@@ -185,7 +194,7 @@ def test_what_cannot_fit_is_refused_before_any_row_is_built(options):
     def rows(start, stop):
         raise AssertionError
 
-    with pytest.raises(distbp.InputError, match=r"needs about \d+ GB .* but 24 GB"):
+    with pytest.raises(distbp.InputError, match=r"needs about \d+ GB .* but only 24 GB"):
         distbp.solve(distbp.RowSource(10**9, rows, 5), memory_limit=24e9, **options)
 
 
@@ -198,10 +207,10 @@ def test_the_blocks_refuse_what_a_sample_shows_to_be_too_large():
 def test_a_checkpoint_resumes_on_other_blocks_and_refuses_another_problem(tmp_path):
     problem, path = gallery.shuffled2d(50), tmp_path / "state"
     with pytest.raises(distbp.NotConvergedError):
-        distbp.solve(problem, blocks=3, maxiter=8, checkpoint=path)
+        distbp.solve(problem, blocks=3, maxiter=8, checkpoint=path, method="multilevel")
     with pytest.raises(distbp.InputError, match="another problem"):
         distbp.solve(gallery.shuffled2d(50, seed=1), blocks=3, checkpoint=path)
-    result = distbp.solve(problem, checkpoint=path)
+    result = distbp.solve(problem, checkpoint=path, method="multilevel")
     assert result.history[0].iteration == 8
     assert result.history[0].residual < 1e-2
     assert residual(problem.matrix(), result.x, problem.rhs()) <= 1e-8
@@ -244,3 +253,80 @@ def test_the_command_line_writes_and_solves_shards(tmp_path, monkeypatch):
     assert main(["solve", "system", "-o", "system/b-00000.npy"]) == 2
     assert main(["solve", "system", "-b", "x/x-00000.npy", "--shards", "x"]) == 2
     assert residual(A, distbp.solve("system").x, b) <= 1e-8
+
+
+def hard_system(kind):
+    rng, (A, b) = np.random.default_rng(0), gallery.poisson2d(12)
+    if kind == "Laplacian":
+        return sp.csr_array(A - sp.diags_array(A.sum(axis=1))), b - b.mean()
+    if kind == "units":
+        D = sp.diags_array(10 ** rng.uniform(-3, 3, 144))
+        return sp.csr_array(D @ A @ D), D @ b
+    if kind == "single precision":
+        A = A.astype(np.float32)
+        A.data *= (1 + rng.integers(-1, 2, A.nnz) * np.finfo(np.float32).eps).astype(np.float32)
+        return A, b
+    return 1e-90 * A, 1e120 * b
+
+
+@pytest.mark.parametrize("kind", ["Laplacian", "units", "single precision", "huge"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"method": "multilevel"},
+        {"method": "multilevel", "partitioner": "random"},
+        {"method": "min-sum", "schedule": "async"},
+        {"method": "gauss-seidel", "partitioner": "geometric", "grid": (12, 12)},
+    ],
+    ids=str,
+)
+def test_a_source_gets_what_its_matrix_gets(kind, options):
+    A, b = hard_system(kind)
+    given, read = (distbp.solve(*system, blocks=3, **options) for system in [(A, b), (source_of(A, b),)])
+    assert (read.method, read.reason, read.iterations) == (given.method, "converged", given.iterations)
+    np.testing.assert_array_equal(read.x, given.x)
+    truth = (
+        np.linalg.pinv(A.toarray().astype(float), 1e-15) @ b
+        if kind == "Laplacian"
+        else spsolve(A.astype(float), b)
+    )
+    np.testing.assert_allclose(read.x, truth, atol=1e-5 * abs(truth).max())
+
+
+@pytest.mark.parametrize("method", ["auto", "multilevel", "min-sum"])
+def test_a_solver_on_renumbered_shards_takes_columns_and_new_values(tmp_path, method):
+    A, b = gallery.mesh(12)
+    B = np.random.default_rng(0).normal(size=(len(b), 3))
+    distbp.write_shards(tmp_path / "system", A, b, blocks=np.arange(len(b)) % 2)
+    options = {"method": method, "schedule": "async" if method == "min-sum" else "sync"}
+    with distbp.Solver(tmp_path / "system", blocks=3, **options) as solver:
+        assert residual(A, solver.solve().x, b) <= 1e-8
+        assert residual(A, solver.solve(B).x, B) <= 1e-8
+        solver.update(source_of(2 * A, b))
+        assert residual(2 * A, solver.solve(output=tmp_path / "x").x.gather(), b) <= 1e-8
+
+
+def test_a_source_has_a_preconditioner_and_a_weight_for_each_edge():
+    A, b = gallery.shuffled2d(12)
+    with distbp.Solver(source_of(A, b), blocks=3) as solver:
+        assert residual(A, solver.aspreconditioner() @ b, b) <= 1e-12
+    c = sp.triu(A, 1, format="csr")
+    c.data = np.random.default_rng(0).uniform(1, 2, c.nnz)
+    given, read = (distbp.solve(*system, blocks=3, c=c) for system in [(A, b), (source_of(A, b),)])
+    np.testing.assert_array_equal(read.x, given.x)
+
+
+@pytest.mark.parametrize("family", ["mesh", "thinplate"])
+def test_variances_and_a_diagnosis_of_shards(tmp_path, family):
+    A, b = gallery.linear_problem(family, 10)
+    A = sp.csr_array(A + sp.eye_array(len(b)))
+    inverse, folder = np.linalg.inv(A.toarray()), tmp_path / "system"
+    distbp.write_shards(folder, A, blocks=np.arange(len(b)) % 2)
+    exact = distbp.variances(folder, blocks=3, covariances=True)
+    np.testing.assert_allclose(exact.covariances.toarray(), inverse * (A.toarray() != 0), atol=1e-12)
+    estimate = distbp.variances(folder, blocks=3, method="estimate", accuracy=0.05, samples=2)
+    assert np.mean(((estimate.values - inverse.diagonal()) / estimate.stderr) ** 2) < 2
+    beliefs = [distbp.variances(given, blocks=3, method="min-sum").values for given in (A, folder)]
+    np.testing.assert_allclose(*beliefs, rtol=1e-6)
+    assert str(distbp.diagnose(folder)) == str(distbp.diagnose(A))

@@ -1,11 +1,12 @@
 """The flat, read-only arrays in which every kernel sees a sparse matrix."""
 
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
+
+from partitioners._core.segments import owners
 
 Vector = NDArray[np.float64]
 Indices = NDArray[np.uint32]
@@ -50,45 +51,15 @@ class Rows(NamedTuple):
         view.data = self.data
         return view
 
+    def entry_rows(self) -> NDArray[np.int32]:
+        """Return the row of each entry."""
+        return owners(self.indptr.view(np.int32))
 
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A checked matrix: finite, exactly symmetric, columns sorted, no duplicates.
-
-    It stores zeros only where its pattern matters: see `validation.with_stored_zeros`.
-    """
-
-    rows: Rows
-    diagonal: Vector
-    """Positive, or zero in an empty row. Solver methods never see an empty row."""
-    row_sum_ratio: float = 0.0
-    """The mean over rows of ``min(1, |sum_j A_ij| / A_ii)``: near zero when constants have little energy."""
-    floating: NDArray[np.int32] | None = None
-    """Per node, the number of its connected component if all rows there sum to zero, else -1; or None."""
-    rounding: float = EPSILON
-    """The epsilon of the caller's type."""
-    given: Rows | None = field(default=None, repr=False)
-    """The caller's matrix, where it was symmetric only to rounding."""
-    scale: Vector | None = None
-    """s, if this is ``diag(s) A diag(s)`` for the caller's A. Residuals are measured in A's units."""
-
-    @property
-    def size(self) -> int:
-        """The number of unknowns."""
-        return len(self.diagonal)
-
-    @property
-    def nnz(self) -> int:
-        """The number of stored entries."""
-        return len(self.rows.data)
-
-    def to_scipy(self) -> sp.csr_array:
-        """Return a read-only SciPy view of the same memory."""
-        return self.rows.to_scipy()
+    def with_values(self, data: Vector) -> "Rows":
+        """Return other values on the same pattern."""
+        return Rows(self.indptr, self.indices, read_only(data, np.float64))
 
 
-def plus(matrix: Matrix, added: sp.coo_array) -> sp.csr_array:
-    """Return the sum on the union of the patterns. SciPy's own sum would drop the zeros."""
-    own = matrix.to_scipy().tocoo()
-    places = np.append(own.row, added.row), np.append(own.col, added.col)
-    return sp.csr_array((np.append(own.data, added.data), places), own.shape)
+def rows_of(matrix: sp.csr_array) -> Rows:
+    """Return a SciPy matrix's arrays as the kernels take them."""
+    return Rows.of(matrix.indptr, matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz])

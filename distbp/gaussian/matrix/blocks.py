@@ -1,0 +1,339 @@
+"""A block's share of a matrix: its own rows in local numbering, its couplings to ghosts, and its halo.
+
+A vector over a block's nodes is 1-D, or n x k in C order; sums over it then have a last axis of k.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import NDArray
+
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
+from distbp.runtime.block import Block, Control, Step
+from partitioners._core.jit import kernel
+
+T = TypeVar("T")
+
+NO_VALUES = read_only(np.empty(0), np.float64)
+_NO_INDICES = read_only(np.empty(0), np.uint32)
+_NO_ROWS = Rows.of(np.zeros(1), _NO_INDICES, NO_VALUES)
+
+ALONE = cast(Block, SimpleNamespace(index=0, count=1, control=Control()))
+"""All that a step asks of a block with no neighbours."""
+
+
+def alone(step: Step[T]) -> T:
+    """Return the result of a step that was given the block `ALONE`, which never waits."""
+    while True:
+        try:
+            next(step)
+        except StopIteration as end:
+            return end.value
+
+
+@dataclass(frozen=True, eq=False)
+class Halo:
+    """Which values a block trades with each neighbour.
+
+    Ghosts are sorted by global id. The pattern is symmetric, so both ends work out the same order with no
+    message between them.
+    """
+
+    ghosts: Indices
+    """The global id of each ghost."""
+    sent: dict[int, NDArray[np.intp]]
+    """For each neighbour, the local numbers of the nodes that it holds as ghosts, ascending."""
+    received: dict[int, slice]
+    """For each neighbour, its range of the ghosts."""
+
+    @property
+    def neighbours(self) -> tuple[int, ...]:
+        """The blocks that own a ghost, ascending."""
+        return tuple(self.received)
+
+    def exchange(self, block: Block, values: NDArray[Any]) -> Step[NDArray[Any]]:
+        """Send the boundary of `values`, an array of any type over the own nodes, and return the ghosts'."""
+        for neighbour, nodes in self.sent.items():
+            block.send(neighbour, values[nodes])
+        ghosts = np.empty((len(self.ghosts), *values.shape[1:]), values.dtype)
+        for neighbour, place in self.received.items():
+            ghosts[place] = yield from block.receive(neighbour)
+        return ghosts
+
+
+_NO_HALO = Halo(_NO_INDICES, {}, {})
+
+
+class Stencil(NamedTuple):
+    """The arrays of a `BlockMatrix`, as a kernel takes them."""
+
+    own: Rows
+    coupling: Rows
+    boundary: Indices
+    diagonal: Vector
+    scale: Vector
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMatrix:
+    """The rows that one block owns: a range of global ids. `Layout` builds it."""
+
+    nodes: slice
+    """The global ids of the own nodes."""
+    own: Rows
+    """The square part among the own nodes, with the diagonal; columns sorted."""
+    diagonal: Vector
+    boundary: Indices
+    """The own nodes that have a ghost neighbour, ascending."""
+    coupling: Rows
+    """One row for each node of `boundary`. Columns are ghost numbers, in the order of their global ids."""
+    halo: Halo
+    scale: Vector = field(default_factory=lambda: NO_VALUES)
+    """s, if this is ``diag(s) A diag(s)``; residuals are then measured in A's units."""
+
+    @classmethod
+    def whole(cls, rows: Rows, diagonal: Vector) -> "BlockMatrix":
+        """Return the one block that holds everything, sharing the memory of `rows`."""
+        return cls(slice(0, len(diagonal)), rows, diagonal, _NO_INDICES, _NO_ROWS, _NO_HALO)
+
+    @property
+    def size(self) -> int:
+        """The number of own nodes."""
+        return len(self.diagonal)
+
+    @cached_property
+    def ids(self) -> Indices:
+        """`nodes` as an array."""
+        return np.arange(self.nodes.start, self.nodes.stop, dtype=np.uint32)
+
+    @cached_property
+    def stencil(self) -> Stencil:
+        return Stencil(self.own, self.coupling, self.boundary, self.diagonal, self.scale)
+
+    @cached_property
+    def _views(self) -> tuple[sp.csr_array, sp.csr_array]:
+        return self.own.to_scipy(), self.coupling.to_scipy(len(self.halo.ghosts))
+
+    def with_values(self, own: Vector, coupling: Vector, diagonal: Vector) -> "BlockMatrix":
+        """Return other values on the same pattern."""
+        return replace(
+            self,
+            own=self.own.with_values(own),
+            coupling=self.coupling.with_values(coupling),
+            diagonal=read_only(diagonal, np.float64),
+        )
+
+    def absolute(self) -> "BlockMatrix":
+        """Return |A|, to multiply vectors that have no negative entry."""
+        return self.with_values(np.abs(self.own.data), np.abs(self.coupling.data), self.diagonal)
+
+    def scaled(self, block: Block, scale: Vector) -> Step["BlockMatrix"]:
+        """Return ``diag(scale) A diag(scale)``."""
+        ghosts = yield from self.halo.exchange(block, scale)
+
+        def values(rows: Rows, left: Vector, right: Vector) -> Vector:
+            # The two factors are multiplied first, so that the result stays exactly symmetric.
+            return np.repeat(left, np.diff(rows.indptr)) * right[rows.indices] * rows.data
+
+        own = values(self.own, scale, scale)
+        coupling = values(self.coupling, scale[self.boundary], ghosts)
+        return self.with_values(own, coupling, scale * scale * self.diagonal)
+
+    def with_more_diagonal(self, nodes: NDArray[np.intp], amounts: Vector) -> "BlockMatrix":
+        """Return the matrix with `amounts` added to the diagonal entries of `nodes`."""
+        if not len(nodes):
+            return self
+        entries = self.own.to_scipy().tocoo()
+        places = np.append(entries.row, nodes), np.append(entries.col, nodes)
+        total = sp.csr_array((np.append(entries.data, amounts), places), entries.shape)
+        return replace(self, own=rows_of(total), diagonal=read_only(total.diagonal(), np.float64))
+
+    def times(self, block: Block, x: Vector) -> Step[Vector]:
+        """Return this block's share of A x."""
+        return self._product(x, (yield from self.halo.exchange(block, x)))
+
+    def _product(self, x: Vector, ghosts: Vector) -> Vector:
+        product = self._own_product(x)
+        if len(ghosts):
+            product[self.boundary] += self._views[1] @ ghosts
+        return product
+
+    def _own_product(self, x: Vector) -> Vector:
+        return self._views[0] @ x
+
+    def residual(self, x: Vector, ghosts: Vector, b: Vector) -> Vector:
+        """Return the block's four sums for `StopRule`.
+
+        They are the squares of r, r / D, t and t / D, where t = |A||x| + |b| bounds the rounding in r.
+        """
+        sums = np.zeros((4, *x.shape[1:]))
+        if sums.size == 4:
+            _residual(self.stencil, _flat(x), _flat(ghosts), _flat(b), sums.reshape(4))
+        else:
+            x, ghosts, b = (read_only(v, np.float64) for v in (x, ghosts, b))
+            _residuals(self.stencil, x, ghosts, b, np.empty((2, x.shape[1])), sums)
+        return sums
+
+    def squares(self, v: Vector) -> Vector:
+        """Return the block's sums of v^2 and (v / D)^2, in the units of the caller's matrix."""
+        sums = np.zeros((2, *v.shape[1:]))
+        if sums.size == 2:
+            sums.reshape(2)[:] = _squares(self.diagonal, self.scale, _flat(v))
+        else:
+            _column_squares(self.diagonal, self.scale, read_only(v, np.float64), sums)
+        return sums
+
+
+@dataclass(frozen=True, eq=False)
+class UpperBlockMatrix(BlockMatrix):
+    """A block that borrows a method's strict upper triangle as `own`, so as not to keep the rows twice."""
+
+    order: Indices | None = None
+    """The node of each row of the triangle, if they were renumbered."""
+    signed: bool = True
+
+    @classmethod
+    def of(cls, matrix: BlockMatrix, upper: Rows, order: Indices | None) -> "UpperBlockMatrix":
+        """Return `matrix` with `upper` in the place of its own rows."""
+        parts = matrix.diagonal, matrix.boundary, matrix.coupling, matrix.halo
+        return cls(matrix.nodes, upper, *parts, order=order)
+
+    def absolute(self) -> BlockMatrix:
+        return replace(self, coupling=self.coupling.with_values(np.abs(self.coupling.data)), signed=False)
+
+    def _own_product(self, x: Vector) -> Vector:
+        if x.size > len(x):
+            return np.column_stack([self._own_product(column) for column in x.T])
+        order = slice(None) if self.order is None else self.order
+        product = np.zeros(len(x))
+        diagonal = _flat(self.diagonal[order])
+        _add_symmetric_product(self.own, diagonal, _flat(x[order]), self.signed, product)
+        if self.order is not None:
+            product[order] = product.copy()
+        return product.reshape(x.shape)
+
+    def residual(self, x: Vector, ghosts: Vector, b: Vector) -> Vector:
+        work = self._product(x, ghosts)
+        work -= b
+        sums = self.squares(work)
+        del work
+        terms = self.absolute()._product(x, np.abs(ghosts))
+        np.add(terms, b, out=terms, where=b > 0)
+        np.subtract(terms, b, out=terms, where=b < 0)
+        return np.concatenate([sums, self.squares(terms)])
+
+
+def links_of(matrix: BlockMatrix) -> tuple[Indices, Indices, Vector]:
+    """Return the own node, the ghost's number and the value of each link to another block."""
+    indptr, indices, data = matrix.coupling
+    return np.repeat(matrix.boundary, np.diff(indptr)), indices, data
+
+
+def extended_rows(matrix: BlockMatrix) -> Rows:
+    """Return the block's whole rows, with the ghosts numbered after the own nodes."""
+    if not matrix.halo.sent:
+        return matrix.own
+    lengths = np.zeros(matrix.size + 1, np.uint32)
+    lengths[matrix.boundary + 1] = np.diff(matrix.coupling.indptr)
+    coupling = Rows.of(np.cumsum(lengths), *matrix.coupling[1:]).to_scipy(len(matrix.halo.ghosts))
+    return rows_of(sp.hstack([matrix.own.to_scipy(), coupling], format="csr"))
+
+
+def _flat(v: Vector) -> Vector:
+    return read_only(v.reshape(-1), np.float64)
+
+
+@kernel(fastmath=False)
+def _residual(matrix: Stencil, x: Vector, ghosts: Vector, b: Vector, sums: Vector) -> None:
+    # r_i = b_i - sum_j A_ij x_j and t_i = |b_i| + sum_j |A_ij x_j|. Scaling by s made r_i s_i of the caller's
+    # r_i, and D_i s_i^2 of the caller's D_i.
+    own, coupling, boundary, diagonal, scale = matrix
+    plain = scaled = plain_terms = scaled_terms = 0.0
+    row = 0
+    for i in range(len(diagonal)):
+        total, terms = 0.0, abs(b[i])
+        for k in range(own.indptr[i], own.indptr[i + 1]):
+            term = own.data[k] * x[own.indices[k]]
+            total += term
+            terms += abs(term)
+        if row < len(boundary) and boundary[row] == i:
+            for k in range(coupling.indptr[row], coupling.indptr[row + 1]):
+                term = coupling.data[k] * ghosts[coupling.indices[k]]
+                total += term
+                terms += abs(term)
+            row += 1
+        r, weight = b[i] - total, 1.0 / diagonal[i]
+        if len(scale):
+            r, terms, weight = r / scale[i], terms / scale[i], weight * scale[i] * scale[i]
+        plain += r * r
+        scaled += (r * weight) ** 2
+        plain_terms += terms * terms
+        scaled_terms += (terms * weight) ** 2
+    sums[0], sums[1], sums[2], sums[3] = plain, scaled, plain_terms, scaled_terms
+
+
+@kernel(fastmath=False)
+def _residuals(matrix: Stencil, x: Vector, ghosts: Vector, b: Vector, work: Vector, sums: Vector) -> None:
+    # `_residual` for several columns, with r and t in the rows of `work`.
+    own, coupling, boundary, diagonal, scale = matrix
+    row, columns = 0, x.shape[1]
+    for i in range(len(diagonal)):
+        for c in range(columns):
+            work[0, c], work[1, c] = b[i, c], abs(b[i, c])
+        _subtract_row(own, i, x, work)
+        if row < len(boundary) and boundary[row] == i:
+            _subtract_row(coupling, row, ghosts, work)
+            row += 1
+        unit = 1.0 / scale[i] if len(scale) else 1.0
+        weight = 1.0 / (unit * diagonal[i])
+        for half in range(2):
+            for c in range(columns):
+                sums[2 * half, c] += (work[half, c] * unit) ** 2
+                sums[2 * half + 1, c] += (work[half, c] * weight) ** 2
+
+
+@kernel(fastmath=False, inline=True)
+def _subtract_row(rows: Rows, i: int, x: Vector, work: Vector) -> None:
+    for k in range(rows.indptr[i], rows.indptr[i + 1]):
+        j, value = rows.indices[k], rows.data[k]
+        for c in range(x.shape[1]):
+            term = value * x[j, c]
+            work[0, c] -= term
+            work[1, c] += abs(term)
+
+
+@kernel
+def _squares(diagonal: Vector, scale: Vector, v: Vector) -> tuple[float, float]:
+    plain = scaled = 0.0
+    for i in range(len(v)):
+        s = scale[i] if len(scale) else 1.0
+        plain += (v[i] / s) ** 2
+        scaled += (v[i] * s / diagonal[i]) ** 2
+    return plain, scaled
+
+
+@kernel(fastmath=False)
+def _column_squares(diagonal: Vector, scale: Vector, v: Vector, sums: Vector) -> None:
+    for i in range(len(v)):
+        unit = 1.0 / scale[i] if len(scale) else 1.0
+        weight = 1.0 / (unit * diagonal[i])
+        for c in range(v.shape[1]):
+            sums[0, c] += (v[i, c] * unit) ** 2
+            sums[1, c] += (v[i, c] * weight) ** 2
+
+
+@kernel(fastmath=False)
+def _add_symmetric_product(upper: Rows, diagonal: Vector, x: Vector, signed: bool, out: Vector) -> None:
+    # out += (U' + D + U) x; unless `signed`, the size of each term.
+    for i in range(len(out)):
+        total = diagonal[i] * (x[i] if signed else abs(x[i]))
+        for k in range(upper.indptr[i], upper.indptr[i + 1]):
+            j = upper.indices[k]
+            above, below = upper.data[k] * x[j], upper.data[k] * x[i]
+            total += above if signed else abs(above)
+            out[j] += below if signed else abs(below)
+        out[i] += total
