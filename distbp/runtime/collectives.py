@@ -48,6 +48,8 @@ def reduce(block: Block, value: T, combine: Callable[[T, T], T] = operator.add) 
 
 def broadcast(block: Block, value: Any) -> Step[Any]:
     """Return block 0's value on every block."""
+    if block.count == 1:
+        return value
     parent, children = _relatives(block.index, block.count)
     if block.index:
         value = yield from block.receive(parent)
@@ -57,6 +59,8 @@ def broadcast(block: Block, value: Any) -> Step[Any]:
 
 def allreduce(block: Block, value: T, combine: Callable[[T, T], T] = operator.add) -> Step[T]:
     """Return the combination of the blocks' values on every block. `combine` must not work in place."""
+    if block.count == 1:
+        return value
     if block.count == 2:
         # One crossing instead of two, in the same order of operands as the tree.
         block.send(1 - block.index, value)
