@@ -1,7 +1,5 @@
 import time
 
-import pytest
-
 from distbp.runtime.options import RunOptions
 from distbp.runtime.ray.speeds import Speed, calibrate, relative
 from distbp.runtime.run import Run
@@ -14,8 +12,8 @@ def speeds(*rates):
 
 def test_similar_speeds_are_exactly_equal_and_others_are_rounded():
     assert relative(speeds(100, 83, 112, 95)) == [1.0] * 4
-    assert relative(speeds(100, 49)) == relative(speeds(100, 51)) == [1.0, pytest.approx(0.5)]
-    assert relative(speeds(100, 100, 201)) == [1.0, 1.0, pytest.approx(2.0)]
+    assert relative(speeds(100, 49)) == relative(speeds(100, 51)) == [1.0, 0.5]
+    assert relative(speeds(100, 100, 201)) == [1.0, 1.0, 2.0]
     assert min(relative(speeds(100, 0))) > 0
 
 
@@ -25,7 +23,7 @@ def test_steady_work_moves_a_speed_and_a_short_stall_does_not():
     assert relative(pair) == [1.0, 1.0]
     for _ in range(10):
         pair[1].add(processor=0.5, busy=1.0)
-    assert relative(pair) == [1.0, pytest.approx(0.5)]
+    assert relative(pair) == [1.0, 0.5]
     for _ in range(3):
         pair[1].add(processor=1.0, busy=1.0)
     assert relative(pair) == [1.0, 1.0]

@@ -15,9 +15,9 @@ import numpy as np
 _WINDOW_SECONDS = 0.1
 # A measurement fades over this many seconds of later work.
 _MEMORY_SECONDS = 2.0
-# Speeds within this factor of each other count as equal, and others are rounded to a power of the step.
+# Speeds within this factor of each other count as equal, and others are rounded to steps of a doubling.
 _DEAD_ZONE = 1.4
-_STEP = 2 ** (1 / 8)
+_STEPS = 8
 _SLOWEST = 1 / 8
 
 
@@ -57,6 +57,6 @@ def relative(speeds: Sequence[Speed]) -> list[float]:
     usual = statistics.median_high(absolute)
     ratios = [max(each / usual, _SLOWEST) for each in absolute]
     return [
-        1.0 if 1 / _DEAD_ZONE < ratio < _DEAD_ZONE else _STEP ** round(math.log(ratio, _STEP))
+        1.0 if 1 / _DEAD_ZONE < ratio < _DEAD_ZONE else 2 ** (round(_STEPS * math.log2(ratio)) / _STEPS)
         for ratio in ratios
     ]

@@ -6,6 +6,7 @@ is never made again, since messages may have been lost with it: the driver start
 
 import copyreg
 import io
+import math
 import os
 import pickle
 import tempfile
@@ -29,6 +30,8 @@ _PAUSE_SECONDS = 0.05
 _CHECK_SECONDS = 1.0
 # Waking a sleeping core takes longer than most waits last.
 _SPIN_SECONDS = 5e-4
+# Spinning gives way to any other process on the core, and then pauses for this many times the time it lost.
+_RESPITE = 50
 # Below this size, copying an array costs less than a frame of its own.
 _LARGE_BYTES = 1 << 17
 
@@ -108,7 +111,7 @@ class Transport:
         self._keys: set[bytes] = set()
         self._early: list[tuple[int, list[Any]]] = []
         self._run = self._abandoned = self._blocks = self._rank = 0
-        self._spin = self._checked = 0.0
+        self._spin_after = self._checked = 0.0
         self.spun = 0.0  # the processor seconds spent on waiting
 
     def listen(self, node: str, folder: str, host: str, alone: bool) -> Endpoint:
@@ -151,7 +154,7 @@ class Transport:
         self._rank, self._peers = rank, peers
         self._keys = {peer.key for peer in peers}
         sharing = sum(peer.node == peers[rank].node for peer in peers)
-        self._spin = _SPIN_SECONDS if sharing <= usable_cores() else 0.0
+        self._spin_after = 0.0 if sharing <= usable_cores() else math.inf
 
     def begin(self, run: int, blocks: int) -> None:
         self._run, self._blocks = run, blocks
@@ -246,11 +249,15 @@ class Transport:
         if timeout is not None and timeout < 1e-3:
             time.sleep(timeout)  # poll counts in whole milliseconds
             return
-        if timeout is None and self._spin:
-            spin_until, before = time.monotonic() + self._spin, time.thread_time()
-            while not (ready := self._readable()) and time.monotonic() < spin_until:
-                os.sched_yield()  # ZeroMQ's thread may be waiting for this very core
-            self.spun += time.thread_time() - before
-            if ready:
-                return
+        if timeout is None and time.monotonic() > self._spin_after and self._spin():
+            return
         zmq.zmq_poll([(self._receiver, _POLLIN)], int(1e3 * min(timeout or 1.0, _PAUSE_SECONDS)))
+
+    def _spin(self) -> int:
+        start, processor = time.monotonic(), time.thread_time()
+        while not (ready := self._readable()) and time.monotonic() < start + _SPIN_SECONDS:
+            os.sched_yield()  # ZeroMQ's thread may be waiting for this very core
+        self.spun += time.thread_time() - processor
+        if (lost := time.monotonic() - start) > 2 * _SPIN_SECONDS:
+            self._spin_after = start + min(_RESPITE * lost, _CHECK_SECONDS)
+        return ready
