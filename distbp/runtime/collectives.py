@@ -29,7 +29,8 @@ def _relatives(index: int, count: int) -> tuple[int, tuple[int, ...]]:
 
 def exchange(block: Block, outgoing: Mapping[int, Any]) -> Step[dict[int, Any]]:
     """Send one payload to each neighbour, and return the one that each of them sends back."""
-    block.send_each(outgoing)
+    if outgoing:
+        block.send_each(outgoing)
     incoming = {}
     for neighbour in outgoing:
         incoming[neighbour] = yield from block.receive(neighbour)
@@ -53,7 +54,8 @@ def broadcast(block: Block, value: Any) -> Step[Any]:
     parent, children = _relatives(block.index, block.count)
     if block.index:
         value = yield from block.receive(parent)
-    block.send_each(dict.fromkeys(reversed(children), value))
+    if children:
+        block.send_each(dict.fromkeys(reversed(children), value))
     return value
 
 
@@ -100,7 +102,8 @@ def alltoall(block: Block, outgoing: Mapping[int, Any]) -> Step[dict[int, Any]]:
             for target in its_targets:
                 senders[target].append(source)
     sources = yield from scatter(block, senders)
-    block.send_each(outgoing)
+    if outgoing:
+        block.send_each(outgoing)
     incoming = {}
     for source in sources:
         incoming[source] = yield from block.receive(source)
