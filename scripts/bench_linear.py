@@ -21,6 +21,7 @@ from measuring import PeakMemory, best_of, geometric_mean, print_table, timed
 # isort: split
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.linalg import splu
 
 import distbp
 from distbp import gallery
@@ -38,7 +39,7 @@ FAMILIES = (
 )
 HYPRE = ("hypre-aggressive", "hypre")
 PEERS = ("amgcl", "cholmod-amd", "cholmod", *HYPRE, "petsc-icc", "petsc-jacobi", "pyamg-rs", "pyamg-sa")
-PARTS = ("families", "workers", "growth", "blocks")
+PARTS = ("families", "workers", "growth", "blocks", "columns")
 _PEER_SCRIPT = str(Path(__file__).with_name("linear_peer.py"))
 # No peer runs for longer than this many times distbp's time.
 _PATIENCE = 10
@@ -190,6 +191,47 @@ def blocks(_: Peers, arguments: argparse.Namespace) -> None:
     print_table(["family", "1 block", "64 blocks", "ratio"], rows)
 
 
+def columns(_: Peers, arguments: argparse.Namespace) -> None:
+    print(
+        "## Multilevel on one core, after set-up: seconds for 16 columns (target: a ratio of at most 0.5)\n"
+    )
+    rows = [_together(family, arguments.unknowns, arguments.repeats) for family in arguments.families]
+    print_table(["family", "one by one", "together", "ratio"], rows)
+    print("## Exact on one core, poisson2d, against SciPy's splu: milliseconds\n")
+    shapes = [(unknowns, count) for unknowns in (100, 1200, 100_000) for count in (2, 16, 128, 1000)]
+    rows = [_against_splu(*shape, arguments.repeats) for shape in shapes]
+    print_table(
+        ["unknowns", "columns", "Solver.solve", "splu's solve", "distbp.solve", "splu and solve"], rows
+    )
+
+
+def _together(family: str, unknowns: float, repeats: int) -> list[Any]:
+    A, b = system(family, unknowns)
+    B = np.random.default_rng(0).standard_normal((len(b), 16))
+    with distbp.Solver(A, method="multilevel", workers=0) as solver:
+        apart, _ = best_of(repeats, lambda: [solver.solve(column) for column in B.T])
+        together, result = best_of(repeats, lambda: solver.solve(B))
+    checked(A, B, result)
+    return [family, apart, together, together / apart]
+
+
+def _against_splu(unknowns: int, count: int, repeats: int) -> list[Any]:
+    A, b = system("poisson2d", unknowns)
+    A = sp.csc_array(A)
+    B = np.random.default_rng(0).standard_normal((len(b), count))
+    factor = splu(A)
+    with distbp.Solver(A, method="exact", workers=0) as solver:
+        checked(A, B, solver.solve(B))
+        calls = [
+            lambda: solver.solve(B),
+            lambda: factor.solve(B),
+            lambda: distbp.solve(A, B, method="exact", workers=0),
+            lambda: splu(A).solve(B),
+        ]
+        repeats = max(repeats, min(50, 10**7 // B.size))
+        return [f"{len(b):,}", count, *(1000 * best_of(repeats, call)[0] for call in calls)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has the peers")
@@ -203,7 +245,7 @@ def main() -> None:
         distbp.solve(*system(family, 100_000))
     with tempfile.TemporaryDirectory() as folder:
         peers = Peers(arguments.peer_python, Path(folder))
-        for part in (families, workers, growth, blocks):
+        for part in (families, workers, growth, blocks, columns):
             if part.__name__ in arguments.parts:
                 part(peers, arguments)
 

@@ -318,6 +318,10 @@ class _Passes:
             gather=self._task.gather or (self._output is not None and not draft), **settings
         )
 
+        if task.b is not None and task.b.shape[1] > 1 and deployment.kind.panel_bytes:
+            needed = deployment.memory() + deployment.kind.panel_bytes * len(task.b)
+            task = task._replace(together=needed <= self._run.memory())
+
         def inputs(k: int) -> SolveTask:
             x0, equilibrated, done = self._start()
             nodes = None if task.b is None and x0 is None else distribution.nodes(k)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,8 @@ class SolveTask(NamedTuple):
     """Whether to go on from the last pass, if the blocks still have its iterate."""
     probe: bool = False
     """Whether to solve for a random b, and find the curvature of the answer."""
+    together: bool = True
+    """Whether there is memory to solve for several columns at once."""
     write: Any = None
     """Takes this block's part of x."""
     gather: bool = True
@@ -91,22 +94,24 @@ def solve(block: Block, task: SolveTask) -> Step[Outcome]:
     b, x0 = yield from _inputs(block, kept, task)
     if x0 is None and task.halt is None:
         yield from kept.ready(block)
-    count, width = b.shape[1], kept.method.width if kept.is_set_up else _WIDTH_AT_START
-    best = np.empty(b.shape) if count > width else b
+    count = b.shape[1]
+    width = kept.method.width if kept.is_set_up else _WIDTH_AT_START
+    panels = _panels(count, width if task.together else 1, kept.method.narrowest)
+    best = np.empty(b.shape) if len(panels) > 1 else b
     outcomes: list[Outcome] = []
-    for first in range(0, count, width):
-        panel = slice(first, first + width)
+    for panel in panels:
         system = yield from System.of(block, kept.operator, b[:, panel], task.criteria.target, task.atol)
         refinement = _Refinement(block, kept, system, task, saving=count == 1)
         outcome = yield from refinement.run(None if x0 is None else x0[:, panel])
-        if count > width:
+        if len(panels) > 1:
             best[:, panel] = outcome.x
         else:
             best = outcome.x
-        outcomes.append(outcome._replace(x=None))
+        outcome = outcome._replace(x=None)
+        outcomes.append(outcome)
         if outcome.slow or outcome.stuck:
             # The last iterate of conjugate gradients is nearer the solution than one of smaller residual.
-            kept.iterate = best if count > width else system.unshifted(refinement.x)
+            kept.iterate = best if len(panels) > 1 else system.unshifted(refinement.x)
             task = task._replace(halt=Reason.BUDGET)
         elif outcome.reason in (Reason.TIME_LIMIT, Reason.INTERRUPTED):
             task = task._replace(halt=outcome.reason)
@@ -149,6 +154,13 @@ def _inputs(block: Block, kept: Resident, task: SolveTask) -> Step[tuple[Vector,
     if task.resume and last is not None:
         return b, last
     return b, None if task.x0 is None else (yield from kept.from_driver(block, task.x0))
+
+
+def _panels(count: int, width: int, narrowest: int) -> list[slice]:
+    starts = list(range(0, count, width))
+    if count - starts[-1] < narrowest:
+        starts += range(starts[-1] + 1, count)
+    return [slice(*ends) for ends in pairwise([*starts, count])]
 
 
 def _worst(outcomes: list[Outcome]) -> Outcome:

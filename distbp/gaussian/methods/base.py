@@ -111,6 +111,10 @@ class Method(ABC):
 
     width = 1
     """The most columns that `solve` takes at once."""
+    narrowest: ClassVar[int] = 1
+    """Fewer columns than this are solved sooner one by one."""
+    panel_bytes: ClassVar[int] = 0
+    """The further memory for each unknown that several columns at once take."""
     complete = True
     """False while `solve` or `apply` may still add to the set-up, so that cutting them short spoils it."""
 

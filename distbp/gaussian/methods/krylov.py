@@ -1,4 +1,8 @@
-"""Flexible conjugate gradients around a multigrid cycle (Notay, 2000, "Flexible conjugate gradients")."""
+"""Flexible conjugate gradients around the multigrid cycle, for one column or a panel of them.
+
+The method is that of Notay (2000), "Flexible conjugate gradients". Columns share the passes over the matrix
+and the messages, and nothing else. One that has converged or failed stands still while the others go on.
+"""
 
 import math
 from typing import TYPE_CHECKING
@@ -9,7 +13,8 @@ from distbp.gaussian.accuracy import ERROR_PER_RTOL
 from distbp.gaussian.errors import NEGATIVE, IndefiniteError
 from distbp.gaussian.matrix.rows import EPSILON, Vector
 from distbp.gaussian.methods.base import Goal
-from distbp.gaussian.stopping import measurement
+from distbp.gaussian.methods.panels import aligned, by_column, packed, unpacked
+from distbp.gaussian.stopping import StopRule, measurement
 from distbp.results import Reason
 from distbp.runtime.block import Block, Request, Step
 from distbp.runtime.collectives import allreduce
@@ -29,93 +34,162 @@ _MOST_RESTARTS = 3
 
 
 def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Step[tuple[Vector, Status]]:
-    """Run flexible conjugate gradients until the coordinator ends the run."""
+    """Iterate until the coordinator ends the run; return the block's share of x, and the last status."""
     run = _Iteration(block, hierarchy, goal)
     coordinator = Coordinator(block, goal.criteria)
-    sums = yield from run.restart(zero=goal.x0 is None)
+    yield from run.restart(zero=goal.x0 is None)
     iterations = 0
     while True:
-        block.stats.residual = goal.rules[0].residual(sums)
-        status = yield from coordinator.check(iterations, sums, run.judge)
+        block.stats.residual = max(map(StopRule.residual, goal.rules, by_column(run.sums)))
+        status = yield from coordinator.check(iterations, run.sums, run.judge)
         if status.save:
-            block.save(status.iteration, goal.snapshot(hierarchy.outside(run.x)[:, None]))
+            block.save(status.iteration, goal.snapshot(run.solution()))
         if status.reason:
-            return hierarchy.outside(run.x)[:, None], status
+            return run.solution(), status
+        if block.index:
+            # Every block must know which columns have ended.
+            run.judge(status.total)
         if hierarchy.shallow and iterations >= _TRIAL and status.forecast > _TOO_MANY:
             yield from hierarchy.deepen(block)
             yield from run.restart()
-        sums = yield from run.step(sums)
+        yield from run.step()
         iterations += 1
         yield Request.SWEPT
 
 
-class _Iteration:
-    """The finest level's conjugate gradients, and the reasons for which it cannot go on."""
+class _Column:
+    """One right-hand side's coefficients and tests."""
 
-    def __init__(self, block: Block, hierarchy: "Hierarchy", goal: Goal) -> None:
-        self._block, self._hierarchy, self._goal = block, hierarchy, goal
-        self.x = np.zeros(len(goal.b[:, 0])) if goal.x0 is None else hierarchy.inside(goal.x0[:, 0]).copy()
-        self._stop: Reason | None = None
+    def __init__(self, rule: StopRule, lightest: float) -> None:
+        self._rule = rule
+        self._lightest = max(lightest, EPSILON)
         self._breakdowns = 0
-        self._moves: list[float] = []  # the squares of this block's steps
-        self._steps = np.array([math.inf, 1.0])
+        self.failure: Reason | None = None
+        self.energy = 0.0
+        """p'Ap, or 0 if there is no last direction."""
+        self.ended = False
 
-    def restart(self, zero: bool = False) -> Step[Vector]:
-        """Begin again from the true residual, and return this block's sums for `judge`."""
-        top, r = self._hierarchy.top, self._hierarchy.inside(self._goal.b[:, 0])
-        if not zero:
-            r = yield from top.residual(self._block, self.x, r)
-        top.start(r)
-        return np.append(top.matrix.squares(r), self._steps)
+    def direction(self, with_residual: float, with_product: float, energy: float) -> tuple[float, float]:
+        """Return alpha and beta for the step alpha (z + beta p), given z'r, z'Ap and z'Az."""
+        if self.ended:
+            return 0.0, 0.0
+        # The cycle varies, so the direction is made conjugate to the last one explicitly.
+        beta = -with_product / self.energy if self.energy else 0.0
+        self.energy = energy + beta * with_product
+        return with_residual / self.energy if self.energy > 0 else 0.0, beta
 
-    def step(self, sums: Vector) -> Step[Vector]:
-        """Take one step, and return this block's sums for `judge`, which were `sums`."""
-        top = self._hierarchy.top
-        alpha, beta, energy = yield from top.direction(self._block)
-        if not energy > 0:
-            yield from self._break_down(beta, energy)
-            return sums if self._stop else (yield from self.restart())
-        plain, scaled, moved, size = top.advance(self.x, alpha, beta)
-        self._moves.append(moved)
-        count = max(2, int(_RECENT * len(self._moves)))
-        recent = count * sum(self._moves[-count:]) if len(self._moves) >= count else math.inf
-        self._steps = np.array([recent, size])
-        return np.append([plain, scaled], self._steps)
+    def break_down(self) -> None:
+        """Count a direction whose energy is not positive."""
+        self._breakdowns += 1
+        if not math.isfinite(self.energy):
+            self.failure = Reason.DIVERGED
+        elif self._breakdowns > _MOST_RESTARTS:
+            self.failure = Reason.STALLED
 
-    def judge(self, sums: Vector) -> Measurement:
-        """Judge the squares, over all blocks, of r, r / D, the recent steps and x."""
-        rule, doubt = self._goal.rules[0], self._doubt(sums)
-        found = measurement(rule, sums)
-        assert found.distance is not None
-        return found._replace(
-            converged=found.converged and doubt <= 1,
-            distance=max(found.distance, doubt),
-            reason=Reason.STALLED if rule.error(sums) < _DEEPEST else self._stop,
-        )
+    def judge(self, sums: list[float]) -> Measurement:
+        """Judge the squares, over all blocks, of r, r / D, the recent steps and x. An end is final."""
+        if not self.ended:
+            found = measurement(self._rule, sums)
+            assert found.distance is not None
+            error = self._rule.error(sums)
+            doubt = self._doubt(sums, error)
+            converged = found.converged and doubt <= 1
+            failure = Reason.STALLED if error < _DEEPEST else self.failure
+            if math.isnan(found.distance):
+                failure = Reason.DIVERGED
+            self._found = found._replace(
+                converged=converged,
+                distance=max(found.distance, doubt),
+                reason=None if converged else failure,
+            )
+            self.ended = converged or failure is not None
+        return self._found
 
-    def _doubt(self, sums: Vector) -> float:
+    def _doubt(self, sums: list[float], error: float) -> float:
         """Return the factor by which the estimated error of x is too large."""
-        rule = self._goal.rules[0]
+        rule = self._rule
         if rule.conclusive(sums):
             return 0.0
         steps = math.sqrt(sums[2] / sums[3]) if sums[2] < sums[3] else 1.0
         # Light directions move x only once the residual has come down to their level.
-        hidden = rule.error(sums) / max(self._hierarchy.lightest, EPSILON)
+        hidden = error / self._lightest
         doubt = max(steps, hidden) / (ERROR_PER_RTOL * max(rule.rtol, EPSILON))
-        return min(doubt, rule.error(sums) / rule.conclusive_error)
+        return min(doubt, error / rule.conclusive_error)
 
-    def _break_down(self, beta: float, energy: float) -> Step[None]:
+
+class _Iteration:
+    """The finest level's conjugate gradients. `sums` is this block's share of what `judge` takes."""
+
+    def __init__(self, block: Block, hierarchy: "Hierarchy", goal: Goal) -> None:
+        self._block = block
+        self._hierarchy = hierarchy
+        self._columns = [_Column(rule, hierarchy.lightest) for rule in goal.rules]
+        self._b = packed(goal.b)
+        self._x = aligned(self._b.shape)
+        self._x[:] = 0.0 if goal.x0 is None else hierarchy.inside(packed(goal.x0))
+        self._moves: list[Vector] = []  # the squares of this block's steps
+        self.sums = np.ones((4, *self._b.shape[1:]))
+        self.sums[2] = math.inf
+
+    def solution(self) -> Vector:
+        """Return the iterate in the block's own order."""
+        return unpacked(self._hierarchy.outside(self._x), len(self._columns))
+
+    def restart(self, zero: bool = False) -> Step[None]:
+        """Begin again from the true residual."""
         top = self._hierarchy.top
-        self._breakdowns += 1
-        if not math.isfinite(energy) or self._breakdowns > _MOST_RESTARTS:
-            self._stop = Reason.STALLED if math.isfinite(energy) else Reason.DIVERGED
+        r = self._hierarchy.inside(self._b)
+        if not zero:
+            r = yield from top.residual(self._block, self._x, r)
+        self.sums = np.concatenate([top.matrix.squares(r), self.sums[2:]])
+        if r.ndim > 1 and not zero:
+            # A column that overflowed would do so again, and then even a step of length 0 spoils its x.
+            r[:, [k for k, column in enumerate(self._columns) if column.failure]] = 0.0
+        top.start(r)
+        for column in self._columns:
+            column.energy = 0.0
+
+    def step(self) -> Step[None]:
+        """Take one step in each column that has not ended."""
+        top = self._hierarchy.top
+        products = yield from top.precondition(self._block, fixed=False)
+        products = yield from allreduce(self._block, products)
+        weights = np.zeros((2, *products.shape[1:]))
+        steps = [
+            column.direction(*own) for column, own in zip(self._columns, by_column(products), strict=False)
+        ]
+        weights.T.flat[: 2 * len(steps)] = steps
+        broken = [k for k, column in enumerate(self._columns) if not (column.ended or column.energy > 0)]
+        if broken:
+            yield from self._break_down(broken, beta=weights[1])
+            yield from self.restart()
+            return
+        self.sums = top.advance(self._x, weights)
+        self._moves.append(self.sums[2].copy())
+        count = max(2, int(_RECENT * len(self._moves)))
+        self.sums[2] = count * sum(self._moves[-count:]) if len(self._moves) >= count else math.inf
+
+    def judge(self, sums: Vector) -> Measurement:
+        """Judge each column. The run goes on while any does, at the pace of the slowest."""
+        found = [column.judge(own) for column, own in zip(self._columns, by_column(sums), strict=False)]
+        if len(found) == 1:
+            return found[0]
+        running = [each for each in found if not (each.converged or each.reason)]
+        failed = [each for each in found if each.reason]
+        worst = max(running or failed or found, key=lambda each: each.distance or 0.0)
+        return worst._replace(residual=max(each.residual for each in found))
+
+    def _break_down(self, broken: list[int], beta: Vector) -> Step[None]:
+        top = self._hierarchy.top
         # The recurrence for the energy may have cancelled, so only a product with A is evidence.
-        p = top.z + beta * top.p
-        product = -(yield from top.residual(self._block, p, np.zeros(len(p))))
-        energy, weight = yield from allreduce(
-            self._block, np.array([p @ product, p @ (top.matrix.diagonal * p)])
-        )
-        if energy < NEGATIVE * weight:
-            raise IndefiniteError(
-                f"conjugate gradients met a direction p with p'Ap = {energy / weight:.3g} p'Dp"
-            )
+        p = top.state.z + beta * top.state.p
+        product = -(yield from top.residual(self._block, p, np.zeros(p.shape)))
+        forms = np.array([(p * product).sum(axis=0), top.matrix.diagonal @ p**2])
+        totals = by_column((yield from allreduce(self._block, forms)))
+        for k in broken:
+            self._columns[k].break_down()
+            energy, weight = totals[k]
+            if energy < NEGATIVE * weight:
+                raise IndefiniteError(
+                    f"conjugate gradients met a direction p with p'Ap = {energy / weight:.3g} p'Dp"
+                )

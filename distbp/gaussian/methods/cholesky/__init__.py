@@ -1,1 +1,1 @@
-"""Exact Gaussian message passing on a cluster tree: multifrontal elimination and selected inversion."""
+"""Exact Gaussian message passing on a supernode tree: multifrontal elimination and selected inversion."""

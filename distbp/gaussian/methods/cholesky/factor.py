@@ -1,4 +1,4 @@
-"""The Cholesky factor of one cluster tree, in one process."""
+"""The Cholesky factor of one supernode tree, in one process."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.matrix.rows import Rows, Vector
+from distbp.gaussian.matrix.rows import Rows, Vector, read_only
 from distbp.gaussian.methods.cholesky import inward, outward, substitution
 from distbp.gaussian.methods.cholesky.tiles import TILE
-from distbp.gaussian.methods.cholesky.tree import LONG_WORK, ClusterTree, analyse
+from distbp.gaussian.methods.cholesky.tree import LONG_WORK, Storage, SupernodeTree, analyse
+from distbp.gaussian.methods.panels import WIDTH, aligned
 from partitioners._core.interruption import haltable, poll
 from partitioners.ordering.fill_reducing import fill_reducing
 
@@ -36,11 +37,11 @@ def _copied(message: Vector, target: Vector | None = None) -> Vector:
 class Factor:
     """L with L L' = S A S on the eliminated nodes, for a diagonal scaling S.
 
-    Messages are in the scaled units and on the kept nodes. A node whose pivot is negative or within rounding
-    of zero is pinned to zero; `pivots` tells. The two passes end with an exception if `poll` does.
+    Messages are in the scaled units and on the kept nodes. A node with a null pivot, negative or within
+    rounding of zero, is held at zero; see `pivots`. The two passes raise what `poll` raises.
     """
 
-    def __init__(self, tree: ClusterTree) -> None:
+    def __init__(self, tree: SupernodeTree) -> None:
         self.tree = tree
         self.free = len(tree.order) - tree.kept
         self.scale = self.pivots = self._panels = np.empty(0)
@@ -59,17 +60,25 @@ class Factor:
         """Factor the sum of `rows` and `messages`; return what that adds to the kept nodes' precision."""
         tree = self.tree
         # The old factor goes before the new one is allocated.
-        self.scale, self._panels = scale, np.empty(0)
-        self._panels, self.pivots, stack = np.zeros(tree.entries), np.empty(self.free), np.empty(tree.stack)
+        self._panels = np.empty(0)
+        self._panels = np.zeros(tree.entries)
+        self.scale = scale
+        self.pivots = np.empty(self.free)
+        stack = np.empty(tree.stack)
         for child, message in enumerate(messages):
             _copied(message, tree.message(stack, child))
-        arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
-        self._pass(inward.eliminate, *rows, scale, tree.clusters, tree.given, *arrays, self.pivots)
+        storage = Storage(self._panels, stack, np.empty_like(tree.rank))
+        self._pass(inward.eliminate, rows, scale, tree, storage, self.pivots)
         return _copied(tree.message(stack, -1))
 
-    def ranked(self, b: Vector) -> Vector:
-        """Return a copy of `b` with its rows in the order of elimination."""
-        return np.ascontiguousarray(b.take(self.tree.order, axis=0))
+    def ranked(self, b: Vector, scaled: bool = True) -> Vector:
+        """Return S b, or else b, as `forward` takes it: in the order of elimination, and in whole panels."""
+        if b.shape[1:] in ((), (1,)):
+            return (b.ravel() * self.scale if scaled else b.ravel()).take(self.tree.order)
+        x = aligned((len(b), WIDTH * max(1, math.ceil(b.shape[1] / WIDTH))))
+        scale = self.scale if scaled else self.scale[:0]
+        substitution.rank_rows(read_only(b, np.float64), self.tree.order, scale, x)
+        return x
 
     def forward(self, x: Vector) -> None:
         """Replace the ranked `x` by L^-1 x. Its rows from `free` on become the message to the kept nodes."""
@@ -79,23 +88,23 @@ class Factor:
         """Replace the ranked `x` by L'^-1 x, given the kept nodes' values in its rows from `free` on."""
         self._substitute(substitution.backward if x.ndim == 1 else substitution.backward_many, x)
 
-    def scaled(self, b: Vector) -> Vector:
-        """Return S b."""
-        return b * (self.scale if b.ndim == 1 else self.scale[:, None])
-
-    def restored(self, x: Vector) -> Vector:
-        """Return a ranked, scaled solution in the matrix's own order and units."""
-        return self.scaled(x.take(self.tree.rank, axis=0))
+    def restored(self, x: Vector, shape: tuple[int, ...]) -> Vector:
+        """Return S x in the matrix's own order, cut to the `shape` of the right-hand side."""
+        if x.ndim == 1:
+            return (x.take(self.tree.rank) * self.scale)[: shape[0]].reshape(shape)
+        out = np.empty(shape)
+        substitution.restore_rows(x, self.tree.rank, self.scale, out)
+        return out
 
     def solve(self, b: Vector) -> Vector:
         """Return A^-1 b, where no node is kept. `b` is a vector or has a column for each right-hand side."""
-        x = self.ranked(self.scaled(b))
+        x = self.ranked(b)
         self.forward(x)
         self.backward(x)
-        return self.restored(x)
+        return self.restored(x, b.shape)
 
     def invert(self, rows: Rows, message: Vector, covariances: Vector) -> tuple[Vector, list[Vector]]:
-        """Given the kept nodes' covariance, return all variances and the covariances for the given clusters.
+        """Given the kept nodes' covariance, return all variances, and the messages for the given supernodes.
 
         Unless `covariances` is empty, it gets a scaled value at each entry whose row is eliminated first.
         """
@@ -103,17 +112,15 @@ class Factor:
         stack, scratch, diagonal = map(np.empty, (tree.stack, 2 * tree.largest_panel, len(tree.order)))
         _copied(message, tree.message(stack, -1))
         diagonal[self.free :] = message.diagonal()
-        arrays = tree.order, tree.rank, tree.rows, tree.places, np.empty_like(tree.rank), self._panels, stack
-        self._pass(
-            outward.invert, *rows[:2], tree.clusters, tree.given, *arrays, scratch, diagonal, covariances
-        )
+        storage = Storage(self._panels, stack, np.empty_like(tree.rank))
+        self._pass(outward.invert, rows, tree, storage, scratch, (diagonal, covariances))
         messages = [_copied(tree.message(stack, child)) for child in range(tree.given)]
-        return self.scaled(self.restored(diagonal)), messages
+        return self.restored(diagonal, diagonal.shape) * self.scale, messages
 
     def _pass(self, kernel: Callable[..., None], *arguments: Any) -> None:
         poll()
         haltable(kernel, *arguments, long=self.tree.work + _WORK_PER_NODE * self.free > LONG_WORK)
 
     def _substitute(self, sweep: Callable[..., None], x: Vector) -> None:
-        scratch = np.empty((self.tree.widest, *x.shape[1:]))
-        sweep(self.tree.clusters, self.tree.rows, self._panels, x, scratch)
+        scratch = aligned((self.tree.widest, *x.shape[1:]))
+        sweep(self.tree.supernodes, self.tree.rows, self._panels, x, scratch)

@@ -1,14 +1,16 @@
 """The inward pass of precision messages: multifrontal Cholesky factorisation.
 
-A cluster sums its own entries and its children's messages into a front [F11 F21'; F21 F22], keeps the panel
+A supernode sums its own entries and its children's messages into a front [F11 F21'; F21 F22], keeps the panel
 [L11; L21] with L11 L11' = F11 and L21 L11' = F21, and sends F22 - L21 L21' to its parent.
 """
 
 import math
 from typing import Any
 
+from distbp.gaussian.matrix.rows import Rows
 from distbp.gaussian.methods.cholesky.blas import PLAIN, TRANSPOSED
 from distbp.gaussian.methods.cholesky.tiles import subtract_product, subtract_square
+from distbp.gaussian.methods.cholesky.tree import Storage, SupernodeTree
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
 
@@ -25,12 +27,8 @@ def _subtract_columns(target: Any, length: int, columns: Any, lead: int, count: 
     # target -= sum over t < count of columns[:, t] columns[0, t]
     t = 0
     while t + 4 <= count:
-        a, b, c, d = (
-            at(columns, t * lead),
-            at(columns, (t + 1) * lead),
-            at(columns, (t + 2) * lead),
-            at(columns, (t + 3) * lead),
-        )
+        a = at(columns, t * lead)
+        b, c, d = at(a, lead), at(a, 2 * lead), at(a, 3 * lead)
         a0, b0, c0, d0 = a[0], b[0], c[0], d[0]
         for i in range(length):
             target[i] -= a[i] * a0 + b[i] * b0 + c[i] * c0 + d[i] * d0
@@ -60,7 +58,7 @@ def _factor_panel(halt: Any, panel: Any, m: int, k: int, pivots: Any) -> None:
             column = at(panel, j * m + j)
             _subtract_columns(column, m - j, at(panel, start * m + j), m, j - start)
             pivots[j] = column[0]
-            # An infinite root pins the node to zero, which is how a singular matrix is still solved.
+            # At a null pivot, an infinite root holds the node at zero, so a singular matrix is solved too.
             root = math.sqrt(column[0]) if column[0] > LEAST_PIVOT else math.inf
             inverse = 1.0 / root
             for i in range(1, m - j):
@@ -93,49 +91,42 @@ def _add_columns(
 
 @kernel
 def eliminate(
-    halt_array: Any,
-    indptr: Any,
-    indices: Any,
-    data: Any,
-    scale_array: Any,
-    cluster_array: Any,
-    start: int,
-    order: Any,
-    rank_array: Any,
-    rows: Any,
-    places: Any,
-    position_array: Any,
-    panels: Any,
-    stack: Any,
-    pivots: Any,
+    halt_array: Any, matrix: Rows, scale_array: Any, tree: SupernodeTree, storage: Storage, pivots: Any
 ) -> None:
-    """Factor the clusters from `start` on of diag(scale) A diag(scale) into `panels`, which start at zero."""
-    clusters, position = at(cluster_array, 0), at(position_array, 0)
-    scale, rank = at(scale_array, 0), at(rank_array, 0)
+    """Factor diag(scale) A diag(scale), plus the messages that are given, into panels that start at zero."""
+    indptr, indices, data = matrix
+    order, rows, places = tree.order, tree.rows, tree.places
+    panels, stack = storage.panels, storage.stack
+    supernodes = at(tree.supernodes, 0)
+    position = at(storage.position, 0)
+    scale = at(scale_array, 0)
+    rank = at(tree.rank, 0)
     halt = at(halt_array, 0)
-    for s in range(start, len(cluster_array)):
+    for s in range(tree.given, len(tree.supernodes)):
         if halt[0]:
             return
-        cluster = record(clusters, s)
-        first, k, b = cluster.first, cluster.pivots + 0, cluster.border + 0
-        m, panel, message = k + b, at(panels, cluster.panel), at(stack, cluster.slot)
+        supernode = record(supernodes, s)
+        first, k, b = supernode.first, supernode.pivots + 0, supernode.updates + 0
+        m = k + b
+        panel = at(panels, supernode.panel)
+        message = at(stack, supernode.slot)
         if len(indptr):
-            border = at(rows, cluster.listed)
+            update_rows = at(rows, supernode.listed)
             for i in range(k):
                 position[first + i] = i
             for i in range(b):
-                position[border[i]] = k + i
+                position[update_rows[i]] = k + i
             for j in range(k):
                 node, column = at(order, first)[j], at(panel, j * m)
                 for e in range(at(indptr, node)[0], at(indptr, node)[1]):
                     other = indices[e]
                     if rank[other] >= first + j:
                         column[position[rank[other]]] = data[e] * scale[other] * scale[node]
-        c = cluster.child
+        c = supernode.child
         while c >= 0:
-            child = record(clusters, c)
+            child = record(supernodes, c)
             _add_columns(
-                halt, panel, m, 0, at(stack, child.slot), child.border, at(places, child.listed), 0, k
+                halt, panel, m, 0, at(stack, child.slot), child.updates, at(places, child.listed), 0, k
             )
             c = child.sibling
 
@@ -148,11 +139,11 @@ def eliminate(
             for j in range(b):
                 _subtract_columns(at(message, j * b + j), b - j, at(panel, k + j), m, k)
 
-        c = cluster.child
+        c = supernode.child
         while c >= 0:
-            child = record(clusters, c)
+            child = record(supernodes, c)
             place, j = at(places, child.listed), 0
-            while j < child.border and place[j] < k:
+            while j < child.updates and place[j] < k:
                 j += 1
-            _add_columns(halt, message, b, k, at(stack, child.slot), child.border, place, j, m)
+            _add_columns(halt, message, b, k, at(stack, child.slot), child.updates, place, j, m)
             c = child.sibling

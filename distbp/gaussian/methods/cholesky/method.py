@@ -18,6 +18,7 @@ from distbp.gaussian.matrix.spectrum import dot, rounding
 from distbp.gaussian.methods.base import Attempt, Cost, CostLimit, Goal, Method
 from distbp.gaussian.methods.cholesky.subtree import Subtree
 from distbp.gaussian.methods.cholesky.tree import LONG_WORK
+from distbp.gaussian.methods.panels import WIDTH
 from distbp.gaussian.options import SolveOptions
 from distbp.resources import format_bytes
 from distbp.results import Reason
@@ -85,7 +86,7 @@ class Cholesky(Method):
         self._matrix = matrix = operator.form
         self._roundings: float | None = None
         column = 2 * self._cost.entries + 100 * operator.profile.size
-        self.width = min(max(int(LONG_WORK / column), _FEWEST_COLUMNS), _MOST_COLUMNS)
+        self.width = min(max(int(LONG_WORK / column) // WIDTH * WIDTH, _FEWEST_COLUMNS), _MOST_COLUMNS)
         self.subtree.load(matrix)
         own = yield from self.subtree.eliminate(block)
         null, pivots, self.log_det = yield from allreduce(block, own, type(own).plus)
@@ -130,9 +131,7 @@ class Cholesky(Method):
 
     def substitute(self, block: Block, b: Vector, sample: bool = False) -> Step[Vector]:
         """Return A^-1 b; or with `sample` L'^-1 b, whose columns have covariance A^-1 if b's are white."""
-        if b.shape[1] > 1:
-            return (yield from self.subtree.solve(block, b, sample))
-        return (yield from self.subtree.solve(block, b[:, 0], sample))[:, None]
+        return (yield from self.subtree.solve(block, b, sample))
 
     def apply(self, block: Block, r: Vector) -> Step[Vector]:
         x = yield from self.substitute(block, r)

@@ -1,11 +1,13 @@
 """The outward pass of covariance messages: selected inversion by Takahashi's equations.
 
-A cluster receives the covariance Z22 of its border. With G = L21 L11^-1 the rest of its front is
-Z21 = -Z22 G and Z11 = (L11 L11')^-1 - G' Z21, from which each child gets the part on its own border.
+A supernode receives the covariance Z22 of its update rows. With G = L21 L11^-1 the rest of its front is
+Z21 = -Z22 G and Z11 = (L11 L11')^-1 - G' Z21, from which each child gets the part on its own update rows.
+See Erisman and Tinney (1975), "On computing certain elements of the inverse of a sparse matrix".
 """
 
 from typing import Any
 
+from distbp.gaussian.matrix.rows import Rows
 from distbp.gaussian.methods.cholesky.blas import (
     LOWER,
     NON_UNIT,
@@ -17,6 +19,7 @@ from distbp.gaussian.methods.cholesky.blas import (
     trtri,
 )
 from distbp.gaussian.methods.cholesky.tiles import TILE, negated_symmetric_product, subtract_product
+from distbp.gaussian.methods.cholesky.tree import Storage, SupernodeTree
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
 
@@ -65,8 +68,8 @@ def _invert_strip(panel: Any, front: Any, m: int, k: int) -> None:
 def _invert_tile(
     halt: Any, panel: Any, message: Any, w: int, p: int, b: int, m: int, front: Any, gain: Any, info: Any
 ) -> None:
-    # The equations above for w pivots. Their border is the p later pivots, which are done, and then the
-    # cluster's own. `panel` and `front` point at the first of the w on the diagonal.
+    # The equations above for w pivots. Their update rows are the p later pivots, which are done, and then
+    # the supernode's own. `panel` and `front` point at the first of the w on the diagonal.
     r, below = p + b, at(front, w)
     for j in range(w):
         for i in range(w):
@@ -119,50 +122,42 @@ def _invert_front(
 
 @kernel
 def invert(
-    halt_array: Any,
-    indptr: Any,
-    indices: Any,
-    cluster_array: Any,
-    start: int,
-    order: Any,
-    rank_array: Any,
-    rows: Any,
-    places: Any,
-    position_array: Any,
-    panels: Any,
-    stack: Any,
-    scratch: Any,
-    diagonal: Any,
-    covariances: Any,
+    halt_array: Any, matrix: Rows, tree: SupernodeTree, storage: Storage, scratch: Any, out: Any
 ) -> None:
-    """Write the inverse's `diagonal` by rank for the clusters from the root down to `start`.
+    """Write to `out` the inverse's diagonal by rank, and its entries on the pattern of `matrix`.
 
-    Unless `covariances` is empty, it gets the inverse at each entry whose row is eliminated first.
+    Unless that second array is empty, it gets each entry whose row is eliminated first.
     """
-    clusters, position, rank = at(cluster_array, 0), at(position_array, 0), at(rank_array, 0)
+    indptr, indices, _ = matrix
+    order, rows, places = tree.order, tree.rows, tree.places
+    panels, stack = storage.panels, storage.stack
+    diagonal, covariances = out
+    supernodes = at(tree.supernodes, 0)
+    position = at(storage.position, 0)
+    rank = at(tree.rank, 0)
     front, gain = at(scratch, 0), at(scratch, len(scratch) // 2)
     halt = at(halt_array, 0)
-    for s in range(len(cluster_array) - 1, start - 1, -1):
+    for s in range(len(tree.supernodes) - 1, tree.given - 1, -1):
         if halt[0]:
             return
-        cluster = record(clusters, s)
-        first, k, b = cluster.first, cluster.pivots + 0, cluster.border + 0
-        m, message = k + b, at(stack, cluster.slot)
-        _invert_front(halt, at(panels, cluster.panel), message, k, b, front, gain, position)
+        supernode = record(supernodes, s)
+        first, k, b = supernode.first, supernode.pivots + 0, supernode.updates + 0
+        m, message = k + b, at(stack, supernode.slot)
+        _invert_front(halt, at(panels, supernode.panel), message, k, b, front, gain, position)
         for j in range(k):
             at(diagonal, first)[j] = front[j * m + j]
         if len(covariances):
             for i in range(m):
-                position[first + i if i < k else rows[cluster.listed + i - k]] = i
+                position[first + i if i < k else rows[supernode.listed + i - k]] = i
             for j in range(k):
                 node = order[first + j]
                 for e in range(indptr[node], indptr[node + 1]):
                     if rank[indices[e]] > first + j:
                         covariances[e] = front[j * m + position[rank[indices[e]]]]
-        c = cluster.child
+        c = supernode.child
         while c >= 0:
-            child = record(clusters, c)
-            size, place = child.border + 0, at(places, child.listed)
+            child = record(supernodes, c)
+            size, place = child.updates + 0, at(places, child.listed)
             for j in range(size):
                 if halt[0]:
                     return

@@ -18,7 +18,7 @@ from distbp.gaussian.matrix.rows import Rows, Vector
 from distbp.gaussian.methods.base import Cost, CostLimit
 from distbp.gaussian.methods.cholesky.factor import NO_NODES, NO_ROWS, Factor, balancing
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
-from distbp.gaussian.methods.cholesky.tree import ClusterTree, analyse, junction
+from distbp.gaussian.methods.cholesky.tree import SupernodeTree, analyse, separator_front
 from distbp.runtime.block import Block, Step
 from partitioners.ordering.fill_reducing import fill_reducing
 
@@ -84,7 +84,8 @@ class Subtree:
             halves = keys, (yield from block.receive(middle))
             front = np.union1d(*halves)
             pivots = int(np.searchsorted(front, (height + 1) << _ID_BITS))
-            trees.append(junction(len(front), pivots, [np.searchsorted(front, half) for half in halves]))
+            places = [np.searchsorted(front, half) for half in halves]
+            trees.append(separator_front(len(front), pivots, places))
             self._separators.append(_Separator(middle, Factor(trees[-1]), front[:pivots].astype(np.uint32)))
             keys = front[pivots:]
         for tree in trees:
@@ -111,7 +112,7 @@ class Subtree:
         order = np.argsort(keys)
         return kept[order], keys[order]
 
-    def _analyse_leaf(self, limit: CostLimit) -> tuple[list[ClusterTree], Cost]:
+    def _analyse_leaf(self, limit: CostLimit) -> tuple[list[SupernodeTree], Cost]:
         indptr, indices, _ = self._rows
         # No factor that fits takes more work than the dense one that just fits.
         flops = min(limit.flops, (limit.memory / 4) ** 1.5 / 3 + 1e9)
@@ -170,13 +171,14 @@ class Subtree:
 
     def solve(self, block: Block, b: Vector, sample: bool = False) -> Step[Vector]:
         """Return the own rows of A^-1 b; or with `sample` of L'^-1 b, of covariance A^-1 if b is white."""
+        shape = b.shape
         if ghosts := len(self._leaf.scale) - len(b):
             b = np.concatenate([b, np.zeros((ghosts, *b.shape[1:]))])
         factors = [self._leaf, *(separator.factor for separator in self._separators)]
-        fronts = [self._leaf.ranked(b if sample else self._leaf.scaled(b))]
+        fronts = [self._leaf.ranked(b, scaled=not sample)]
         for level, factor in enumerate(factors):
             if level:
-                fronts.append(np.zeros((len(factor.scale), *b.shape[1:])))
+                fronts.append(np.zeros((len(factor.scale), *fronts[0].shape[1:])))
                 fronts[-1][factor.tree.places_of(0)] = fronts[-2][factors[level - 1].free :]
                 fronts[-1][factor.tree.places_of(1)] += yield from block.receive(
                     self._separators[level - 1].partner
@@ -192,7 +194,7 @@ class Subtree:
             block.send(partner, front[factor.tree.places_of(1)])
             fronts[-1][factors[-1].free :] = front[factor.tree.places_of(0)]
         self._leaf.backward(fronts[0])
-        return self._leaf.restored(fronts[0])[: self.matrix.size]
+        return self._leaf.restored(fronts[0], shape)
 
     def invert(self, block: Block, ids: np.ndarray | None) -> Step[tuple[Vector, tuple[np.ndarray, ...]]]:
         """The outward pass. Return the own variances and, given `ids`, (i, j, covariance) by edge."""

@@ -1,6 +1,6 @@
-"""Group the nodes of a block into small, compact aggregates, and sum the matrix over them."""
+"""Group the nodes of a block into small, compact aggregates, and form the Galerkin product P'AP."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,39 +32,60 @@ class Aggregates(NamedTuple):
     size: int
 
 
+class _Candidates(NamedTuple):
+    """The nodes that could join an aggregate, their distances from its seed, and their links to it."""
+
+    nodes: Indices
+    depths: Indices
+    links: Vector
+
+
+class _Membership(NamedTuple):
+    """Aggregate a holds `members[starts[a] : starts[a + 1]]`."""
+
+    starts: Indices
+    members: Indices
+
+
+class _RowSums(NamedTuple):
+    """For each coarse column, its sum in the row that is being formed, and the last row that met it."""
+
+    sums: Vector
+    seen: Indices
+
+
 def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregates:
     """Return aggregates of strongly linked nodes. `cut` is each node's weight of links to other blocks."""
-    of, strongest = np.empty(len(diagonal), np.uint32), np.empty(len(diagonal))
-    _measure(*rows, diagonal, cut, of, strongest)
-    nodes, depths = np.empty(_MOST_CANDIDATES, np.uint32), np.empty(_MOST_CANDIDATES, np.uint32)
-    count = _grow(*rows, diagonal, strongest, of, nodes, depths, np.empty(_MOST_CANDIDATES))
+    of = np.empty(len(diagonal), np.uint32)
+    strongest = np.empty(len(diagonal))
+    _measure(rows, diagonal, cut, of, strongest)
+    nodes, depths = np.empty((2, _MOST_CANDIDATES), np.uint32)
+    count = _grow(rows, diagonal, strongest, of, _Candidates(nodes, depths, np.empty(_MOST_CANDIDATES)))
     return Aggregates(np.minimum(of, np.uint32(count), out=of), count)
 
 
 def contract(rows: Rows, mass: Vector, aggregates: Aggregates) -> tuple[Rows, Vector, Vector]:
     """Return P'AP with unsorted columns, its diagonal, and P' mass, where P is constant on each aggregate."""
     of, count = aggregates
-    starts, members = np.zeros(count + 3, np.uint32), np.empty(len(of), np.uint32)
+    membership = _Membership(np.zeros(count + 3, np.uint32), np.empty(len(of), np.uint32))
     coarse_mass = np.zeros(count + 1)
-    _list_members(of, mass, starts, members, coarse_mass)
+    _list_members(of, mass, membership, coarse_mass)
     # Each member after the first merges its diagonal and one link, both ways, into the coarse diagonal.
-    room = len(rows.data) - 3 * (int(starts[count]) - count) + 1
-    indptr, indices, data = np.empty(count + 1, np.uint32), np.empty(room, np.uint32), np.empty(room)
-    diagonal, sums, seen = np.empty(count), np.zeros(count + 1), np.full(count + 1, _FREE)
-    entries = _contract(*rows, of, starts, members, indptr, indices, data, diagonal, sums, seen)
-    return Rows.of(indptr, indices[:entries], data[:entries]), diagonal, coarse_mass[:count]
+    room = len(rows.data) - 3 * (int(membership.starts[count]) - count) + 1
+    coarse = Rows(np.empty(count + 1, np.uint32), np.empty(room, np.uint32), np.empty(room))
+    diagonal = np.empty(count)
+    row = _RowSums(np.zeros(count + 1), np.full(count + 1, _FREE))
+    entries = _contract(rows, of, membership, coarse, row, diagonal)
+    return (
+        Rows.of(coarse.indptr, coarse.indices[:entries], coarse.data[:entries]),
+        diagonal,
+        coarse_mass[:count],
+    )
 
 
-@kernel
-def _measure(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    diagonal: Vector,
-    cut: Vector,
-    of: Indices,
-    strongest: Vector,
-) -> None:
+@kernel(allocates=False)
+def _measure(rows: Rows, diagonal: Vector, cut: Vector, of: Indices, strongest: Vector) -> None:
+    indptr, _, data = rows
     for i in range(len(of)):
         absolute, lowest = cut[i], 0.0
         for k in range(indptr[i], indptr[i + 1]):
@@ -75,20 +96,12 @@ def _measure(
         of[i] = _LEFT_OUT if settled else _FREE
 
 
-@kernel
-def _grow(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    diagonal: Vector,
-    strongest: Vector,
-    of: Indices,
-    nodes: Indices,
-    depths: Indices,
-    links: Any,
-) -> int:
+@kernel(allocates=False)
+def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidates: _Candidates) -> int:
     # From each free seed, add the candidate j with the largest sum of -A_ij over the members i. Taking the
     # first of equals keeps a regular grid regular.
+    indptr, indices, data = rows
+    nodes, depths, links = candidates
     count = 0
     for seed in range(len(of)):
         if of[seed] != _FREE:
@@ -136,8 +149,9 @@ def _grow(
     return count
 
 
-@kernel
-def _list_members(of: Indices, mass: Vector, starts: Indices, members: Indices, coarse_mass: Vector) -> None:
+@kernel(allocates=False)
+def _list_members(of: Indices, mass: Vector, membership: _Membership, coarse_mass: Vector) -> None:
+    starts, members = membership
     for i in range(len(of)):
         starts[np.uint64(of[i]) + _ONE + _ONE] += 1
         coarse_mass[of[i]] += mass[i]
@@ -149,22 +163,15 @@ def _list_members(of: Indices, mass: Vector, starts: Indices, members: Indices, 
         starts[a] += 1
 
 
-@kernel
+@kernel(allocates=False)
 def _contract(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    of: Indices,
-    starts: Indices,
-    members: Indices,
-    coarse_indptr: Indices,
-    coarse_indices: Indices,
-    coarse_data: Vector,
-    diagonal: Vector,
-    sums: Vector,
-    seen: Indices,
+    rows: Rows, of: Indices, membership: _Membership, coarse: Rows, row: _RowSums, diagonal: Vector
 ) -> int:
     # Entry (a, b) sums A_ij over i in a and j in b. The last slot takes the nodes that were left out.
+    indptr, indices, data = rows
+    starts, members = membership
+    coarse_indptr, coarse_indices, coarse_data = coarse
+    sums, seen = row
     count, filled = len(diagonal), np.uint64(0)
     for a in range(count):
         first = filled

@@ -25,7 +25,7 @@ def cut_weights(block: Block, matrix: BlockMatrix) -> Step[Vector]:
 def coarsen(
     block: Block, matrix: BlockMatrix, mass: Vector, aggregates: Aggregates, layout: Layout
 ) -> Step[tuple[BlockMatrix, Vector]]:
-    """Return this block's share of P'AP and of P' mass. An aggregate lies within one block."""
+    """Return this block's Galerkin product P'AP and P' mass. An aggregate lies within one block."""
     rows, diagonal, mass = contract(matrix.own, mass, aggregates)
     mass = read_only(mass, np.float64)
     if not matrix.halo.sent:

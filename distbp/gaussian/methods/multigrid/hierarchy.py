@@ -1,4 +1,4 @@
-"""Building a block's share of every level."""
+"""Building a block's share of every level of the multigrid hierarchy."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
 from distbp.gaussian.methods.multigrid.coarsest import Dense, Gathered, gather_level, positive
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
 from distbp.gaussian.methods.multigrid.interpolation import Interpolation
+from distbp.gaussian.methods.panels import packed, unpacked
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 from partitioners._core.interruption import poll
@@ -54,9 +55,10 @@ class Hierarchy:
     top: Level
 
     def __init__(self, matrix: BlockMatrix, c: float) -> None:
-        self.nodes, self._c = matrix.nodes, c
+        self.nodes = matrix.nodes
+        self._c = c
         self.summaries: list[Summary] = []
-        self._order: Indices | None = None
+        self.order: Indices | None = None
         self._waiting: BlockMatrix | None = matrix
         self._smoothed = False
         self.lightest = lightest_patch(matrix.own, matrix.diagonal)
@@ -82,27 +84,37 @@ class Hierarchy:
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
         if survey.scattered(matrix.own):
-            self._waiting, self._order = survey.renumbered(matrix)
+            self._waiting, self.order = survey.renumbered(matrix)
         del matrix
         yield from self.deepen(block)
 
     def deepen(self, block: Block) -> Step[None]:
         """Build all the levels."""
-        matrix, self._waiting, self.summaries = self._waiting, None, []
+        matrix = self._waiting
         assert matrix is not None
+        self._waiting = None
+        self.summaries = []
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
         self.top = yield from self._level(block, matrix, matrix.diagonal, Summary(nodes, entries), 1)
 
+    def apply(self, block: Block, r: Vector) -> Step[Vector]:
+        """Return one fixed cycle applied to up to a panel of columns."""
+        if self.shallow:
+            yield from self.deepen(block)
+        self.top.start(self.inside(packed(r)))
+        yield from self.top.precondition(block, fixed=True)
+        return unpacked(self.outside(self.top.state.z.copy()), r.shape[1])
+
     def inside(self, values: Vector) -> Vector:
         """Return a vector over the block's nodes in the order of the finest level."""
-        return values if self._order is None else values[self._order]
+        return values if self.order is None else values.take(self.order, axis=0)
 
     def outside(self, values: Vector) -> Vector:
         """Undo `inside`."""
-        if self._order is None:
+        if self.order is None:
             return values
-        restored = np.empty(len(values))
-        restored[self._order] = values
+        restored = np.empty(values.shape)
+        restored[self.order] = values
         return restored
 
     def _level(
@@ -130,7 +142,7 @@ class Hierarchy:
             coarse = yield from coarsen(block, matrix, mass, aggregates, layout)
             below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
             del coarse
-            return Level(matrix, cut, self._c, steps, *aggregates, below, stretched=shrinks)
+            return Level(matrix, cut, self._c, steps, *aggregates, below, over_corrected=shrinks)
         interpolation = Interpolation(layout, aggregates)
         coarse = yield from interpolation.coarsen(block, matrix, mass, weights)
         interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, False, twice=False)

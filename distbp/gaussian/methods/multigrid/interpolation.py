@@ -16,6 +16,7 @@ from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.aggregation import Aggregates
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
+from distbp.gaussian.methods.panels import aligned, by_row
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall, exchange
 from partitioners._core.jit import kernel
@@ -42,12 +43,12 @@ class Interpolation:
     def coarsen(
         self, block: Block, matrix: BlockMatrix, mass: Vector, weights: tuple[float, ...]
     ) -> Step[tuple[BlockMatrix, Vector]]:
-        """Average P once with each of the `weights`, and return this block's share of P'AP and P' mass."""
+        """Average P once with each of the `weights`; return the Galerkin product P'AP and P' mass."""
         extended = extended_rows(matrix)
         average = _average(extended, self._included, weights[0])
         for before, weight in pairwise((weights[0], *weights)):
             if weight != before:
-                _reweigh(*average, weight / before)
+                _reweigh(average, weight / before)
             rows = yield from self._with_ghosts(block, matrix)
             self._rows = multiply(Rows.of(*average), rows, len(self._ids))
         rows = yield from self._with_ghosts(block, matrix)
@@ -72,11 +73,11 @@ class Interpolation:
         for owner, places in self._foreign.items():
             coarse[places] = yield from block.receive(owner)
         values.fill(0.0)
-        _prolong(*self._transpose, coarse, values)
+        _prolong(self._transpose, coarse, values)
 
     def _restricted(self, block: Block, values: Vector) -> Step[Vector]:
-        coarse = np.empty(len(self._ids))
-        _restrict(*self._transpose, read_only(values, np.float64), coarse)
+        coarse = aligned((len(self._ids), *values.shape[1:]))
+        _restrict(self._transpose, read_only(values, np.float64), coarse)
         for owner, places in self._foreign.items():
             block.send(owner, coarse[places])
         for borrower, places in self._lent.items():
@@ -135,13 +136,11 @@ def multiply(left: Rows, right: Rows, columns: int) -> Rows:
     while done < size:
         # The rows so far tell how much room the rest will need.
         filled = int(indptr[done])
-        room = (
-            columns
-            + 1
-            + (max(filled + size, int(1.1 * filled * size / done)) if done else len(left.data) // 8)
-        )
-        indices, data = _grown(indices[:filled], room), _grown(data[:filled], room)
-        done = _multiply(*left, *right, done, indptr, indices, data, ends)
+        expected = max(filled + size, int(1.1 * filled * size / done)) if done else len(left.data) // 8
+        room = expected + columns + 1
+        indices = _grown(indices[:filled], room)
+        data = _grown(data[:filled], room)
+        done = _multiply(left, right, done, Rows(indptr, indices, data), ends)
     return Rows.of(indptr, indices[: indptr[-1]], data[: indptr[-1]])
 
 
@@ -151,50 +150,48 @@ def _grown(values: NDArray[Any], room: int) -> NDArray[Any]:
     return grown
 
 
-def _average(rows: Rows, included: NDArray[np.bool_], weight: float) -> tuple[Indices, Indices, Vector]:
-    indptr, indices = np.zeros(len(included) + 1, np.uint32), np.empty(len(rows.data), np.uint32)
-    data = np.empty(len(rows.data))
-    _fill_average(*rows, included, weight, indptr, indices, data)
-    return indptr, indices[: indptr[-1]], data[: indptr[-1]]
+def _average(rows: Rows, included: NDArray[np.bool_], weight: float) -> Rows:
+    room = len(rows.data)
+    out = Rows(np.zeros(len(included) + 1, np.uint32), np.empty(room, np.uint32), np.empty(room))
+    _fill_average(rows, included, weight, out)
+    return Rows(out.indptr, out.indices[: out.indptr[-1]], out.data[: out.indptr[-1]])
 
 
-@kernel
-def _restrict(indptr: Indices, indices: Indices, data: Vector, fine: Vector, coarse: Vector) -> None:
-    for a in range(len(coarse)):
+@kernel(allocates=False)
+def _restrict(transpose: Rows, fine: Vector, coarse: Vector) -> None:
+    indptr, indices, data = transpose
+    fine, coarse = by_row((fine, coarse))
+    for a in range(len(indptr) - 1):
         total = 0.0
         for k in range(indptr[a], indptr[a + 1]):
             total += data[k] * fine[indices[k]]
         coarse[a] = total
 
 
-@kernel
-def _prolong(indptr: Indices, indices: Indices, data: Vector, coarse: Vector, fine: Vector) -> None:
-    for a in range(len(coarse)):
+@kernel(allocates=False)
+def _prolong(transpose: Rows, coarse: Vector, fine: Vector) -> None:
+    indptr, indices, data = transpose
+    coarse, fine = by_row((coarse, fine))
+    for a in range(len(indptr) - 1):
         value = coarse[a]
         for k in range(indptr[a], indptr[a + 1]):
             fine[indices[k]] += data[k] * value
 
 
-@kernel
-def _reweigh(indptr: Indices, indices: Indices, data: Vector, ratio: float) -> None:
+@kernel(allocates=False)
+def _reweigh(rows: Rows, ratio: float) -> None:
     # S = I + ratio (S - I), on the rows that are not empty.
+    indptr, indices, data = rows
     for i in range(len(indptr) - 1):
         for k in range(indptr[i], indptr[i + 1]):
             data[k] = data[k] * ratio + (indices[k] == i) * (1.0 - ratio)
 
 
-@kernel
-def _fill_average(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    included: Any,
-    weight: float,
-    out_indptr: Indices,
-    out_indices: Indices,
-    out_data: Vector,
-) -> None:
+@kernel(allocates=False)
+def _fill_average(rows: Rows, included: Any, weight: float, out: Rows) -> None:
     # S_ii = 1 - weight, and S_ij = weight |A_ij| / (the row's sum + the sum of |A_ik| over the links kept).
+    indptr, indices, data = rows
+    out_indptr, out_indices, out_data = out
     filled = np.uint64(0)
     for i in range(len(included)):
         if included[i]:
@@ -215,22 +212,13 @@ def _fill_average(
         out_indptr[i + 1] = filled
 
 
-@kernel
-def _multiply(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    right_indptr: Indices,
-    right_indices: Indices,
-    right_data: Vector,
-    start: int,
-    out_indptr: Indices,
-    out_indices: Indices,
-    out_data: Vector,
-    ends: Indices,
-) -> int:
+@kernel(allocates=False)
+def _multiply(left: Rows, right: Rows, start: int, out: Rows, ends: Indices) -> int:
     # C_ib = sum_j A_ij B_jb, from row `start` for as long as a full row would fit. Returns the row reached.
     # Column b was last written just before `ends[b]`, which tells whether this row holds it yet.
+    indptr, indices, data = left
+    right_indptr, right_indices, right_data = right
+    out_indptr, out_indices, out_data = out
     filled = np.uint64(out_indptr[start])
     for row in range(start, len(indptr) - 1):
         if np.int64(filled) + len(ends) >= len(out_data):

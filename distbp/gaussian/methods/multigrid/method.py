@@ -18,6 +18,7 @@ from distbp.gaussian.methods.base import Attempt, Goal, Method
 from distbp.gaussian.methods.krylov import conjugate_gradients
 from distbp.gaussian.methods.multigrid import survey
 from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
+from distbp.gaussian.methods.panels import WIDTH
 from distbp.gaussian.options import SolveOptions
 from distbp.runtime.block import Block, Step
 
@@ -28,6 +29,9 @@ class Multigrid(Method):
     form = Form.DEFINITE
     seconds_per_entry = 1.6e-7
     lends_triangle = True
+    width = WIDTH
+    narrowest = 4
+    panel_bytes = 90 * WIDTH
     # A smooth field that hangs from a few pins turns a small residual into an error hundreds of times larger.
     pinned_margin = 0.01
 
@@ -62,16 +66,12 @@ class Multigrid(Method):
         return Attempt(x, status.reason, status.iteration, {"c": self.options.c})
 
     def apply(self, block: Block, r: Vector) -> Step[Vector]:
-        hierarchy = self._hierarchy
-        if hierarchy.shallow:
-            yield from hierarchy.deepen(block)
-            self.complete = True
-        hierarchy.top.start(hierarchy.inside(r[:, 0]))
-        yield from hierarchy.top.precondition(block, fixed=True)
-        return hierarchy.outside(hierarchy.top.z.copy())[:, None]
+        x = yield from self._hierarchy.apply(block, r)
+        self.complete = True
+        return x
 
     def triangle(self) -> tuple[Rows, Indices | None] | None:
-        return (Rows.of(*self._hierarchy.top._upper), self._hierarchy._order) if self.complete else None
+        return (self._hierarchy.top.upper, self._hierarchy.order) if self.complete else None
 
     def describe(self) -> str:
         lines = [f"{'level':>5} {'nodes':>13} {'entries':>14} {'blocks':>6} {'passes':>6}  next"]

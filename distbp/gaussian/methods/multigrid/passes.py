@@ -5,32 +5,51 @@ E + U on the way in, and with E + L on the way out. Conjugate gradients keeps it
 q = A p multiplied by (E + U)^-1 (Eisenstat's trick), so a whole iteration, with the restriction to the
 aggregates, the prolongation and every inner product, is one pass in and one pass out over half the matrix.
 
-`aggregate` maps nodes to entries of the coarse vectors; it is empty on a level with nothing below it.
+The trick is from Eisenstat (1981), "Efficient implementation of a class of preconditioned conjugate gradient
+methods". The vectors of a call are all single columns or all panels, and so are its `weights` and `sums`.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.matrix.rows import Indices, Vector
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector
+from distbp.gaussian.methods.panels import by_row
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
 _LEAST_PIVOT = 0.7
 # The passes forgo `fastmath`: rows are too short for the vector loops that it would bring.
+_pass = kernel(fastmath=False, allocates=False)
 
 
-@kernel
-def split_upper(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    diagonal: Vector,
-    given_c: float,
-    upper_indptr: Indices,
-    upper_indices: Indices,
-    upper_data: Vector,
-    inverse: Vector,
-) -> None:
+class Smoother(NamedTuple):
+    """A level's matrix, as the passes take it."""
+
+    indptr: Indices
+    indices: Indices
+    data: Vector  # with `indptr` and `indices`, the rows of U
+    diagonal: Vector
+    inverse: Vector  # 1 / E
+    aggregate: Indices  # each node's entry of the coarse vector; empty on a level with nothing below it
+
+
+class State(NamedTuple):
+    """The vectors of conjugate gradients on one level."""
+
+    p: Vector  # the last direction
+    q: Vector  # (E + U)^-1 A p
+    y: Vector  # (E + U)^-1 r
+    z: Vector  # the preconditioned residual
+    s: Vector  # (A - E - U) z
+    coarse: Vector  # the restricted residual, and then its correction. The last entry is for no aggregate
+
+
+@kernel(allocates=False)
+def split_upper(rows: Rows, given_c: float, smoother: Smoother) -> None:
     """Copy U, and send the precision messages. `inverse` brings each node's cut weight and returns 1 / e."""
+    indptr, indices, data = rows
+    upper_indptr, upper_indices, upper_data, diagonal, inverse, _ = smoother
     # e_i = A_ii - sum_{j>i} A_ij^2 / (c_i e_j), by default with c_i = max(1, 4 sum_j (A_ij / A_ii)^2).
     # The floor keeps 2E - D above the links to other blocks, so that the smoother converges for any blocks.
     filled = np.uint64(len(upper_data))
@@ -52,83 +71,67 @@ def split_upper(
         inverse[i] = 1.0 / max(diagonal[i] - incoming / c, floor)
 
 
-@kernel(fastmath=False)
-def inward_first(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    diagonal: Vector,
-    inverse: Vector,
-    aggregate: Indices,
-    r: Vector,
-    y: Vector,
-    z: Vector,
-    coarse: Vector,
-) -> None:
-    """Start from the residual r, and clear z for `outward`."""
+@_pass
+def inward_first(smoother: Smoother, state: State, residual: Vector) -> None:
+    """Start from the residual r, with no last direction, and clear z for `outward`."""
     # y = (E + U)^-1 r, and coarse += P'(r - A y) = P'(E - D - L) y.
+    indptr, indices, data, diagonal, inverse, aggregate = smoother
+    p, q, y, z, _, coarse = by_row(state)
+    (r,) = by_row((residual,))
     restrict = len(aggregate) > 0
-    for step in range(len(y)):
-        i = np.uint64(len(y) - 1 - step)
+    for step in range(len(diagonal)):
+        i = np.uint64(len(diagonal) - 1 - step)
         start, stop = indptr[i], indptr[i + _ONE]
         total = r[i]
         for k in range(start, stop):
             total -= data[k] * y[indices[k]]
-        value = total * inverse[i]
-        y[i], z[i] = value, 0.0
+        y[i] = value = total * inverse[i]
+        p[i] = q[i] = z[i] = 0.0
         if restrict:
             coarse[aggregate[i]] += total - diagonal[i] * value
             for k in range(start, stop):
                 coarse[aggregate[indices[k]]] -= data[k] * value
 
 
-@kernel(fastmath=False)
-def inward(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    diagonal: Vector,
-    inverse: Vector,
-    aggregate: Indices,
-    scale: Vector,
-    alpha: float,
-    beta: float,
-    x: Vector,
-    p: Vector,
-    q: Vector,
-    y: Vector,
-    z: Vector,
-    s: Vector,
-    coarse: Vector,
-) -> tuple[float, float, float, float]:
-    """Take a step along p = z + beta p and do as `inward_first`.
+@_pass
+def inward(smoother: Smoother, state: State, scale: Vector, weights: Vector, x: Vector, sums: Vector) -> None:
+    """Move x by alpha along p = z + beta p, where `weights` holds alpha and beta, and restrict the residual.
 
-    Return `BlockMatrix.squares` of r, and the squares of the step and of x in the caller's units.
+    `sums` gets `BlockMatrix.squares` of r, and the squares of the step and of x in the caller's units.
     """
     # A z = (E + U) z + s, so q = z + (E + U)^-1 s + beta q. Then x += alpha p, y -= alpha q, r = (E + U) y.
+    indptr, indices, data, diagonal, inverse, aggregate = smoother
+    p, q, y, z, s, coarse = by_row(state)
+    weights, x, sums = by_row((weights, x, sums))
+    alpha, beta = weights[0], weights[1]
     restrict = len(aggregate) > 0
     plain = scaled = moved = size = 0.0
-    for step in range(len(y)):
-        i = np.uint64(len(y) - 1 - step)
+    for step in range(len(diagonal)):
+        i = np.uint64(len(diagonal) - 1 - step)
         start, stop = indptr[i], indptr[i + _ONE]
-        total, later = s[i], 0.0
+        total = s[i]
+        later = 0.0
         for k in range(start, stop):
             j, entry = indices[k], data[k]
             total -= entry * s[j]
             later += entry * y[j]
-        weight, change = inverse[i], z[i]
-        total *= weight
-        direction, product = change + beta * p[i], change + total + beta * q[i]
-        value = y[i] - alpha * product
+        weight = inverse[i]
+        change = z[i]
+        s[i] = total = total * weight
+        p[i] = direction = change + beta * p[i]
+        q[i] = product = change + total + beta * q[i]
+        y[i] = value = y[i] - alpha * product
         move = alpha * direction
         x[i] = position = x[i] + move
-        s[i], p[i], q[i], y[i], z[i] = total, direction, product, value, 0.0
+        z[i] = 0.0
         own = value / weight
         residual = own + later
         relative = residual / diagonal[i]
         if len(scale):
-            residual, relative = residual / scale[i], relative * scale[i]
-            move, position = move * scale[i], position * scale[i]
+            residual /= scale[i]
+            relative *= scale[i]
+            move *= scale[i]
+            position *= scale[i]
         moved += move * move
         size += position * position
         plain += residual * residual
@@ -137,31 +140,23 @@ def inward(
             coarse[aggregate[i]] += own - diagonal[i] * value
             for k in range(start, stop):
                 coarse[aggregate[indices[k]]] -= data[k] * value
-    return plain, scaled, moved, size
+    sums[0], sums[1], sums[2], sums[3] = plain, scaled, moved, size
 
 
-@kernel(fastmath=False)
-def outward(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    diagonal: Vector,
-    inverse: Vector,
-    aggregate: Indices,
-    coarse: Vector,
-    q: Vector,
-    y: Vector,
-    z: Vector,
-    s: Vector,
-) -> tuple[float, float, float]:
-    """Finish the preconditioned residual z and s = (D - E + L) z; return z'r, z'Ap and z'Az."""
+@_pass
+def outward(smoother: Smoother, state: State, sums: Vector) -> None:
+    """Finish the preconditioned residual z and s = (D - E + L) z; `sums` gets z'r, z'Ap and z'Az."""
     # With w = P coarse: (E + L) z = h = (2E - D) y - (D - E + U) w. Until i's turn, z_i sums (L z)_i.
+    indptr, indices, data, diagonal, inverse, aggregate = smoother
+    _, q, y, z, s, coarse = by_row(state)
+    (sums,) = by_row((sums,))
     prolong = len(aggregate) > 0
     with_residual = with_product = energy = 0.0
-    for step in range(len(y)):
+    for step in range(len(diagonal)):
         i = np.uint64(step)
         start, stop = indptr[i], indptr[i + _ONE]
-        weight, earlier = inverse[i], z[i]
+        weight = inverse[i]
+        earlier = z[i]
         pivot = 1.0 / weight
         gap = diagonal[i] - pivot
         h = (pivot - gap) * y[i]
@@ -172,27 +167,30 @@ def outward(
         value = (h - earlier) * weight
         for k in range(start, stop):
             z[indices[k]] += data[k] * value
-        rest = gap * value + earlier
-        z[i], s[i] = value, rest
+        z[i] = value
+        s[i] = rest = gap * value + earlier
         with_residual += h * y[i]
         with_product += h * q[i]
         energy += (h + rest) * value
-    return with_residual, with_product, energy
+    sums[0], sums[1], sums[2] = with_residual, with_product, energy
 
 
-@kernel
-def combine(p_weight: float, p: Vector, z_weight: float, z: Vector, out: Vector) -> None:
-    """Write a coarse level's correction."""
-    for i in range(len(out)):
+@_pass
+def combine(state: State, weights: Vector, out: Vector) -> None:
+    """Write a coarse level's correction: the sum of p and z with the two `weights`."""
+    size = len(out)
+    p, z, weights, out = by_row((state.p, state.z, weights, out))
+    p_weight, z_weight = weights[0], weights[1]
+    for i in range(size):
         out[i] = p_weight * p[i] + z_weight * z[i]
 
 
-@kernel
-def subtract_product(
-    indptr: Indices, indices: Indices, data: Vector, diagonal: Vector, x: Vector, out: Vector
-) -> None:
+@_pass
+def subtract_product(smoother: Smoother, x: Vector, out: Vector) -> None:
     """Subtract (L + D + U) x from `out`."""
-    for i in range(len(out)):
+    indptr, indices, data, diagonal, _, _ = smoother
+    x, out = by_row((x, out))
+    for i in range(len(diagonal)):
         total = diagonal[i] * x[i]
         for k in range(indptr[i], indptr[i + 1]):
             total += data[k] * x[indices[k]]
@@ -200,40 +198,29 @@ def subtract_product(
         out[i] -= total
 
 
-@kernel
-def add_coupling(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    targets: Indices,
-    sign: float,
-    ghosts: Vector,
-    out: Vector,
-) -> None:
+@_pass
+def add_coupling(coupling: Rows, targets: Indices, sign: float, ghosts: Vector, out: Vector) -> None:
     """Add each row's product with `ghosts`, times `sign`, to its target in `out`."""
+    indptr, indices, data = coupling
+    ghosts, out = by_row((ghosts, out))
     for row in range(len(targets)):
         for k in range(indptr[row], indptr[row + 1]):
             out[targets[row]] += sign * data[k] * ghosts[indices[k]]
 
 
-@kernel
+@_pass
 def couple_outward(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    boundary: Indices,
-    v_ghosts: Vector,
-    z_ghosts: Vector,
-    q: Vector,
-    y: Vector,
-    z: Vector,
-    s: Vector,
-) -> tuple[float, float, float]:
-    """Complete s with the links C to other blocks, and return what they add to the sums of `outward`."""
+    coupling: Rows, boundary: Indices, state: State, v_ghosts: Vector, z_ghosts: Vector, sums: Vector
+) -> None:
+    """Complete s and the `sums` of `outward` with the links C to other blocks."""
     # With v = y + w, `outward` found C v in z, and so added it to s where it should have taken it from h.
+    indptr, indices, data = coupling
+    _, q, y, z, s, _ = by_row(state)
+    v_ghosts, z_ghosts, sums = by_row((v_ghosts, z_ghosts, sums))
     with_residual = with_product = energy = 0.0
     for row in range(len(boundary)):
-        i, of_v, of_z = boundary[row], 0.0, 0.0
+        i = boundary[row]
+        of_v = of_z = 0.0
         for k in range(indptr[row], indptr[row + 1]):
             of_v += data[k] * v_ghosts[indices[k]]
             of_z += data[k] * z_ghosts[indices[k]]
@@ -241,4 +228,6 @@ def couple_outward(
         with_residual -= of_v * y[i]
         with_product -= of_v * q[i]
         energy += (of_z - 2.0 * of_v) * z[i]
-    return with_residual, with_product, energy
+    sums[0] += with_residual
+    sums[1] += with_product
+    sums[2] += energy

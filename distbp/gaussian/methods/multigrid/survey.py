@@ -66,9 +66,9 @@ def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
     """Return the block in breadth-first order, and the old number of each node."""
     own = matrix.own
     order, place = np.empty(matrix.size, np.uint32), np.full(matrix.size, _UNSEEN)
-    rows = np.zeros(matrix.size + 1, np.uint32), np.empty(len(own.data), np.uint32), np.empty(len(own.data))
+    rows = Rows(np.zeros_like(own.indptr), np.empty_like(own.indices), np.empty_like(own.data))
     diagonal = np.empty(matrix.size)
-    _breadth_first(*own, order, place, *rows, diagonal)
+    _breadth_first(own, order, place, rows, diagonal)
     sent = {neighbour: place[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
     ascending = np.argsort(place[matrix.boundary])
     moved = replace(
@@ -86,12 +86,11 @@ def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
 def _windows(size: int) -> Any:
     """Return runs of consecutive rows, spread evenly."""
     width = min(size, _WINDOW)
-    return np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)[:, None] + np.arange(
-        width
-    )
+    starts = np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)
+    return starts[:, None] + np.arange(width)
 
 
-@kernel
+@kernel(allocates=False)
 def _count_votes(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -> tuple[int, int]:
     poor = balanced = 0
     for i in sample:
@@ -106,7 +105,7 @@ def _count_votes(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -
     return poor, balanced
 
 
-@kernel
+@kernel(allocates=False)
 def _ball(
     indptr: Indices, indices: Indices, root: int, mark: int, inner: int, seen: Any, queue: Indices
 ) -> bool:
@@ -124,19 +123,11 @@ def _ball(
     return False
 
 
-@kernel
-def _breadth_first(
-    indptr: Indices,
-    indices: Indices,
-    data: Vector,
-    order: Indices,
-    place: Indices,
-    new_indptr: Indices,
-    new_indices: Indices,
-    new_data: Vector,
-    diagonal: Vector,
-) -> None:
+@kernel(allocates=False)
+def _breadth_first(rows: Rows, order: Indices, place: Indices, new: Rows, diagonal: Vector) -> None:
     # When a node leaves the queue all its neighbours have their new numbers, so its row is copied at once.
+    indptr, indices, data = rows
+    new_indptr, new_indices, new_data = new
     tail = root = filled = np.uint64(0)
     for head in range(len(order)):
         if head == tail:
