@@ -11,7 +11,7 @@ from distbp.discrete.model.network import Model
 from distbp.errors import suggestion
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole
-from distbp.formats.network import Network
+from distbp.formats.network import DraftNetwork
 from distbp.formats.numbers import spelled, to_floats
 
 # Rows that `default` fills cost memory but no text.
@@ -31,7 +31,7 @@ _KEYWORD = re.compile(r"(?i)\s*+(table|default|property)\b")
 
 
 def read_bif(path: PathLike) -> Model:
-    network = Network(path)
+    network = DraftNetwork(path)
     blocks = list(_blocks(path, _without_comments(path, read_whole(path))))
     for keyword, line, head, _, body in blocks:
         if keyword == "variable":
@@ -95,7 +95,7 @@ def _names(text: str, count: int) -> list[str]:
     return [_shown(name) for name in (names if len(names) == count else text.replace(",", " ").split())]
 
 
-def _states(network: Network, line: int, body: str) -> list[str]:
+def _states(network: DraftNetwork, line: int, body: str) -> list[str]:
     declared = _TYPE.fullmatch(_PROPERTY.sub("", body))
     if not declared:
         raise network.fault(
@@ -107,7 +107,7 @@ def _states(network: Network, line: int, body: str) -> list[str]:
     return states
 
 
-def _family(network: Network, line: int, head: str) -> list[str]:
+def _family(network: DraftNetwork, line: int, head: str) -> list[str]:
     found = _FAMILY.fullmatch(head)
     names: list[str] = []
     for item in [*found[1].split(","), *(found[2] or "").split(",")] if found else []:
@@ -120,7 +120,7 @@ def _family(network: Network, line: int, head: str) -> list[str]:
 class _Statements:
     """Collects the statements of one probability block."""
 
-    def __init__(self, network: Network, child: str, parents: list[str], shape: list[int]) -> None:
+    def __init__(self, network: DraftNetwork, child: str, parents: list[str], shape: list[int]) -> None:
         self.network, self.child, self.parents, self.shape = network, child, parents, shape
         self.codes = [{state: s for s, state in enumerate(network.states[name])} for name in parents]
         self.rows: dict[int, None] = {}

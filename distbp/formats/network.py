@@ -19,7 +19,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass
-class Network:
+class DraftNetwork:
     """A Bayesian network as a reader finds it. Each method takes the line to blame."""
 
     path: PathLike

@@ -6,11 +6,11 @@ from xml.parsers import expat
 from distbp.discrete.model.network import Model
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, read_whole
-from distbp.formats.network import Network
+from distbp.formats.network import DraftNetwork
 
 
 def read_xmlbif(path: PathLike) -> Model:
-    root, network = _parse(path), Network(path)
+    root, network = _parse(path), DraftNetwork(path)
     if root.tag != "BIF" or len(root.findall("NETWORK")) != 1:
         raise fault(path, _line(root), "expected a <BIF> element with one <NETWORK>")
     for variable in root.iterfind("NETWORK/VARIABLE"):

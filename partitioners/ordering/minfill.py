@@ -32,7 +32,7 @@ class Rule(NamedTuple):
     free_bits: float
 
 
-class Elimination(NamedTuple):
+class EliminationOrder(NamedTuple):
     """An elimination order and its cost.
 
     Attributes
@@ -85,12 +85,12 @@ def eliminate(
     rule: Rule,
     widest: int,
     most_entries: float,
-    hurried: Callable[[], bool],
-) -> tuple[Elimination, int]:
+    out_of_time: Callable[[], bool],
+) -> tuple[EliminationOrder, int]:
     """Eliminate the node of least score until none is left or a limit is met; also return the steps taken.
 
     The graph is symmetric, without a diagonal, in int64; `bits` is log2 of each node's number of states.
-    A long elimination also ends, as at a limit, once `hurried()`.
+    A long elimination also ends, as at a limit, once `out_of_time()`.
     """
     room = 8 * len(indices) + 64 * len(bits) + 64
     degrees = lengths(indptr)
@@ -100,7 +100,7 @@ def eliminate(
         pool = np.empty(room, np.int32)
         nodes.degree[:-1] = degrees
         arguments = indptr, indices, bits, rule, widest, float(most_entries), pool, nodes
-        done, width, entries, steps = haltable(_eliminate, *arguments, long=long, until=hurried)
+        done, width, entries, steps = haltable(_eliminate, *arguments, long=long, until=out_of_time)
         if done >= 0:
             break
         room *= 4
@@ -108,7 +108,7 @@ def eliminate(
     if done < len(order):
         rest = np.flatnonzero(degree >= 0)
         order[done:] = rest[np.argsort(degree[rest], kind="stable")]
-    return Elimination(order, width, entries, done), steps
+    return EliminationOrder(order, width, entries, done), steps
 
 
 @kernel(allocates=False, internal=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from partitioners._core.breadth_first import LevelOrder
 from partitioners._core.segments import unsigned
-from partitioners.ordering.minfill import Elimination, Rule, eliminate
+from partitioners.ordering.minfill import EliminationOrder, Rule, eliminate
 
 HEURISTICS = ("min-fill", "weighted-min-fill", "min-size", "sweep", "index")
 # After min-fill, each of the others runs once as it is; then randomised runs go round.
@@ -39,7 +39,7 @@ class OrderSearch:
 
     Attributes
     ----------
-    hurried : callable
+    out_of_time : callable
         Set it to end a long trial, whose order is then incomplete, once it returns True.
 
     Examples
@@ -61,11 +61,11 @@ class OrderSearch:
         self._seed = seed
         self._random: np.random.Generator | None = None
         self._winner = HEURISTICS[0]
-        self.hurried: Callable[[], bool] = lambda: False
+        self.out_of_time: Callable[[], bool] = lambda: False
         self.trials = 0
         self.steps = 0
 
-    def follow(self, order: np.ndarray) -> Elimination:
+    def follow(self, order: np.ndarray) -> EliminationOrder:
         """Return the cost of a given order."""
         n = len(order)
         position = np.empty(n)
@@ -73,16 +73,16 @@ class OrderSearch:
         found = self._run(Rule(np.ones(n, np.int64), np.zeros(n), position, 0.0, -1.0), np.inf)
         return found._replace(order=order)
 
-    def attempt(self, heuristic: str, randomised: bool = False, to_beat: float = np.inf) -> Elimination:
+    def attempt(self, heuristic: str, randomised: bool = False, to_beat: float = np.inf) -> EliminationOrder:
         """Run one of `HEURISTICS` once, giving up when its entries pass `to_beat`."""
         return self._run(self._rule(heuristic, randomised), to_beat)
 
     def improve(
         self,
-        best: Elimination,
-        worth: Callable[[Elimination], float],
-        score: Callable[[Elimination], Any] | None = None,
-    ) -> Elimination:
+        best: EliminationOrder,
+        worth: Callable[[EliminationOrder], float],
+        score: Callable[[EliminationOrder], Any] | None = None,
+    ) -> EliminationOrder:
         """Try for a better order than `best`, while all steps so far stay within ``worth(best)``.
 
         Better means fewer entries, or a lower `score`. Every other randomised trial goes to the heuristic
@@ -107,8 +107,8 @@ class OrderSearch:
     def _by_levels(self) -> LevelOrder:
         return LevelOrder(*map(unsigned, self._graph))
 
-    def _run(self, rule: Rule, to_beat: float) -> Elimination:
-        found, steps = eliminate(*self._graph, self._bits, rule, self._widest, to_beat, self.hurried)
+    def _run(self, rule: Rule, to_beat: float) -> EliminationOrder:
+        found, steps = eliminate(*self._graph, self._bits, rule, self._widest, to_beat, self.out_of_time)
         self.steps += steps + _TRIAL_STEPS
         self.trials += 1
         return found

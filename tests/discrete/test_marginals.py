@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 
 from distbp import Inference, InputError, marginals
 from distbp.discrete.model.network import Model
-from partitioners.ordering.minfill import Elimination
+from partitioners.ordering.minfill import EliminationOrder
 
 EXACT = [
     {},
@@ -96,7 +96,7 @@ def test_a_deep_message_down_a_wide_tree_keeps_the_answer():
 
 def test_mini_clusterings_own_wiring_is_exact_when_no_group_splits(monkeypatch):
     # An order that seems too wide keeps the method from handing the model to exact elimination.
-    monkeypatch.setattr(Elimination, "complete", False)
+    monkeypatch.setattr(EliminationOrder, "complete", False)
     for seed in range(12):
         model = random_model(seed, variables=9)[0]
         result, logs = (

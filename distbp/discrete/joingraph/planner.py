@@ -24,7 +24,7 @@ from distbp.discrete.options import JoinGraphOptions, MarginalOptions
 from distbp.errors import InputError
 from distbp.options import check_choice
 from distbp.runtime.deadline import Deadline
-from partitioners.ordering.minfill import Elimination
+from partitioners.ordering.minfill import EliminationOrder
 from partitioners.ordering.order_search import HEURISTICS, OrderSearch
 
 # The iterations that a run is expected to take.
@@ -86,7 +86,7 @@ class Planner:
         )
         self._ibound, self._seed, self._deadline = options.ibound, options.seed, deadline
         self.maximizes = maximizes
-        self.elimination: Elimination | None = None
+        self.elimination: EliminationOrder | None = None
         self.spent = 0.0
         self.held = 0 if reduced.factors.values is model.values else reduced.factors.values.nbytes
 
@@ -101,29 +101,29 @@ class Planner:
             widest = max(2 * self._ibound + 4, _WIDEST_IF_LARGE)
         return OrderSearch(*graph, factors.cardinalities, int(min(widest, _WIDEST)), self._seed)
 
-    def _first_order(self, in_time: bool = True) -> Elimination:
+    def _first_order(self, in_time: bool = True) -> EliminationOrder:
         deadline = self._deadline
         if in_time and deadline and self._order is None:
             reserve = _ANSWER_WORK * len(self._given.factors.scopes) / OPERATIONS_PER_SECOND
             until = min(1.5 * _SEARCH_SHARE * deadline.limit, deadline.limit - reserve)
-            self._search.hurried = lambda: deadline.elapsed > until
+            self._search.out_of_time = lambda: deadline.elapsed > until
         if isinstance(self._order, np.ndarray):
             return self.elimination or self._search.follow(self._order)
         return self.elimination or self._search.attempt(self._order or HEURISTICS[0])
 
     def _improve(
         self,
-        best: Elimination,
-        work: Callable[[Elimination], float],
-        score: Callable[[Elimination], float] | None = None,
-    ) -> Elimination:
-        def worth(found: Elimination) -> float:
-            done = self._search.hurried() or (found.complete and found.width <= 1)
+        best: EliminationOrder,
+        work: Callable[[EliminationOrder], float],
+        score: Callable[[EliminationOrder], float] | None = None,
+    ) -> EliminationOrder:
+        def worth(found: EliminationOrder) -> float:
+            done = self._search.out_of_time() or (found.complete and found.width <= 1)
             return 0.0 if done else work(found) / _STEP_WORK
 
         return self._search.improve(best, worth, score) if self._order is None else best
 
-    def adopt(self, found: Elimination) -> Elimination:
+    def adopt(self, found: EliminationOrder) -> EliminationOrder:
         """Number the model along this order."""
         if found is not self.elimination:
             # The last numbering's tables go before the next are made.
@@ -132,13 +132,13 @@ class Planner:
         self.spent = self._search.steps * _STEP_WORK
         return found
 
-    def order_for_exact(self, budget: float = _DEFAULT_BUDGET, needed: bool = False) -> Elimination:
+    def order_for_exact(self, budget: float = _DEFAULT_BUDGET, needed: bool = False) -> EliminationOrder:
         """Find an order with few entries, searching hardest where exact is within reach of `budget`.
 
         If exact is `needed`, the first order is followed to its end even when time is short.
         """
 
-        def work(found: Elimination) -> float:
+        def work(found: EliminationOrder) -> float:
             needed = _ENTRY_WORK * found.entries if found.complete else math.inf
             return _SEARCH_SHARE * min(needed, budget, max(budget / 30, 100 * budget * budget / needed))
 
@@ -147,7 +147,9 @@ class Planner:
         self.narrowest = self.adopt(self._improve(self._first_order(), work))
         return self.narrowest
 
-    def order_for_bound(self, ibound: int, iterations: int, budget: float = _DEFAULT_BUDGET) -> Elimination:
+    def order_for_bound(
+        self, ibound: int, iterations: int, budget: float = _DEFAULT_BUDGET
+    ) -> EliminationOrder:
         """Find an order that splits few buckets at `ibound`, for a fraction of the cost of `iterations`.
 
         Each split closes a loop, and their number foretells the error far better than the width does.
@@ -155,7 +157,7 @@ class Planner:
         factors, search, already = self._given.factors, self._search, self.spent
         count, costs = factors.variable_count, {}
 
-        def judge(found: Elimination) -> tuple[int, float]:
+        def judge(found: EliminationOrder) -> tuple[int, float]:
             if (key := hash(found.order.tobytes())) not in costs:
                 rank = np.empty_like(found.order)
                 rank[found.order] = np.arange(count)
@@ -165,20 +167,20 @@ class Planner:
                 search.steps += 4 * len(members) + 2 * len(factors.scopes)
             return costs[key]
 
-        def work(found: Elimination) -> float:
+        def work(found: EliminationOrder) -> float:
             splits, iteration = judge(found)
             if not splits:
                 return _SEARCH_SHARE * min(iteration, budget)
             quick = _QUICK_WORK * (search.trials < _FEW_TRIALS)
             return already + min(max(_SEARCH_SHARE / 2 * iterations * iteration, quick), budget / 10)
 
-        def score(found: Elimination) -> float:
+        def score(found: EliminationOrder) -> float:
             splits, iteration = judge(found)
             return (splits + 0.1) * (iteration + _CHEAP_ITERATION) ** 0.25
 
         return self.adopt(self._improve(self._first_order(), work, score))
 
-    def order_for_steps(self, budget: float) -> Elimination:
+    def order_for_steps(self, budget: float) -> EliminationOrder:
         """Exchange the order for one that suits the largest clusters that `budget` is likely to allow."""
         states = self._given.factors.cardinalities
         entries = max(budget / (USUAL_ITERATIONS * _ENTRY_WORK * len(states)), 4.0)

@@ -73,8 +73,8 @@ class LabelScratch(NamedTuple):
 
 
 def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
-    """Return zeros that begin on a cache line, with PAD more behind them for loops that run past the end."""
-    room = np.zeros(size + 2 * PAD, dtype)
+    """Return zeros that begin on a cache line."""
+    room = np.zeros(size + 64 // np.dtype(dtype).itemsize, dtype)
     return room[-room.ctypes.data % 64 // room.itemsize :][:size]
 
 

@@ -209,7 +209,7 @@ class TrwsBlock:
         return self._block.control.stop or self._block.control.deadline.remaining <= 0
 
     def _rows(self) -> np.ndarray:
-        return self._messages.reshape(-1, self._settings.row_length)
+        return self._messages[: self._field.message_ptr[-1]].reshape(-1, self._settings.row_length)
 
     def _backward_rows(self, edges: np.ndarray) -> np.ndarray:
         length, sizes = self._settings.row_length, self._piece.label_counts[self._piece.ends[edges, 0]]

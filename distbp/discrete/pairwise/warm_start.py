@@ -11,6 +11,7 @@ import numpy as np
 
 from distbp.discrete.pairwise.layout import Field, LabelScratch, Piece, aligned_zeros, lay_out
 from distbp.discrete.pairwise.sweeps import BACKWARD, FORWARD, OVERWRITE, ordered_pass
+from distbp.discrete.pairwise.terms import PAD
 from partitioners._core.jit import kernel
 from partitioners._core.lanes import Like, least, load, splat, store
 
@@ -37,7 +38,8 @@ def first_messages(
 ) -> np.ndarray:
     """Return messages for a block of a grid of this `shape` whose edges share one table; with none, zeros."""
     dtype = type(like[0])
-    messages = aligned_zeros(field.message_ptr[-1], dtype)
+    # Whole vectors are read, which may run past the last message.
+    messages = aligned_zeros(field.message_ptr[-1] + PAD, dtype)
     if shape is None or len(piece.nodes) <= _COARSEST or len(piece.edges) < len(piece.nodes) or out_of_time():
         return messages
     coarse_shape = tuple((side + 1) // 2 for side in shape)
