@@ -97,18 +97,22 @@ class Measurements:
 
 def _other_jobs(unknowns: float) -> dict[str, Callable[..., Any]]:
     side = round(unknowns**0.5)
+    A, b = gallery.membrane(side)
+    wide, _ = gallery.membrane(4 * side // 3)
     costs = np.random.default_rng(0).random((side // 2, side // 2, 16))
     return {
-        "IJGP": partial(distbp.marginals, gallery.ising_grid(side // 5, 0.5), method="ijgp", ibound=6),
-        "MAP on a grid": partial(distbp.most_probable, distbp.grid_model(costs, distbp.Potts(0.3))),
-        "min-sum": partial(distbp.solve, *gallery.membrane(side), method="min-sum"),
-        "exact variances": partial(distbp.variances, gallery.membrane(side)[0], method="exact"),
+        "IJGP": partial(distbp.marginals, gallery.ising_grid(2 * side // 3, 0.5), method="ijgp", ibound=6),
+        "MAP on a grid": partial(
+            distbp.most_probable, distbp.grid_model(costs, distbp.Potts(0.3)), maxiter=50
+        ),
+        "min-sum": partial(distbp.solve, A, b, method="min-sum"),
+        "exact variances": partial(distbp.variances, wide, method="exact"),
     }
 
 
 def _solver_seconds(family: str, unknowns: float, repeats: int, barrier: Any) -> dict[str, float]:
-    """Time one of two independent processes. Each has half of the unknowns, as a worker does."""
-    A, b = system(family, SYSTEMS[family] * unknowns / 2)
+    """Time one of two independent processes. The pair makes two solves in that time, so half of it counts."""
+    A, b = system(family, SYSTEMS[family] * unknowns)
 
     def together(work: Callable[[], Any]) -> float:
         barrier.wait()
@@ -118,7 +122,7 @@ def _solver_seconds(family: str, unknowns: float, repeats: int, barrier: Any) ->
         iterations = solver.solve(b).iterations
         phase = min(together(lambda: solver.solve(b)) for _ in range(repeats))
     whole = min(together(lambda: distbp.solve(A, b, workers=0)) for _ in range(repeats))
-    return {"solve": phase, "whole": whole, "iterations": iterations}
+    return {"solve": phase / 2, "whole": whole / 2, "iterations": iterations}
 
 
 def _stop_and_go(pid: int) -> None:
@@ -232,7 +236,7 @@ class Benchmark:
                 settings = family, self._arguments.unknowns, self._arguments.repeats, manager.Barrier(2)
                 pair = [pool.submit(_solver_seconds, *settings) for _ in range(2)]
                 figures[family] = pair[0].result()
-        self._compare("Two independent processes, with half of the unknowns each", figures)
+        self._compare("Two independent processes, per solve", figures)
 
     def hypre(self) -> None:
         print("## hypre, set-up and solve: seconds\n")
