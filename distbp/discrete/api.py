@@ -51,7 +51,7 @@ def marginals(
         first. By default an order is searched for.
     time_limit, memory_limit : float
         Seconds and bytes. By default "auto" takes about 30 s, counted in operations so that results repeat,
-        and every method at most half the memory that the process may use.
+        and at most half the memory that the process may use.
     **options
         The options of every solver: `rtol` (on the largest change of a normalised message), `maxiter`,
         `sweep`, `damping`, `workers`, `cluster`, `blocks`, `partitioner`, `schedule`, `max_staleness`,

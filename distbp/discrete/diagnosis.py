@@ -1,6 +1,7 @@
 """What inference on a discrete model would cost, told before any of it is run."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +54,8 @@ class ModelDiagnosis(Result):
     width_at_least : int
         The width that this order is known to reach.
     method, ibound
-        What ``method="auto"`` would end with, and its cluster size.
+        What ``method="auto"`` would end with, and its cluster size. It may get a size further where smaller
+        clusters converge early, and less far where it must sum in logarithms.
     memory : float
         The bytes that it would need, of the `memory_limit` allowed.
     costs : tuple of Prediction
@@ -157,14 +159,12 @@ def _costs(planner: Planner, budget: WorkBudget, chosen: IboundStep) -> list[Pre
 
     order, costs = planner.narrowest, []
     most = order.width + 1 if order.complete else 64
-    try:
+    with suppress(LimitReached):
         for ibound in range(min(2, most), most):
             costs.append(predict(ibound, planner.bounded(ibound)))
             if costs[-1].exact or costs[-1].memory > _BEYOND * budget.memory:
                 break
         if order.complete and not (costs and costs[-1].exact):
             planner.adopt(order)
-            costs.append(predict(most, planner.exact() or chosen.plan))
-    except LimitReached:
-        pass
+            costs.append(predict(most, chosen.plan if chosen.plan.exact else planner.bounded(most)))
     return costs

@@ -15,7 +15,10 @@ class _OneThread(ContextDecorator):
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+                for library in _libraries():
+                    if (threads := library.get_num_threads()) != 1:
+                        library.set_num_threads(1)
+                        self._limit.callback(library.set_num_threads, threads)
             self._users += 1
 
     def __exit__(self, *_: Any) -> None:
@@ -29,8 +32,8 @@ one_blas_thread = _OneThread()
 
 
 @cache
-def _thread_pools() -> Any:
+def _libraries() -> list[Any]:
     import scipy.linalg  # noqa: F401  (SciPy brings a BLAS of its own, which must be loaded to be found)
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas").lib_controllers

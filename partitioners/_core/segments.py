@@ -6,7 +6,10 @@ from numpy.typing import ArrayLike
 
 def pointers(counts: ArrayLike) -> np.ndarray:
     """Return where each of consecutive segments of these lengths starts, and where the last ends."""
-    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
+    counts = np.asarray(counts).ravel()
+    ptr = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, dtype=np.int64, out=ptr[1:])
+    return ptr
 
 
 def lengths(ptr: np.ndarray) -> np.ndarray:

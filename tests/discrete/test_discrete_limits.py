@@ -121,6 +121,15 @@ def test_the_default_budget_counts_summing_in_logarithms(monkeypatch):
     assert harsh.probabilities.sum() == pytest.approx(17 * 17)
 
 
+def test_an_inference_counts_logarithms_too(monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 0.5)
+    for coupling, exact in ((0.3, True), (60, False)):
+        with Inference(ising(17, 17, coupling), order="sweep") as inference:
+            for state in (0, 1):
+                result = inference.marginals({5: state})
+                assert (result.exact, result[5][state]) == (exact, 1)
+
+
 def test_maxiter_zero_holds_for_the_quick_answer_before_an_exact_one(monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 2.0)
     result = marginals(ising(19, 19), order="sweep", maxiter=0)

@@ -1,8 +1,12 @@
+import os
+import signal
+
 import numpy as np
 import pytest
+from check_failures import actor_ids
 from enumeration import ising, log_joint, random_model
 
-from distbp import InputError, Model, NotConvergedError, most_probable
+from distbp import Delays, InputError, Model, NotConvergedError, most_probable
 
 
 def run(model, evidence=None, ibound=None, **options):
@@ -60,3 +64,38 @@ def test_backjumping_agrees_with_enumeration_on_satisfiability(blocks):
             with pytest.raises(NotConvergedError, match="no assignment meets all"):
                 run(model, ibound=3, blocks=blocks)
     assert outcomes == {True, False}
+
+
+def bounds(history):
+    return [check.details["lower_bound"] for check in history]
+
+
+@pytest.mark.parametrize("options", [{"blocks": 5}, {"partitioner": np.arange(100) % 3}], ids=["5", "given"])
+def test_blocks_pass_the_same_messages_and_decode_the_same_assignments(options):
+    model = ising(10, 10, coupling=1.0)
+    (_, one), (result, many) = run(model, ibound=3, maxiter=4), run(model, ibound=3, maxiter=4, **options)
+    assert sum(stats.bytes for stats in result.block_stats) > 0
+    assert bounds(many) == pytest.approx(bounds(one), rel=1e-12)
+    assert [check.details["energy"] for check in many[:4]] == [check.details["energy"] for check in one[:4]]
+
+
+def test_a_checkpoint_holds_the_trades_and_the_best_assignment(tmp_path):
+    model, path = ising(10, 10, coupling=1.0), tmp_path / "run.ckpt"
+    first, _ = run(model, ibound=3, maxiter=2, blocks=2, checkpoint=path)
+    with pytest.raises(InputError, match="another problem"):
+        run(model, {0: 1}, ibound=3, checkpoint=path)
+    _, resumed = run(model, ibound=3, maxiter=4, blocks=3, checkpoint=path)
+    assert resumed[0].details["energy"] <= first.energy
+    assert bounds(resumed) == pytest.approx(bounds(run(model, ibound=3, maxiter=4)[1][1:]), rel=1e-12)
+
+
+def test_a_lost_actor_costs_only_time(cluster):
+    model, victims = ising(8, 8, coupling=1.0), actor_ids(cluster)[1:]
+
+    def kill(_):
+        if victims:
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    result, _ = run(model, ibound=3, cluster=cluster, callback=kill, delays=Delays(link_sweeps=1))
+    assert result.recoveries == 1
+    assert result.energy == pytest.approx(run(model)[0].energy)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import distbp
+from distbp.discrete.joingraph import budget
 
 BNLEARN = "alarm andes asia child diabetes hailfinder insurance link munin pathfinder water"
 NETWORKS = [
@@ -25,6 +26,18 @@ def test_public_answers_are_matched(data, name):
     np.testing.assert_allclose(np.concatenate([[len(p), *p] for p in result]), published, atol=2e-6)
     log10_z = float(Path(f"{path}.PR").read_text().split()[-1])
     assert result.log_z / math.log(10) == pytest.approx(log10_z, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["Grids_12", "Grids_17", "ObjectDetection_35", "Promedus_17", "linkage_14"])
+@pytest.mark.parametrize("memory_limit", [None, 1e7])
+def test_the_diagnosis_foretells_auto(data, monkeypatch, name, memory_limit):
+    monkeypatch.setattr(budget, "SECONDS", 0.2)
+    path = data / "networks" / "uai2014" / f"{name}.uai"
+    problem = distbp.read_model(path), distbp.read_evidence(f"{path}.evid")
+    found, result = (
+        call(*problem, memory_limit=memory_limit) for call in (distbp.diagnose, distbp.marginals)
+    )
+    assert (found.method, found.ibound) == (result.method, result.ibound)
 
 
 @pytest.mark.parametrize("seed", range(4))

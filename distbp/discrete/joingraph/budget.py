@@ -14,14 +14,11 @@ _OVERDRAFT = 1.2
 class WorkBudget:
     """Counts operations, so that results repeat; under a `time_limit` it goes by the clock instead.
 
-    The model's tables take `tables` bytes, and planning keeps `held` more, beside those of any plan. A
-    model that leaves no room for a plan is refused at once, before it is copied along an order.
+    The model's tables take `tables` bytes, and planning keeps `held` more, beside those of any plan.
     """
 
     def __init__(self, run: Run, held: float, tables: float, maximizes: bool) -> None:
         options = run.options
-        run.require_memory(held + 2 * tables, "a join-graph of this model")
-        run.require_memory(held + tables, "planning for this model", driver=True)
         self.run = run
         self.timed = options.time_limit is not None
         self.total = (run.deadline.limit if self.timed else SECONDS) * OPERATIONS_PER_SECOND
@@ -30,6 +27,7 @@ class WorkBudget:
         self.spent = 0.0
         self._slowdown = 1.0
         self._held = held
+        self._tables = tables
         # Max-product saves little, but each of its blocks on an actor has a copy of the model.
         on_actors = maximizes and (options.workers or options.cluster)
         self._replicas = tables * options.placement().blocks if on_actors else 0
@@ -63,6 +61,11 @@ class WorkBudget:
 
     def fits(self, plan: PropagationPlan) -> bool:
         return self.bytes_for(plan) <= self.memory and self._driver_bytes(plan) <= self.driver_memory
+
+    def require_tables(self) -> None:
+        """Refuse a model that leaves no room for a plan, before it is copied along an order."""
+        self.run.require_memory(self._held + 2 * self._tables, "a join-graph of this model")
+        self.run.require_memory(self._held + self._tables, "planning for this model", driver=True)
 
     def require(self, plan: PropagationPlan | None, what: str, remedy: str = "") -> None:
         """Refuse a plan that the run has no memory for. None stands for one that was too large to make."""

@@ -57,7 +57,8 @@ class JoinGraphDriver:
 
     def __init__(self, planner: Planner, options: JoinGraphOptions, run: Run, exits: ExitStack) -> None:
         self.schedule = IboundSchedule(planner, options, run)
-        self.options, self._exits = options, exits
+        self.schedule.budget.require_tables()
+        self._options, self._exits = options, exits
         self._session: Session | None = None
 
     def beliefs(self) -> Beliefs:
@@ -75,7 +76,7 @@ class JoinGraphDriver:
         except (Interrupted, LimitReached):
             if best is None:
                 raise
-        if best is None and self.options.method != "exact":
+        if best is None and self._options.method != "exact":
             best = self.place(schedule.smallest()).sum_product()
         return timely(best)
 
@@ -98,7 +99,7 @@ class JoinGraphDriver:
 
     def place(self, step: IboundStep, keep: bool = False) -> "PlacedStep":
         """Cut a step's plan into blocks. If they `keep` it, it takes the place of any that they kept."""
-        options, plan = self.options, step.plan
+        options, plan = self._options, step.plan
         if self._session is None:
             # Only iterations gain from more cores, and a schedule must give one answer on every machine.
             iterations = USUAL_ITERATIONS if options.maxiter is None else options.maxiter

@@ -85,7 +85,10 @@ class Passes:
 
     def split(self, clusters: np.ndarray) -> list[Slice]:
         """Return runs of the clusters, each with its operations."""
-        done = np.concatenate([[0.0], np.cumsum(self.subplan.visit_work[clusters])])
+        work = self.subplan.visit_work[clusters]
+        if (total := work.sum()) < SLICE:
+            return [Slice(clusters, total)]
+        done = np.concatenate([[0.0], work.cumsum()])
         return [Slice(clusters[a:b], done[b] - done[a]) for a, b in runs(done[1:], SLICE)]
 
     def counted(self, operations: float, work: Callable[..., T], *arguments: Any) -> T:

@@ -15,6 +15,7 @@ from distbp.discrete.joingraph.max_product import SEARCH_SHARE
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND, PropagationPlan
 from distbp.discrete.joingraph.planner import USUAL_ITERATIONS, Planner
 from distbp.discrete.options import DEFAULT_IBOUND, JoinGraphOptions, MarginalOptions
+from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 
 # A step is worth starting if this many iterations fit; all but the last are cut off at three times that.
@@ -81,13 +82,18 @@ class IboundSchedule:
         return step or self.smallest()
 
     def foresee(self) -> IboundStep:
-        """Return the step that `steps` would end with, if the earlier ones take their usual iterations."""
-        step = None
-        for step in self.steps():
-            if step.plan.exact:
-                break
-            self.budget.spent += step.plan.cost.work(min(2 * ITERATIONS, step.maxiter or math.inf))
-        return step or self.smallest()
+        """Return the step that `steps` would end with, if the earlier ones take all their iterations."""
+        # No time passes here, so any limit stands for its operations.
+        step, self.budget.timed = None, False
+        try:
+            for step in self.steps():
+                if step.plan.exact:
+                    break
+                self.budget.spent += step.plan.cost.work(min(3 * ITERATIONS, step.maxiter or math.inf))
+        except LimitReached:
+            if step is None:
+                raise
+        return step or IboundStep("bp", None, self.planner.bp(), None)
 
     def exact(self, entries: float | None = None) -> IboundStep | None:
         """Return the exact step, if it fits the budget and its clusters have at most so many `entries`."""

@@ -47,13 +47,8 @@ class Factors(NamedTuple):
 
     def log_value(self, states: np.ndarray) -> float:
         """Return the log of the product of the factors at an assignment."""
-        index, owner = np.zeros(self.factor_count, np.int64), owners(self.scope_ptr)
-        axis = np.arange(len(owner)) - self.scope_ptr[owner]
-        for k in range(int(self.arities.max(initial=0))):
-            held, variables = owner[axis == k], self.scopes[axis == k]
-            index[held] = index[held] * self.cardinalities[variables] + states[variables]
         with np.errstate(divide="ignore"):
-            return float(np.log(self.values[self.table_ptr[:-1] + index]).sum())
+            return float(np.log(_entries_at(self, states)).sum())
 
     def renumbered(self, order: np.ndarray) -> "Factors":
         """Return the factors with variable `order[k]` called k, and every scope ascending."""
@@ -61,6 +56,17 @@ class Factors(NamedTuple):
         rank[order] = np.arange(len(order))
         allowed = np.ones(self.cardinalities.sum(), np.bool_)
         return restrict(self, allowed, rank[self.scopes], self.cardinalities[order])
+
+
+@kernel
+def _entries_at(factors: Factors, states: np.ndarray) -> np.ndarray:
+    entries = np.empty(len(factors.scope_ptr) - 1, np.float64)
+    for f in range(len(entries)):
+        index = 0
+        for k in range(factors.scope_ptr[f], factors.scope_ptr[f + 1]):
+            index = index * factors.cardinalities[factors.scopes[k]] + states[factors.scopes[k]]
+        entries[f] = factors.values[factors.table_ptr[f] + index]
+    return entries
 
 
 @kernel(allocates=False)

@@ -95,6 +95,7 @@ class TrwsBlock:
         self._messages = first_messages(self._like, piece, field, grid, self._out_of_time, self._attempt)
         self._sweeping = boosted(field, FINE_BOOST) if grid else field
         self._scratch = LabelScratch.make(field, scales.dtype)
+        self._bound_scratch = LabelScratch.make(field, np.float64)
         self._links = links(piece, field)
         self.neighbours = list(self._links)
         self._incumbent = Incumbent(
@@ -256,7 +257,7 @@ class TrwsBlock:
     def _lower_bound(self) -> Step[tuple[float, float]]:
         """Return the block's share of the bound, and by how much its copies of messages are out of date."""
         piece, field = self._piece, self._field
-        scratch = LabelScratch.make(field, np.float64)
+        scratch = self._bound_scratch
         first, second = piece.ends[len(piece.across) :].T
         nodes = len(piece.nodes)
         opened = np.cumsum(np.bincount(first, minlength=nodes) - np.bincount(second, minlength=nodes))
