@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from distbp.discrete.joingraph.budget import MEMORY_SHARE
-from distbp.discrete.joingraph.driver import Beliefs, JoinGraphDriver, timely
+from distbp.discrete.joingraph.driver import ClusterBeliefs, JoinGraphDriver, timely
 from distbp.discrete.joingraph.planner import Planner
 from distbp.discrete.joingraph.question import Question
 from distbp.discrete.joingraph.search import find_witness
@@ -108,7 +108,8 @@ class Inference(Reusable):
     ) -> None:
         super().__init__()
         model = self._model = as_model(model)
-        self._joint, self._options = joint, MarginalOptions.parse(options)
+        self._joint = joint
+        self._options = MarginalOptions.parse(options)
         self._evidence = resolve_evidence(model, evidence)
         with Run(self._options) as run, ExitStack() as exits, explained(model, self._evidence):
             self._question = Question(model, self._evidence, joint, open_to_evidence=True)
@@ -119,7 +120,9 @@ class Inference(Reusable):
 
     def marginals(self, evidence: Mapping[Any, Any] | None = None) -> Marginals:
         """Return the marginals under this evidence and the one given at the start; earlier calls' is gone."""
-        model, question, given = self._model, self._question, resolve_evidence(self._model, evidence)
+        model = self._model
+        question = self._question
+        given = resolve_evidence(self._model, evidence)
         with self._run(self._options) as run, explained(model, self._evidence, given):
             _resume(run, model, self._options, self._joint, self._evidence, given)
             if self._driver:
@@ -132,9 +135,10 @@ class Inference(Reusable):
         step = driver.schedule.single(exact)
         self._placed = driver.place(step._replace(may_abort=step.plan.exact), keep=True)
 
-    def _propagate(self, driver: JoinGraphDriver, evidence: Evidence, run: Run) -> Beliefs:
+    def _propagate(self, driver: JoinGraphDriver, evidence: Evidence, run: Run) -> ClusterBeliefs:
         budget = driver.schedule.budget
-        budget.run, budget.spent = run, 0.0
+        budget.run = run
+        budget.spent = 0.0
         beliefs = self._placed.sum_product(self._question.under(evidence, self._placed.reduced))
         if beliefs is None and driver.schedule.automatic and not budget.timed:
             # Logarithms put the exact plan over the budget, which now knows how slow they are.
@@ -225,11 +229,11 @@ def _driver(
     return JoinGraphDriver(planner, options, run, exits)
 
 
-def _decided(reduced: Reduced) -> Beliefs:
-    return Beliefs(reduced, np.empty(0), reduced.log_scale)
+def _decided(reduced: Reduced) -> ClusterBeliefs:
+    return ClusterBeliefs(reduced, np.empty(0), reduced.log_scale)
 
 
-def _possible(beliefs: Beliefs, run: Run) -> bool | None:
+def _possible(beliefs: ClusterBeliefs, run: Run) -> bool | None:
     factors, step = beliefs.reduced.factors, beliefs.step
     if step is None or step.plan.exact or factors.values.all():
         return True
@@ -242,9 +246,10 @@ def _possible(beliefs: Beliefs, run: Run) -> bool | None:
 
 
 def _marginals(
-    model: Model, question: Question, beliefs: Beliefs, options: MarginalOptions, run: Run
+    model: Model, question: Question, beliefs: ClusterBeliefs, options: MarginalOptions, run: Run
 ) -> Marginals:
-    step, exact = beliefs.step, beliefs.reason == Reason.EXACT
+    step = beliefs.step
+    exact = beliefs.reason == Reason.EXACT
     method = step.method if step else "exact" if options.method == "auto" else options.method
     if not (step and len(step.plan.loop)):
         run.report(beliefs.iterations, beliefs.residual, beliefs.reason)

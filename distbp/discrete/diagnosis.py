@@ -133,7 +133,8 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
             schedule = IboundSchedule(planner, options, run)
             step = schedule.foresee()
             width, complete = planner.narrowest.width, planner.narrowest.complete
-            memory, costs = schedule.budget.bytes_for(step.plan), _costs(planner, schedule.budget, step)
+            memory = schedule.budget.bytes_for(step.plan)
+            costs = _costs(planner, schedule.budget, step)
     return ModelDiagnosis(
         variables=model.n_variables,
         factors=model.n_factors,
@@ -151,7 +152,8 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
 
 def _costs(planner: Planner, budget: WorkBudget, chosen: IboundStep) -> list[Prediction]:
     def predict(ibound: int, plan: PropagationPlan) -> Prediction:
-        work, clusters = plan.cost.work(ITERATIONS), len(plan.visit_work)
+        work = plan.cost.work(ITERATIONS)
+        clusters = len(plan.visit_work)
         fits = ibound <= (chosen.ibound or 0) and plan.exact <= chosen.plan.exact and budget.fits(plan)
         return Prediction(
             ibound, plan.exact, clusters, budget.bytes_for(plan), work, work / OPERATIONS_PER_SECOND, fits

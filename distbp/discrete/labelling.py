@@ -120,7 +120,8 @@ def _eliminate(
     if not _may_fit(model, entries):
         return None
     # The tables' energies are on another scale, so the caller's history must not see them.
-    tables, quiet = to_model(model), replace(options, rtol=0.0, checkpoint=None, callback=None)
+    tables = to_model(model)
+    quiet = replace(options, rtol=0.0, checkpoint=None, callback=None)
     while True:
         with run.nested(quiet) as inner:
             found = _max_product(tables.model, resolve_evidence(tables.model, None), quiet, inner, entries)

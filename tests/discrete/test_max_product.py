@@ -96,6 +96,6 @@ def test_a_lost_actor_costs_only_time(cluster):
         if victims:
             os.kill(victims.pop(), signal.SIGKILL)
 
-    result, _ = run(model, ibound=3, cluster=cluster, callback=kill, delays=Delays(link_sweeps=1))
+    result, _ = run(model, ibound=3, cluster=cluster, callback=kill, delays=Delays(1, 10))
     assert result.recoveries == 1
     assert result.energy == pytest.approx(run(model)[0].energy)

@@ -48,7 +48,8 @@ class Decoder:
     """Gives each variable its best state, last first, from the messages of a mini-bucket tree."""
 
     def __init__(self, graph: ClusterGraph, messages: MessageStore) -> None:
-        self._messages, self._count = messages, len(graph.cardinalities)
+        self._messages = messages
+        self._count = len(graph.cardinalities)
         self.bucket = graph.cluster_variables[graph.cluster_ptr[:-1]]
         tables = np.empty_like(graph.table)
         tables[messages.place] = graph.table
@@ -59,7 +60,8 @@ class Decoder:
 
     def decode(self, backtracks: int) -> Decoded:
         """Decode a tree that is all here."""
-        trail, order = self._start(backtracks), np.arange(self._count)
+        trail = self._start(backtracks)
+        order = np.arange(self._count)
         _decode(
             self._messages.layout, self._messages.values, self._buckets, trail, order, order, 0, self._count
         )
@@ -69,7 +71,8 @@ class Decoder:
         """Decode with all blocks. The one whose turn it is goes on with the search, and tells the others."""
         if turns is None:
             return self.decode(backtracks)
-        trail, store = self._start(backtracks), self._messages
+        trail = self._start(backtracks)
+        store = self._messages
         cursor, states, _, blame = trail
         while 0 <= cursor[_AT] < self._count and cursor[_STEPS] > 0:
             turn = np.searchsorted(turns.ptr, cursor[_AT], side="right") - 1

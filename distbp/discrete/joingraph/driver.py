@@ -40,7 +40,7 @@ _TRUSTED_ITERATIONS = 3
 _CUT_OFF = Reason.TIME_LIMIT, Reason.INTERRUPTED, Reason.BUDGET
 
 
-class Beliefs(NamedTuple):
+class ClusterBeliefs(NamedTuple):
     """The marginals of a step's queries, one after another. A model that is decided needs no step."""
 
     reduced: Reduced
@@ -61,7 +61,7 @@ class JoinGraphDriver:
         self._options, self._exits = options, exits
         self._session: Session | None = None
 
-    def beliefs(self) -> Beliefs:
+    def beliefs(self) -> ClusterBeliefs:
         """Run the schedule of sum-product, and return the best beliefs."""
         best, schedule = None, self.schedule
         try:
@@ -121,7 +121,7 @@ class JoinGraphDriver:
         return self.schedule.budget.run.stopping or self.schedule.budget.allowance < 0
 
 
-def timely(beliefs: Beliefs | None) -> Beliefs:
+def timely(beliefs: ClusterBeliefs | None) -> ClusterBeliefs:
     """Return the beliefs, or raise if an exact run gave up."""
     if beliefs is None:
         raise NotConvergedError(
@@ -141,14 +141,15 @@ class PlacedStep:
         options: JoinGraphOptions,
         keep: bool,
     ) -> None:
-        self.step, self.reduced = step, schedule.planner.reduced
+        self.step = step
+        self.reduced = schedule.planner.reduced
         self._schedule, self._session, self._options, self._kept = schedule, session, options, keep
         self._subplans = subplans.split(step.plan, self.reduced, session.blocks, options)
         self._readers = [self._factor_readers(subplan) for subplan in self._subplans]
         if keep:
             session.prepare(keep_subplan, self._subplans.__getitem__, schedule.budget.run)
 
-    def sum_product(self, reduced: Reduced | None = None) -> Beliefs | None:
+    def sum_product(self, reduced: Reduced | None = None) -> ClusterBeliefs | None:
         """Propagate, with the tables of `reduced` if given. Returns None if that was given up."""
         plan, reduced, budget = self.step.plan, reduced or self.reduced, self._schedule.budget
         outputs = self._run(reduced, None, budget.allowance if self._schedule.automatic else math.inf)
@@ -162,7 +163,8 @@ class PlacedStep:
         ptr = pointers(
             plan.table_sizes[count : count + np.count_nonzero(plan.graph.kind == QUERY)].astype(int)
         )
-        probabilities, factor_logs = np.empty(ptr[-1]), np.zeros(count)
+        probabilities = np.empty(ptr[-1])
+        factor_logs = np.zeros(count)
         for subplan, (factors, _), output in zip(self._subplans, self._readers, outputs, strict=True):
             queries = subplan.table_ids[subplan.graph.table[subplan.graph.kind == QUERY]] - count
             probabilities[spans(ptr[queries], ptr[queries + 1] - ptr[queries])] = output.probabilities
@@ -173,7 +175,7 @@ class PlacedStep:
             1,
             0.0,
         )
-        return Beliefs(
+        return ClusterBeliefs(
             reduced, probabilities, float(log_z), self._reason(reason), iterations, residual, self.step
         )
 
@@ -254,7 +256,8 @@ class PlacedStep:
         if snapshot and name in snapshot.arrays:
             ids = subplan.end_ids[subplan.graph.kind & (FORWARD | BACKWARD) > 0]
             counts = plan.table_sizes[plan.graph.table[ids]].astype(np.int64) + 1
-            saved, start = np.empty(counts.sum()), snapshot.iteration
+            saved = np.empty(counts.sum())
+            start = snapshot.iteration
             copy_spans(snapshot.arrays["values"], snapshot.arrays[name][ids], saved, pointers(counts), counts)
         if search:
             # Its iterations are numbered through all the steps, and it keeps its own limit for each.

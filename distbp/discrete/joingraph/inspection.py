@@ -172,9 +172,12 @@ class JoinGraph:
 
     def faults(self, minimal: bool = False) -> list[str]:
         """Return what keeps this from being a join-graph, or with `minimal` a minimal arc-labelled one."""
-        graph, factors, n = self._graph, self._factors, len(self._variables)
+        graph = self._graph
+        factors = self._factors
+        n = len(self._variables)
         # An occurrence is a pair (cluster, variable). Each variable of a label joins two occurrences.
-        occurrences, edge = owners(graph.scope_ptr) * n + graph.scopes, owners(graph.label_ptr)
+        occurrences = owners(graph.scope_ptr) * n + graph.scopes
+        edge = owners(graph.label_ptr)
         near, far = graph.tails[edge] * n + graph.labels, graph.heads[edge] * n + graph.labels
         faults = []
         if not np.isin(graph.factor_home[owners(factors.scope_ptr)] * n + factors.scopes, occurrences).all():
@@ -200,7 +203,8 @@ class JoinGraph:
         """Return the graph, with the variables' names as each node's "variables" and each edge's "label"."""
         import networkx
 
-        graph, name = networkx.Graph(), self.model.name
+        graph = networkx.Graph()
+        name = self.model.name
         graph.add_nodes_from((c, {"variables": tuple(map(name, vs))}) for c, vs in enumerate(self.clusters))
         graph.add_edges_from((u, v, {"label": tuple(map(name, label))}) for u, v, label in self.edges)
         return graph
@@ -210,7 +214,8 @@ class JoinGraph:
         return f"JoinGraph({counts}, internal width {self.internal_width})"
 
     def _lists(self, ptr: np.ndarray, members: np.ndarray) -> list[tuple[int, ...]]:
-        variables, ends = self._variables[members].tolist(), ptr.tolist()
+        variables = self._variables[members].tolist()
+        ends = ptr.tolist()
         return [tuple(sorted(variables[a:b])) for a, b in pairwise(ends)]
 
 

@@ -16,15 +16,15 @@ from numba import int64
 
 from distbp.discrete.gap import Minimum, Yardstick, ordinary_step, sample_tables
 from distbp.discrete.joingraph.decode import Decoder
-from distbp.discrete.joingraph.passes import SLICE, IterationSettings, Passes
+from distbp.discrete.joingraph.passes import SLICE, IterationSettings, TreePasses
 from distbp.discrete.joingraph.plan import PlanCost
 from distbp.discrete.joingraph.search import NeighbourhoodSearch
 from distbp.discrete.joingraph.tables.contraction import VisitScratch, propagate
 from distbp.discrete.joingraph.tables.layout import DOWN, SHIFT, TOTAL, UP, ContractionPlan
-from distbp.discrete.joingraph.tables.storage import Update, as_log, store_logs
+from distbp.discrete.joingraph.tables.storage import UpdateRule, as_log, store_logs
 from distbp.discrete.model.simplify import Reduced
 from distbp.results import Reason
-from distbp.runtime.block import SavedArrays, Step
+from distbp.runtime.block import Request, SavedArrays, Step
 from distbp.runtime.checkpoint import Snapshot
 from distbp.runtime.collectives import allgather, allreduce
 from distbp.runtime.coordinator import Coordinator, Measurement, limit_reached
@@ -83,9 +83,11 @@ class MaxProductOutput(NamedTuple):
 class MaxProduct:
     """Tightens the bound and decodes, then searches around the best assignment. All blocks keep that."""
 
-    def __init__(self, passes: Passes, iterations: IterationSettings, settings: SearchSettings) -> None:
+    def __init__(self, passes: TreePasses, iterations: IterationSettings, settings: SearchSettings) -> None:
         self._passes, self._iterations, self._settings = passes, iterations, settings
-        self._block, self._messages, graph = passes.block, passes.messages, passes.subplan.graph
+        self._block = passes.block
+        self._messages = passes.messages
+        graph = passes.subplan.graph
         self._decoder = Decoder(graph, self._messages)
         self._shifts = np.flatnonzero(graph.kind == SHIFT)
         self._shift_of = np.full(len(graph.cluster_ptr) - 1, -1)
@@ -102,7 +104,8 @@ class MaxProduct:
             log_scale = math.nan
         if saved is not None:
             self._messages.unpack(self._shifts, saved)
-        coordinator, may_search = Coordinator(block, self._iterations.criteria), settings.searches
+        coordinator = Coordinator(block, self._iterations.criteria)
+        may_search = settings.searches
         # The first pass of a resumed run trades nothing: it makes the messages of the saved shifts again.
         log_z, reason = yield from self._tighten(log_scale, True, saved is None and settings.maxiter > 0)
         if not math.isfinite(log_z):
@@ -131,11 +134,13 @@ class MaxProduct:
         passes, subplan, settings = self._passes, self._passes.subplan, self._settings
         inward: Callable[[np.ndarray], float] = partial(self._inward, self._step * (counts or not self._done))
         if not first:
-            passes.may_abort, inward = True, partial(self._attempt, inward)
+            passes.may_abort = True
+            inward = partial(self._attempt, inward)
             passes.expect(subplan.outward + subplan.inward)
             outward = partial(self._attempt, partial(self._messages.eliminate, DOWN))
             log_scale += yield from passes.tree_pass(subplan.outward, outward, 0.0)
         log_z = yield from passes.tree_pass(subplan.inward, inward, log_scale)
+        yield Request.SWEPT
         totals = yield from allreduce(
             self._block, np.array([log_z, passes.surcharge, self._block.control.stop])
         )
@@ -176,7 +181,8 @@ class MaxProduct:
         if "search" not in block.store:
             block.store["search"] = NeighbourhoodSearch(reduced.factors, settings.seed + block.index)
         until = self._planned + min(max(SEARCH_SHARE * self._spent, SLICE), settings.left - self._spent)
-        states, limit = reduced.states_of(self._best.assignment), None
+        states = reduced.states_of(self._best.assignment)
+        limit = None
         while self._planned < until and not limit:
             found, work = block.control.attempt(
                 (states, 0.0), block.store["search"].step, states, settings.memory
@@ -219,7 +225,8 @@ class MaxProduct:
 
     def _snapshot(self) -> Step[SavedArrays]:
         # The shifts are enough: an inward pass makes the other messages.
-        best, values = self._best, self._messages.pack(self._shifts, "source")
+        best = self._best
+        values = self._messages.pack(self._shifts, "source")
         base = sum((yield from allgather(self._block, len(values)))[: self._block.index])
         starts = pointers(self._messages.extents(self._shifts, "source")[1])[:-1]
         arrays = self._iterations.snapshot(self._passes.subplan.end_ids[self._shifts], starts, values, base)
@@ -242,7 +249,7 @@ def _match(ends: np.ndarray, shifts: np.ndarray, values: np.ndarray, logs: np.nd
         possible = s if logs[size + s] > -np.inf else possible
     if possible < 0:
         return -np.inf
-    update, log_product = Update(int64(UP), 0.0, np.inf), 0.0
+    update, log_product = UpdateRule(int64(UP), 0.0, np.inf), 0.0
     for p in shifts:
         for s in range(size):
             logs[s] = logs[size + s] / len(shifts)
@@ -271,7 +278,7 @@ def _eliminate_buckets(
         if last < len(clusters) and bucket[clusters[last]] == bucket[clusters[first]]:
             continue
         for sending in range(int64(last - first == 1), 2):
-            update = Update(int64(UP | TOTAL if sending else SHIFT), 0.0, np.inf)
+            update = UpdateRule(int64(UP | TOTAL if sending else SHIFT), 0.0, np.inf)
             bound += propagate(halt, layout, clusters[first:last], values, values, work, update)[0]
             if halt[0]:
                 return bound

@@ -46,7 +46,7 @@ class Slice(NamedTuple):
     operations: float
 
 
-class Passes:
+class TreePasses:
     """Visits a block's clusters, and foresees from the pace so far whether the rest will be in time.
 
     If it `may_abort`, a pass that would end too late, or beyond the `allowance` of operations, is given up.

@@ -146,12 +146,14 @@ class PropagationPlan:
 def plan_graph(factors: Factors, arcs: ArcLabelledGraph, queries: Queries) -> PropagationPlan:
     """Plan the propagation over a join-graph."""
     poll_before(len(arcs.scopes))
-    edges, given = len(arcs.tails), factors.factor_count + len(queries.ptr) - 1
+    edges = len(arcs.tails)
+    given = factors.factor_count + len(queries.ptr) - 1
     clusters = np.concatenate([arcs.tails, arcs.heads])
     kinds = np.repeat([FORWARD, BACKWARD], edges)
     order, degree = np.empty(arcs.cluster_count, np.int64), np.empty(arcs.cluster_count, np.int64)
     peeled = _peel(*positions(clusters, arcs.cluster_count), clusters, kinds, order, degree)
-    inward, rest = order[:peeled], np.flatnonzero(degree >= 0)
+    inward = order[:peeled]
+    rest = np.flatnonzero(degree >= 0)
     homes = [arcs.factor_home, arcs.variable_home, arcs.factor_home[queries.factors]]
     labels = given + np.arange(edges)
     graph = ClusterGraph(
@@ -180,11 +182,14 @@ def plan_graph(factors: Factors, arcs: ArcLabelledGraph, queries: Queries) -> Pr
 
 def plan_maximum(factors: Factors, ibound: int) -> PropagationPlan:
     """Plan the passes over the mini-bucket tree with at most `ibound` variables in a cluster."""
-    arcs, count = mini_buckets(factors, ibound, chained=False), factors.factor_count
+    arcs = mini_buckets(factors, ibound, chained=False)
+    count = factors.factor_count
     poll_before(len(arcs.scopes))
-    clusters, bucket = np.arange(arcs.cluster_count), arcs.scopes[arcs.scope_ptr[:-1]]
+    clusters = np.arange(arcs.cluster_count)
+    bucket = arcs.scopes[arcs.scope_ptr[:-1]]
     split = np.flatnonzero(np.bincount(bucket)[bucket] > 1)
-    roots, edges = np.flatnonzero(lengths(arcs.scope_ptr) == 1), count + np.arange(len(arcs.tails))
+    roots = np.flatnonzero(lengths(arcs.scope_ptr) == 1)
+    edges = count + np.arange(len(arcs.tails))
     shifts = count + len(edges) + np.arange(len(split))
     groups = [arcs.factor_home, arcs.tails, arcs.heads, split, roots]
     graph = ClusterGraph(

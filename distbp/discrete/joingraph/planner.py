@@ -84,7 +84,9 @@ class Planner:
         self._order = _checked_order(
             model, reduced, options.order if isinstance(options, MarginalOptions) else None
         )
-        self._ibound, self._seed, self._deadline = options.ibound, options.seed, deadline
+        self._ibound = options.ibound
+        self._seed = options.seed
+        self._deadline = deadline
         self.maximizes = maximizes
         self.elimination: EliminationOrder | None = None
         self.spent = 0.0
@@ -128,7 +130,8 @@ class Planner:
         if found is not self.elimination:
             # The last numbering's tables go before the next are made.
             self.reduced = self._given
-            self.elimination, self.reduced = found, self._given.renumbered(found.order)
+            self.elimination = found
+            self.reduced = self._given.renumbered(found.order)
         self.spent = self._search.steps * _STEP_WORK
         return found
 
@@ -221,7 +224,8 @@ class Planner:
             return self.exact()
         from distbp.discrete.joingraph.construction.miniclusters import mini_clusters
 
-        factors, queries = self.reduced.factors, self._queries()
+        factors = self.reduced.factors
+        queries = self._queries()
         built = mini_clusters(factors, queries.ptr, queries.variables, ibound, memory)
         if built is None:
             return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.joingraph.max_product import MaxProduct, MaxProductOutput, SearchSettings
-from distbp.discrete.joingraph.passes import IterationSettings, Passes
+from distbp.discrete.joingraph.passes import IterationSettings, TreePasses
 from distbp.discrete.joingraph.subplans import Subplan
 from distbp.discrete.joingraph.sum_product import SumProductOutput, sum_product
 from distbp.discrete.joingraph.tables.messages import MessageStore
@@ -41,7 +41,7 @@ def propagate_block(block: Block, given: PropagationInput) -> Step[SumProductOut
     subplan = given.subplan
     subplan, messages = (subplan, MessageStore(subplan.graph)) if subplan else block.store["compiled"]
     block.control.abortable = given.abortable
-    passes = Passes(block, subplan, messages, given.may_abort, given.allowance)
+    passes = TreePasses(block, subplan, messages, given.may_abort, given.allowance)
     passes.expect(subplan.inward + ([] if given.search else subplan.outward))
     factor_logs = passes.fill(messages.load, given.ends, given.starts, given.tables)
     if given.search and given.iterations:

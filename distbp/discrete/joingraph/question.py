@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distbp.discrete.joingraph.driver import Beliefs
+from distbp.discrete.joingraph.driver import ClusterBeliefs
 from distbp.discrete.model.evidence import Evidence
 from distbp.discrete.model.network import Model
 from distbp.discrete.model.simplify import Impossible, Reduced, observed_states, reduce_model
@@ -27,7 +27,8 @@ class Question:
         self._model = model
         self.scopes = _checked_joints(model, joint)
         reduced = reduce_model(model, evidence)
-        factors, self.joints = reduced.factors, []
+        factors = reduced.factors
+        self.joints = []
         for scope in self.scopes:
             free = reduced.numbers()[list(scope)]
             if (free >= 0).any():
@@ -40,7 +41,8 @@ class Question:
 
     def under(self, evidence: Evidence, reduced: Reduced) -> Reduced:
         """Return a numbering of the open model, with later evidence in its factors."""
-        ptr, states = reduced.state_ptr, reduced.states()
+        ptr = reduced.state_ptr
+        states = reduced.states()
         likelihoods = observed_states(self._model, evidence).astype(float)
         for v, weights in evidence.soft.items():
             likelihoods[ptr[v] : ptr[v + 1]] = weights
@@ -53,23 +55,27 @@ class Question:
         log_scale = reduced.log_scale + float(np.log(best[reduced.numbers() < 0]).sum())
         return replace(reduced, factors=reduced.factors._replace(values=values), log_scale=log_scale)
 
-    def marginals(self, beliefs: Beliefs) -> np.ndarray:
+    def marginals(self, beliefs: ClusterBeliefs) -> np.ndarray:
         """Return the marginals of all the original variables, one after another."""
-        probabilities, states = beliefs.reduced.allowed.astype(float), beliefs.reduced.states()
+        probabilities = beliefs.reduced.allowed.astype(float)
+        states = beliefs.reduced.states()
         probabilities[states] = beliefs.probabilities[: len(states)]
         return probabilities
 
-    def joint_tables(self, beliefs: Beliefs) -> dict[tuple[int, ...], np.ndarray]:
+    def joint_tables(self, beliefs: ClusterBeliefs) -> dict[tuple[int, ...], np.ndarray]:
         """Return each joint over the original states, with axes in the order asked for."""
         reduced, tables = beliefs.reduced, {}
-        ptr, at = reduced.state_ptr, reduced.factors.cardinalities.sum()
+        ptr = reduced.state_ptr
+        at = reduced.factors.cardinalities.sum()
         for scope in self.scopes:
             numbers = reduced.numbers()[list(scope)]
             states = [np.flatnonzero(reduced.allowed[ptr[v] : ptr[v + 1]]) for v in scope]
-            axes, flat = np.argsort(numbers), np.ones(1)
+            axes = np.argsort(numbers)
+            flat = np.ones(1)
             shape = [len(states[axis]) for axis in axes]
             if (numbers >= 0).any():
-                flat, at = beliefs.probabilities[at : at + math.prod(shape)], at + math.prod(shape)
+                flat = beliefs.probabilities[at : at + math.prod(shape)]
+                at = at + math.prod(shape)
             tables[scope] = np.zeros(lengths(ptr)[list(scope)])
             tables[scope][np.ix_(*states)] = flat.reshape(shape).transpose(np.argsort(axes))
         return tables

@@ -133,7 +133,8 @@ class IboundSchedule:
             return self.smallest()._replace(maxiter=options.maxiter, may_abort=True)
         if options.method == "exact":
             ibound = planner.order_for_exact(budget.total, needed=True).width + 1
-            plan, remedy = planner.exact(), 'use method="auto"'
+            plan = planner.exact()
+            remedy = 'use method="auto"'
         else:
             # Whatever `maxiter` is: a short run is then the start of a long one, on the same graph.
             ibound, remedy = options.ibound or DEFAULT_IBOUND, 'use a lower ibound or method="auto"'
@@ -175,7 +176,8 @@ class IboundSchedule:
             yield IboundStep("ijgp", ibound, plan, self._maxiter(plan, last), count > 0, planner.maximizes)
 
     def _maxiter(self, plan: PropagationPlan, last: bool) -> int | None:
-        maxiter, affordable = self._options.maxiter, self.budget.iterations_for(plan)
+        maxiter = self._options.maxiter
+        affordable = self.budget.iterations_for(plan)
         if self.planner.maximizes:
             return max(1, _at_most(int((1 - SEARCH_SHARE) * affordable) if last else 2 * ITERATIONS, maxiter))
         if not last:

@@ -22,7 +22,8 @@ _STEP_WORK, _SLICE_WORK = 1e6, 20
 
 def _decoded(plan: PropagationPlan, backtracks: int) -> np.ndarray | None:
     """Make a plain inward pass, with no trading, and decode it. Raises `Impossible` on a proof."""
-    factors, messages = plan.factors, MessageStore(plan.graph)
+    factors = plan.factors
+    messages = MessageStore(plan.graph)
     log_z = messages.load(np.arange(factors.factor_count), factors.table_ptr, factors.values).sum()
     if not plan.exact:
         messages.reset(SHIFT | UP)
@@ -38,21 +39,26 @@ class NeighbourhoodSearch:
     """Frees the variables around a random one, as many as are cheap to solve exactly given the rest."""
 
     def __init__(self, factors: Factors, seed: int) -> None:
-        self._factors, self._random = factors, np.random.default_rng(seed)
+        self._factors = factors
+        self._random = np.random.default_rng(seed)
         self._graph = primal_graph(factors.variable_count, factors.scope_ptr, factors.scopes)
         self._size = min(30.0, factors.variable_count)
 
     def step(self, states: np.ndarray, memory: float) -> tuple[np.ndarray, float]:
         """Return an assignment at least as probable as the possible one given, and the operations spent."""
-        factors, state_ptr = self._factors, pointers(self._factors.cardinalities)
+        factors = self._factors
+        state_ptr = pointers(self._factors.cardinalities)
         allowed = self._neighbourhood().repeat(lengths(state_ptr))
         allowed[state_ptr[:-1] + states] = True
-        local, work = simplify(factors, allowed), _STEP_WORK + _SLICE_WORK * len(factors.values)
-        count, fits = len(local.variables), True
+        local = simplify(factors, allowed)
+        work = _STEP_WORK + _SLICE_WORK * len(factors.values)
+        count = len(local.variables)
+        fits = True
         if count:
             search = OrderSearch(*primal_graph(count, *local.factors[1:3]), local.factors.cardinalities)
             order = search.attempt("weighted-min-fill", to_beat=min(_ENTRIES + 10 * count, memory / 16))
-            fits, work = order.complete, work + 3 * search.steps
+            fits = order.complete
+            work = work + 3 * search.steps
         self._size = min(self._size * 1.1, factors.variable_count) if fits else max(self._size * 0.8, 1)
         if not (count and fits):
             return states, work
@@ -71,13 +77,15 @@ class NeighbourhoodSearch:
         return best
 
     def _neighbourhood(self) -> np.ndarray:
-        free, wanted = np.zeros(self._factors.variable_count, bool), int(self._size)
+        free = np.zeros(self._factors.variable_count, bool)
+        wanted = int(self._size)
         front = np.empty(0, np.int64)
         while wanted:
             if not len(front):
                 front = self._random.choice(np.flatnonzero(~free), 1)
             front = self._random.permutation(front)[:wanted]
-            free[front], wanted = True, wanted - len(front)
+            free[front] = True
+            wanted = wanted - len(front)
             around = np.unique(select(*self._graph, front)[1])
             front = around[~free[around]]
         return free
@@ -90,7 +98,8 @@ _WORK, _WORK_PER_ENTRY = 2e7, 200
 
 def find_witness(factors: Factors, deadline: Deadline, memory: float) -> bool | None:
     """Return True if a possible assignment is found and None if not; raise `Impossible` if there is none."""
-    count, ample = factors.variable_count, max(_WORK, _WORK_PER_ENTRY * len(factors.values))
+    count = factors.variable_count
+    ample = max(_WORK, _WORK_PER_ENTRY * len(factors.values))
     for ibound in _IBOUNDS:
         affordable = min(ample, max(deadline.remaining * OPERATIONS_PER_SECOND, _WORK / 10))
         if _WORK_PER_ENTRY * factors.factor_count > affordable:

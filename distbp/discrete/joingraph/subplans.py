@@ -60,7 +60,8 @@ def split(plan: PropagationPlan, reduced: Reduced, blocks: int, options: RunOpti
         work = np.bincount(np.searchsorted(groups, groups), work, len(work))
     if blocks == 1 and options.auto_partition:
         inward, loop, outward = (Stage(clusters, {}, {}) for clusters in sequences)
-        ends, tables = np.arange(len(graph.kind)), np.arange(len(graph.table_ptr) - 1)
+        ends = np.arange(len(graph.kind))
+        tables = np.arange(len(graph.table_ptr) - 1)
         return [Subplan(graph, ends, tables, work, [inward], loop, [outward])]
     return _cut(plan, sequences, work, _assign_blocks(plan, reduced, blocks, options), blocks)
 
@@ -69,7 +70,8 @@ def _assign_blocks(plan: PropagationPlan, reduced: Reduced, blocks: int, options
     """Return each cluster's block. A partition of the caller's is followed by its first variable."""
     from scipy import sparse
 
-    graph, groups = plan.graph, plan.groups.astype(np.int32)
+    graph = plan.graph
+    groups = plan.groups.astype(np.int32)
     if not isinstance(options.partitioner, str):
         given = options.partition(sparse.csr_array((len(reduced.state_ptr) - 1,) * 2), blocks)
         return given[reduced.variables[graph.cluster_variables[graph.cluster_ptr[:-1]]]].astype(np.int64)
@@ -137,7 +139,8 @@ def _transfers(graph: ClusterGraph, kinds: tuple[int, ...]) -> tuple[np.ndarray,
     """Return the pairs of an edge end of one of these kinds and another end that reads what it writes."""
     writers, readers = [], []
     for kind in kinds:
-        writer, writing = np.full(len(graph.table_ptr), -1), np.flatnonzero(graph.kind == kind)
+        writer = np.full(len(graph.table_ptr), -1)
+        writing = np.flatnonzero(graph.kind == kind)
         writer[graph.table[writing]] = writing
         writer = writer[graph.table]
         readers.append(np.flatnonzero((writer >= 0) & (graph.kind & (kind | QUERY | TOTAL) == 0)))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.discrete.joingraph.passes import IterationSettings, Passes, Slice
+from distbp.discrete.joingraph.passes import IterationSettings, Slice, TreePasses
 from distbp.discrete.joingraph.tables.layout import BACKWARD, DOWN, FORWARD, QUERY, TOTAL, UP
 from distbp.discrete.joingraph.tables.messages import Priorities
-from distbp.discrete.joingraph.tables.storage import Update
+from distbp.discrete.joingraph.tables.storage import UpdateRule
 from distbp.results import Reason
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allgather, allreduce, exchange
@@ -44,7 +44,7 @@ class SumProductOutput(NamedTuple):
 
 
 def sum_product(
-    passes: Passes, settings: IterationSettings | None, factor_logs: np.ndarray
+    passes: TreePasses, settings: IterationSettings | None, factor_logs: np.ndarray
 ) -> Step[SumProductOutput]:
     """Propagate, and return this block's marginals and its terms of log Z.
 
@@ -87,21 +87,26 @@ class _LoopFigures(NamedTuple):
 class _Loops:
     """Sweeps a block whose inward pass is done. `depth` is the greatest among the model's own tables."""
 
-    def __init__(self, passes: Passes, settings: IterationSettings, depth: float) -> None:
+    def __init__(self, passes: TreePasses, settings: IterationSettings, depth: float) -> None:
         block, subplan = passes.block, passes.subplan
         self._passes, self._settings = passes, settings
-        self._block, self._subplan, self._messages = block, subplan, passes.messages
+        self._block = block
+        self._subplan = subplan
+        self._messages = passes.messages
         self._ends = np.flatnonzero(subplan.graph.kind & (FORWARD | BACKWARD))
-        self._update = Update(FORWARD | BACKWARD, float(settings.damping or 0), max(_FLOOR, 2 * depth))
+        self._update = UpdateRule(FORWARD | BACKWARD, float(settings.damping or 0), max(_FLOOR, 2 * depth))
         self._forward = passes.split(subplan.loop.clusters)
         self._backward = [Slice(clusters[::-1].copy(), work) for clusters, work in reversed(self._forward)]
         self._work = 2 * sum(work for _, work in self._forward)
         self._unsynchronised = settings.criteria.schedule == "async" and block.count > 1
         self.neighbours = sorted(subplan.loop.sends)
-        self._change, self._impossible, self._last_best = math.inf, False, settings.criteria.start
+        self._change = math.inf
+        self._impossible = False
+        self._last_best = settings.criteria.start
         self._used: dict[int, np.ndarray] = {}
         self._measured: np.ndarray | None = None
-        self._base, self._began = 0, block.control.deadline.elapsed
+        self._base = 0
+        self._began = block.control.deadline.elapsed
         if settings.saved is not None:
             self._messages.unpack(self._ends, settings.saved, "target")
         if settings.sweep == "parallel":
@@ -143,7 +148,7 @@ class _Loops:
             messages.values, self._spare = self._spare, messages.values
         return self._settings.criteria.target < self._change < math.inf
 
-    def _visit(self, slices: list[Slice], update: Update, new: np.ndarray | None) -> None:
+    def _visit(self, slices: list[Slice], update: UpdateRule, new: np.ndarray | None) -> None:
         for turn, (clusters, operations) in enumerate(slices):
             if turn and (self._passes.spare() < 0 or self._block.control.stop):
                 self._change = math.inf

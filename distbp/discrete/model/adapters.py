@@ -35,7 +35,8 @@ def as_model(source: Any) -> Model:
 
 
 def _from_agrum(network: Any) -> Model:
-    nodes, bayesian = sorted(network.nodes()), hasattr(network, "cpt")
+    nodes = sorted(network.nodes())
+    bayesian = hasattr(network, "cpt")
     variables = {network.variable(node).name(): network.variable(node).labels() for node in nodes}
     tables = map(network.cpt, nodes) if bayesian else map(network.factor, network.factors())
     # A tensor's first variable runs fastest, so its array has the axes in reverse. Noisy, logit and
@@ -80,7 +81,8 @@ def _sorted_if_numbers(names: list[Any]) -> list[Any]:
 
 
 def _aligned(factor: Any, states: dict[Any, list[Any]], bayesian: bool) -> tuple[list[str], Any]:
-    scope, table = [str(v) for v in factor.variables], np.asarray(factor.values)
+    scope = [str(v) for v in factor.variables]
+    table = np.asarray(factor.values)
     for axis, v in enumerate(factor.variables):
         own = list(factor.state_names[v])
         if len(own) != len(states[v]) or set(own) != set(states[v]):

@@ -47,7 +47,8 @@ def resolve_evidence(model: Model, evidence: Mapping[Any, Any] | Evidence | None
             f"evidence must map variables to states, not be a {type(evidence).__name__}; "
             "read_evidence reads it from a file"
         )
-    observed, soft = np.full(model.n_variables, -1, np.int64), {}
+    observed = np.full(model.n_variables, -1, np.int64)
+    soft = {}
     for key, value in (evidence or {}).items():
         v = model.index(key)
         if observed[v] >= 0 or v in soft:
@@ -60,7 +61,8 @@ def resolve_evidence(model: Model, evidence: Mapping[Any, Any] | Evidence | None
 
 
 def _likelihood(model: Model, v: int, given: Any) -> NDArray[np.float64]:
-    count, subject = model.cardinalities[v], f"soft evidence on {model.name(v)!r}"
+    count = model.cardinalities[v]
+    subject = f"soft evidence on {model.name(v)!r}"
     if isinstance(given, Mapping):
         by_state = {model.state_index(v, state): weight for state, weight in given.items()}
         given = [by_state[s] for s in sorted(by_state)]

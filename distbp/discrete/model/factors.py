@@ -106,7 +106,8 @@ def positions(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 def primal_graph(count: int, ptr: np.ndarray, scopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the adjacency of the graph that joins variables which share a scope."""
     poll_before(len(scopes))
-    indptr, indices = np.zeros(count + 1, np.int64), np.empty(int((lengths(ptr) ** 2).sum()), np.int64)
+    indptr = np.zeros(count + 1, np.int64)
+    indices = np.empty(int((lengths(ptr) ** 2).sum()), np.int64)
     _join_scopes(ptr, scopes, *transpose(ptr, scopes, count), np.full(count, -1), indptr, indices)
     return indptr, indices[: indptr[-1]]
 
@@ -147,7 +148,8 @@ def restrict(factors: Factors, allowed: np.ndarray, names: np.ndarray, cardinali
     state_ptr = pointers(factors.cardinalities)
     states = np.flatnonzero(allowed)
     states -= state_ptr[owners(state_ptr)[states]]
-    source, axes = np.empty(lengths(table_ptr).max(initial=1), np.int64), np.empty((2, 64), np.int64)
+    source = np.empty(lengths(table_ptr).max(initial=1), np.int64)
+    axes = np.empty((2, 64), np.int64)
     _gather(factors, pointers(allowed)[state_ptr], states, names, result, source, *axes)
     return result
 

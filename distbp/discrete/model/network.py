@@ -79,11 +79,13 @@ class Model:
         bayesian: bool = False,
     ) -> None:
         self._set_variables(*_declared(variables))
-        scopes, tables = [], [np.empty(0)]
+        scopes = []
+        tables = [np.empty(0)]
         for f, pair in enumerate(factors.items() if isinstance(factors, Mapping) else factors):
             keys, table = _scope_and_table(f, pair)
             scope = [self.index(key) for key in keys]
-            array, shape = _reals(table, f"the table of factor {f}"), self.cardinalities[scope].tolist()
+            array = _reals(table, f"the table of factor {f}")
+            shape = self.cardinalities[scope].tolist()
             if list(array.shape) != shape:
                 raise InputError(
                     f"factor {f} over ({', '.join(map(self.name, scope))}) needs a table of shape "
@@ -191,7 +193,8 @@ class Model:
     def state_index(self, variable: Key, state: Key) -> int:
         """Return the `Index` of a variable's state, each given as for `index`."""
         v = self.index(variable)
-        names, count = self.states[v] if self.states else (), int(self.cardinalities[v])
+        names = self.states[v] if self.states else ()
+        count = int(self.cardinalities[v])
         return Names(names, count, f"variable {self.name(v)!r}", "state").find(state)
 
     def __repr__(self) -> str:
@@ -235,7 +238,8 @@ class Model:
         vars(self)["bayesian"] = bool(bayesian)
 
     def _flattened(self, group: int, scopes: ArrayLike, tables: ArrayLike) -> tuple[Any, Any, Any]:
-        members, array = _integers(scopes, "scopes"), _reals(tables, f"the tables of group {group}")
+        members = _integers(scopes, "scopes")
+        array = _reals(tables, f"the tables of group {group}")
         members = members[:, None] if members.ndim == 1 else members
         if members.ndim != 2:
             raise InputError(
@@ -266,7 +270,8 @@ class ScopeError(InputError):
 
 def table_sizes(cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices) -> Indices:
     """Check the scopes and return the number of entries of each factor's table."""
-    widths, n = np.diff(scope_ptr), len(cardinalities)
+    widths = np.diff(scope_ptr)
+    n = len(cardinalities)
     if not len(scope_ptr) or scope_ptr[0] != 0 or scope_ptr[-1] != len(scope_vars) or (widths < 0).any():
         raise InputError("scope_ptr must rise from 0 to the length of scope_vars")
     owner = owners(scope_ptr)

@@ -83,7 +83,8 @@ class Reduced:
 
     def states_of(self, assignment: np.ndarray) -> np.ndarray:
         """Return the state of each variable here, for a possible assignment of the original."""
-        before, first = pointers(self.allowed), self.state_ptr[self.variables]
+        before = pointers(self.allowed)
+        first = self.state_ptr[self.variables]
         return before[first + assignment[self.variables]] - before[first]
 
 
@@ -101,14 +102,16 @@ def reduce_model(model: Model, evidence: Evidence) -> Reduced:
 def observed_states(model: Model, evidence: Evidence) -> np.ndarray:
     """Return, for each state of each variable, whether it agrees with the hard evidence."""
     state_ptr = pointers(model.cardinalities)
-    allowed, observed = (evidence.observed < 0)[owners(state_ptr)], evidence.observed >= 0
+    allowed = (evidence.observed < 0)[owners(state_ptr)]
+    observed = evidence.observed >= 0
     allowed[(state_ptr[:-1] + evidence.observed)[observed]] = True
     return allowed
 
 
 def simplify(factors: Factors, allowed: np.ndarray) -> Reduced:
     """Restrict factors to the `allowed` states, less those that arc consistency rules out."""
-    count, state_ptr = factors.variable_count, pointers(factors.cardinalities)
+    count = factors.variable_count
+    state_ptr = pointers(factors.cardinalities)
     allowed = allowed.copy()
     if not factors.values.all():
         holders = transpose(factors.scope_ptr, factors.scopes, count)

@@ -32,9 +32,11 @@ class Exponentiated(NamedTuple):
 
 def from_model(model: Model, evidence: Evidence) -> PairwiseModel:
     """Return the costs, -log of the tables, of a model whose factors have at most two variables."""
-    counts, arities = model.cardinalities, lengths(model.scope_ptr)
+    counts = model.cardinalities
+    arities = lengths(model.scope_ptr)
     label_ptr = pointers(counts)
-    costs, unary = np.zeros(label_ptr[-1]), np.flatnonzero(arities == 1)
+    costs = np.zeros(label_ptr[-1])
+    unary = np.flatnonzero(arities == 1)
     variables = model.scope_vars[model.scope_ptr[unary]]
     sizes = counts[variables]
     with np.errstate(divide="ignore"):
@@ -57,9 +59,11 @@ def _merged_pairs(model: Model, factors: np.ndarray) -> tuple[np.ndarray, Coupli
     pairs, edge = np.unique(np.minimum(first, second) * n + np.maximum(first, second), return_inverse=True)
     edges = np.stack(np.divmod(pairs, n), axis=1).astype(np.int32)
     table_ptr = pointers(counts[edges].prod(axis=1).repeat(2))
-    half, tables = 2 * edge + (first > second), np.zeros(table_ptr[-1])
+    half = 2 * edge + (first > second)
+    tables = np.zeros(table_ptr[-1])
     poll_before(len(factors), len(model.values))
-    shapes, places = (counts[first], counts[second]), (table_ptr[half], table_ptr[half ^ 1])
+    shapes = (counts[first], counts[second])
+    places = (table_ptr[half], table_ptr[half ^ 1])
     _add_costs(model.values, model.table_ptr[factors], *shapes, *places, tables)
     return edges, Coupling(TABLE, 0, np.ones(len(edges)), tables, table_ptr[:-1].reshape(-1, 2))
 
@@ -108,14 +112,18 @@ def _clamp(costs: np.ndarray, label_ptr: np.ndarray, nodes: np.ndarray, labels: 
 def to_model(model: PairwiseModel, ceiling: float = math.inf) -> Exponentiated:
     """Return tables with the same best assignments, less any cost over `ceiling` above its term's least."""
     kind, _, weights, tables, starts = model.coupling
-    counts, n = lengths(model.label_ptr), model.n_variables
+    counts = lengths(model.label_ptr)
+    n = model.n_variables
     sizes = counts[model.edges].prod(axis=1)
-    edge, entry = owners(pointers(sizes)), spans(np.zeros_like(sizes), sizes)
+    edge = owners(pointers(sizes))
+    entry = spans(np.zeros_like(sizes), sizes)
     if kind != TABLE:
         entry = entry % counts[0] - entry // counts[0]
-    entries, weights = tables[np.broadcast_to(starts[:, 0], len(sizes))[edge] + entry], weights[edge]
+    entries = tables[np.broadcast_to(starts[:, 0], len(sizes))[edge] + entry]
+    weights = weights[edge]
     pairs = np.multiply(weights, entries, out=np.zeros(len(edge)), where=(weights != 0) & (entries != 0))
-    costs, ptr = np.concatenate([model.costs, pairs]), pointers(np.concatenate([counts, sizes]))
+    costs = np.concatenate([model.costs, pairs])
+    ptr = pointers(np.concatenate([counts, sizes]))
     costs -= least_costs(ptr, costs).repeat(lengths(ptr))
     costs[costs > ceiling] = np.inf
     rises = costs[(costs > 0) & (costs < np.inf)]

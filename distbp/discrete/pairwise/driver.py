@@ -7,7 +7,7 @@ import numpy as np
 
 from distbp.discrete.gap import Minimum, Yardstick
 from distbp.discrete.options import MapOptions
-from distbp.discrete.pairwise.layout import Piece, Pieces
+from distbp.discrete.pairwise.layout import ModelPiece, ModelPieces
 from distbp.discrete.pairwise.model import LARGE, PairwiseModel
 from distbp.discrete.pairwise.scales import Scales, scales_of
 from distbp.discrete.pairwise.terms import TABLE
@@ -40,13 +40,13 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
     assignment = _blocks(model, options, placement.blocks)
     placement = Placement(placement.workers, int(assignment.max()) + 1)
     poll_before(len(model.edges))
-    pieces = Pieces(model, order, assignment, c)
+    pieces = ModelPieces(model, order, assignment, c)
     # Without a checkpoint, a large run recovers from a lost actor by making its messages again.
     saves = options.checkpoint is not None or (placement.workers and len(model.costs) <= LARGE)
     rows = pointers(lengths(model.label_ptr)[earlier] // settings.row_length) if saves else None
     del earlier, assignment
 
-    def inputs(block: int) -> tuple[Piece, TrwsSettings, SavedLabels]:
+    def inputs(block: int) -> tuple[ModelPiece, TrwsSettings, SavedLabels]:
         poll_before(len(model.edges))
         piece, start = pieces[block], run.saved.iteration if run.saved else 0
         first_check = int(options.maxiter is None or options.maxiter > start)
@@ -151,7 +151,8 @@ def _check_memory(model: PairwiseModel, settings: TrwsSettings, run: Run, blocks
     copies = 4 if settings.sweep == "parallel" else 1 + settings.paired + 0.3 * bool(settings.coarse_grid)
     copies += settings.scales.steep * (1 + settings.paired)
     item = np.dtype(settings.scales.dtype).itemsize
-    messages, beliefs = item * labels * len(model.edges), item * settings.min_marginals * len(model.costs)
+    messages = item * labels * len(model.edges)
+    beliefs = item * settings.min_marginals * len(model.costs)
     # The blocks pad their tables, which copies them, and several blocks are each sent a copy first.
     tables = model.coupling.tables.nbytes
     graph = _BYTES_PER_EDGE * len(model.edges) + _BYTES_PER_NODE * model.n_variables
@@ -170,7 +171,7 @@ def _blocks(model: PairwiseModel, options: MapOptions, count: int) -> np.ndarray
     return options.partition(_adjacency(model), count)
 
 
-def _saved(piece: Piece, rows: np.ndarray | None, run: Run) -> SavedLabels:
+def _saved(piece: ModelPiece, rows: np.ndarray | None, run: Run) -> SavedLabels:
     saved = SavedLabels(None if rows is None else rows[piece.edges])
     if run.saved is None:
         return saved
@@ -182,7 +183,8 @@ def _saved(piece: Piece, rows: np.ndarray | None, run: Run) -> SavedLabels:
 
 
 def _assembled(model: PairwiseModel, answers: list[BlockLabels], scales: Scales) -> Minimum:
-    labels, last = np.empty(model.n_variables, np.int64), answers[0]
+    labels = np.empty(model.n_variables, np.int64)
+    last = answers[0]
     for answer in answers:
         labels[answer.nodes] = answer.labels
     extras = {} if last.beliefs is None else _min_marginals(model, answers, scales)
@@ -194,7 +196,8 @@ def _min_marginals(model: PairwiseModel, answers: list[BlockLabels], scales: Sca
     counts = lengths(model.label_ptr)
     table = np.full((model.n_variables, counts.max()), np.inf, scales.dtype)
     for answer in answers:
-        nodes, beliefs = answer.nodes, np.asarray(answer.beliefs)
+        nodes = answer.nodes
+        beliefs = np.asarray(answer.beliefs)
         if model.ragged:
             table.reshape(-1)[spans(nodes * np.int64(table.shape[1]), counts[nodes])] = beliefs
         else:

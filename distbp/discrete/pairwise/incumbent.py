@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distbp.discrete.pairwise.layout import Field, LabelScratch, Link
+from distbp.discrete.pairwise.layout import LabelField, LabelScratch, Link
 from distbp.discrete.pairwise.search import Trees, compare, decode, energy, resolve_trees
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import exchange, gather, scatter
@@ -23,7 +23,7 @@ class Incumbent:
         self,
         block: Block,
         like: Like,
-        field: Field,
+        field: LabelField,
         scratch: LabelScratch,
         links: Mapping[int, Link],
         seed: int,
@@ -88,7 +88,8 @@ class Incumbent:
             labels[self._links[neighbour].ghost] = theirs
 
     def _compare(self, old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        patch, gains = np.empty(self._nodes, np.int32), np.empty(self._nodes)
+        patch = np.empty(self._nodes, np.int32)
+        gains = np.empty(self._nodes)
         return patch, gains[: compare(self._field, old, new, patch, gains, self._trees.fringe)]
 
     def _adopt(self, old: np.ndarray, new: np.ndarray, patch: np.ndarray, taken: np.ndarray) -> None:

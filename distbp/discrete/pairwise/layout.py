@@ -11,7 +11,7 @@ from partitioners._core.grouping import group_by, groups
 from partitioners._core.segments import lengths, pointers, spans
 
 
-class Piece(NamedTuple):
+class ModelPiece(NamedTuple):
     """What a block is sent. Its nodes are numbered in sweep order and then its ghosts; cut edges come first.
 
     `ends` holds each edge's earlier and later node, and `coupling` is turned to match.
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     c: np.ndarray | None  # per edge, or None for the weights of monotonic chains
 
 
-class Field(NamedTuple):
+class LabelField(NamedTuple):
     """A piece in adjacency form. Half-edge 2e is edge e seen from its earlier node, 2e + 1 from the later.
 
     Edge e owns ``messages[message_ptr[e]:message_ptr[e + 1]]``. The message to its earlier node is at the
@@ -63,7 +63,7 @@ class LabelScratch(NamedTuple):
     changes: np.ndarray
 
     @classmethod
-    def make(cls, field: Field, dtype: Any) -> "LabelScratch":
+    def make(cls, field: LabelField, dtype: Any) -> "LabelScratch":
         labels, degree = lengths(field.label_ptr).max(initial=1), lengths(field.indptr).max(initial=0)
         room = -(-labels // PAD) * PAD
         plain = aligned_zeros(2 * room, dtype).reshape(2, -1)
@@ -89,7 +89,7 @@ class Link(NamedTuple):
     later: np.ndarray  # whether the node here is the edge's later one
 
 
-class Pieces:
+class ModelPieces:
     """The pieces of a model, each made when it is asked for."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Pieces:
         self._nodes = [order[group] for group in groups(assignment[order], count)]
         self._ends = groups(assignment[model.edges].reshape(-1), count) if count > 1 else None
 
-    def __getitem__(self, block: int) -> Piece:
+    def __getitem__(self, block: int) -> ModelPiece:
         model, nodes = self._model, self._nodes[block]
         edges, across, ghosts = self._edges(block)
         ends = model.edges.take(edges, axis=0)
@@ -116,7 +116,7 @@ class Pieces:
         ends = self._local[ends]
         coupling = _part_of(model.coupling, edges, turned, counts, ends)
         c = None if self._c is None else self._c[edges]
-        return Piece(nodes, edges, across, ends, counts, self._costs(nodes), coupling, c)
+        return ModelPiece(nodes, edges, across, ends, counts, self._costs(nodes), coupling, c)
 
     def _edges(self, block: int) -> tuple[np.ndarray, ...]:
         """Return the block's edges, the block across each cut one, and the ghosts."""
@@ -157,14 +157,16 @@ def _part_of(
     return coupling._replace(tables=tables, starts=ptr[:-1].reshape(-1, 2))
 
 
-def lay_out(piece: Piece, paired: bool, penalty: float) -> Field:
+def lay_out(piece: ModelPiece, paired: bool, penalty: float) -> LabelField:
     """Return a piece's field. Unless `paired`, an edge inside the block stores only its newest message."""
-    coupling, counts, at = piece.coupling, piece.label_counts, piece.ends.reshape(-1)
+    coupling = piece.coupling
+    counts = piece.label_counts
+    at = piece.ends.reshape(-1)
     indptr, halves = _adjacency(piece)
     # Costs may be the caller's read-only array, and a writable one would compile the kernels again.
     costs = piece.costs.view()
     costs.flags.writeable = False
-    return Field(
+    return LabelField(
         label_ptr=pointers(counts),
         costs=costs,
         indptr=indptr,
@@ -183,36 +185,37 @@ def lay_out(piece: Piece, paired: bool, penalty: float) -> Field:
     )
 
 
-def _adjacency(piece: Piece) -> tuple[np.ndarray, np.ndarray]:
+def _adjacency(piece: ModelPiece) -> tuple[np.ndarray, np.ndarray]:
     """Return where each own node's half-edges begin, and the half-edges."""
     indptr, halves = group_by(piece.ends.reshape(-1), len(piece.label_counts))
     indptr = indptr[: len(piece.nodes) + 1]
     return indptr, halves[: indptr[-1]]
 
 
-def _chain_weights(piece: Piece, indptr: np.ndarray) -> np.ndarray:
+def _chain_weights(piece: ModelPiece, indptr: np.ndarray) -> np.ndarray:
     # A node lies on as many monotonic chains as it has earlier or later neighbours, whichever are more.
     degrees = lengths(indptr)
     later = np.bincount(piece.ends[:, 0], minlength=len(degrees))[: len(degrees)]
     return (1 / np.maximum(later, degrees - later).clip(1)).astype(np.float32).repeat(degrees)
 
 
-def _message_ptr(piece: Piece, paired: bool) -> np.ndarray:
+def _message_ptr(piece: ModelPiece, paired: bool) -> np.ndarray:
     first, second = (piece.label_counts[end] for end in piece.ends.T)
-    room, both = np.maximum(first, second), slice(None if paired else len(piece.across))
+    room = np.maximum(first, second)
+    both = slice(None if paired else len(piece.across))
     room[both] = first[both] + second[both]
     return pointers(room)
 
 
 def message_places(
-    piece: Piece, field: Field, edges: np.ndarray, later: np.ndarray
+    piece: ModelPiece, field: LabelField, edges: np.ndarray, later: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """Return the start and size of the message into the `later` or else the earlier node of each edge."""
     sizes = piece.label_counts[piece.ends[edges, later]]
     return field.message_ptr[edges + later] - later * sizes, sizes
 
 
-def links(piece: Piece, field: Field) -> dict[int, Link]:
+def links(piece: ModelPiece, field: LabelField) -> dict[int, Link]:
     """Return the link to each neighbouring block."""
     found = {}
     blocks, firsts, counts = np.unique(piece.across, return_index=True, return_counts=True)

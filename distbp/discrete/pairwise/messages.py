@@ -11,7 +11,7 @@ cannot, and runs past the end instead: its arrays are padded.
 
 import numpy as np
 
-from distbp.discrete.pairwise.layout import Field, LabelScratch
+from distbp.discrete.pairwise.layout import LabelField, LabelScratch
 from distbp.discrete.pairwise.terms import BAND, LINEAR, PAD, TABLE
 from partitioners._core.jit import kernel
 from partitioners._core.lanes import Like, first_equal, least, load, lowest, or_zero, splat, store
@@ -21,18 +21,18 @@ _LARGEST_MESSAGE = 1e30
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def label_count(f: Field, i: int) -> int:
+def label_count(f: LabelField, i: int) -> int:
     return f.label_ptr[i + 1] - f.label_ptr[i]
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def inbox(f: Field, half: int, size: int) -> int:
+def inbox(f: LabelField, half: int, size: int) -> int:
     """Return where the message into the node at `half` starts; it has `size` entries."""
     return f.message_ptr[(half >> 1) + (half & 1)] - (half & 1) * size
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def row_start(f: Field, half: int, label: int, size: int) -> int:
+def row_start(f: LabelField, half: int, label: int, size: int) -> int:
     """Return where psi(label at `half`, each of the `size` labels at the other end) starts in the tables."""
     return f.table_start[half & f.table_mask] + label * (size if f.kind == TABLE else -1)
 
@@ -79,7 +79,7 @@ def fill_cavity(like: Like, s: LabelScratch, c: float, messages: np.ndarray, bac
 @kernel(inline=True, allocates=False, internal=True)
 def propagate(
     like: Like,
-    f: Field,
+    f: LabelField,
     s: LabelScratch,
     half: int,
     size: int,
@@ -111,7 +111,7 @@ def propagate(
 @kernel(inline=True, allocates=False, internal=True)
 def _band(
     like: Like,
-    f: Field,
+    f: LabelField,
     source: np.ndarray,
     size: int,
     taps: int,
@@ -171,7 +171,7 @@ def _parabolas(s: LabelScratch, size: int, weight: float) -> None:
 
 @kernel(inline=True, allocates=False, internal=True)
 def _through_table(
-    like: Like, f: Field, s: LabelScratch, half: int, size: int, far: int, out: np.ndarray, at: int
+    like: Like, f: LabelField, s: LabelScratch, half: int, size: int, far: int, out: np.ndarray, at: int
 ) -> float:
     # A zero, of the weight or in the table, outweighs an infinity in the other.
     weight, table = splat(like, f.weights[half >> 1]), row_start(f, half, 0, far)

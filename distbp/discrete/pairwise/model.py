@@ -76,7 +76,8 @@ class PairwiseModel:
         >>> grid_model([[[0, 5], [4, 1]]], Potts(2)).energy([[0, 1]])
         3.0
         """
-        labels, counts = as_array(assignment, "the assignment"), lengths(self.label_ptr)
+        labels = as_array(assignment, "the assignment")
+        counts = lengths(self.label_ptr)
         if labels.shape != self.shape or labels.dtype.kind == "f":
             raise InputError(f"the assignment must be integers of shape {self.shape}")
         labels = labels.reshape(-1).astype(np.int64)
@@ -199,7 +200,8 @@ def graph_model(graph: Any, costs: Any, pairwise: Any, *, weight: str | None = "
 def _unary(volume: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the label pointers, and the costs in a narrow type that holds them exactly."""
     finite_range(volume, "costs")
-    label_ptr, flat = np.arange(0, volume.size + 1, volume.shape[-1]), volume.reshape(-1)
+    label_ptr = np.arange(0, volume.size + 1, volume.shape[-1])
+    flat = volume.reshape(-1)
     if flat.size <= LARGE:
         return label_ptr, flat.astype(np.float64)
     # Floats are copied only if that makes them much smaller: the caller's array stays in memory too.
@@ -246,7 +248,8 @@ def _per_edge(given: Any, what: str, edges: int, grid: tuple[int, ...] | None, i
         return np.broadcast_to(array.astype(np.float64), (edges, *item))
     parts = []
     for axis, part in enumerate(given):
-        array, wanted = as_array(part, what), (*grid[:axis], grid[axis] - 1, *grid[axis + 1 :], *item)
+        array = as_array(part, what)
+        wanted = (*grid[:axis], grid[axis] - 1, *grid[axis + 1 :], *item)
         finite_range(array, f"{what} along axis {axis}")
         fits = all(have in (1, want) for have, want in zip(array.shape[::-1], wanted[::-1], strict=False))
         if not fits or array.ndim > len(wanted) or array.shape[array.ndim - len(item) :] != item:

@@ -53,7 +53,8 @@ def _step(model: PairwiseModel) -> float:
 
 
 def _least_pair_costs(coupling: Coupling) -> np.ndarray:
-    ptr, weights = _table_ptr(coupling), coupling.weights
+    ptr = _table_ptr(coupling)
+    weights = coupling.weights
     entries = least_costs(ptr, coupling.tables)[::2]
     if weights.min() < 0:
         entries = np.where(weights < 0, np.maximum.reduceat(coupling.tables, ptr[:-1])[::2], entries)
@@ -121,8 +122,10 @@ def _sample(array: np.ndarray) -> np.ndarray:
 
 def _typical_spread(model: PairwiseModel) -> float:
     kind, _, weights, tables, _ = model.coupling
-    weights, entries = np.abs(_sample(weights)), _sample(tables)
-    weights, entries = weights[(weights > 0) & (weights < np.inf)], entries[entries < np.inf]
+    weights = np.abs(_sample(weights))
+    entries = _sample(tables)
+    weights = weights[(weights > 0) & (weights < np.inf)]
+    entries = entries[entries < np.inf]
     if not (len(weights) and len(entries) and np.ptp(entries)):
         return 1.0
     spread = 2 * np.abs(entries - np.median(entries)).mean() if kind == TABLE else entries.max()
@@ -131,7 +134,8 @@ def _typical_spread(model: PairwiseModel) -> float:
 
 def _typical_offset(model: PairwiseModel) -> float:
     """Return the size of an ordinary node's least cost."""
-    first, stop = _sample(model.label_ptr[:-1])[::64], _sample(model.label_ptr[1:])[::64]
+    first = _sample(model.label_ptr[:-1])[::64]
+    stop = _sample(model.label_ptr[1:])[::64]
     return float(np.median([abs(float(model.costs[a:b].min())) for a, b in zip(first, stop, strict=True)]))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64
 
-from distbp.discrete.pairwise.layout import Field, LabelScratch, aligned_zeros
+from distbp.discrete.pairwise.layout import LabelField, LabelScratch, aligned_zeros
 from distbp.discrete.pairwise.messages import add, argmin, copy, inbox, label_count, propagate, row_start
 from distbp.discrete.pairwise.terms import PAD
 from partitioners._core.jit import kernel
@@ -31,7 +31,7 @@ class Trees(NamedTuple):
     pool: np.ndarray
 
     @classmethod
-    def make(cls, f: Field, s: LabelScratch) -> "Trees":
+    def make(cls, f: LabelField, s: LabelScratch) -> "Trees":
         room = min(_POOL_ENTRIES, f.label_ptr[-1] + PAD * len(f.indptr)) + len(s.belief)
         per_node = np.empty((7, len(f.indptr) - 1), np.int32)
         return cls._make([*per_node, aligned_zeros(room, s.belief.dtype)])
@@ -49,7 +49,7 @@ def _below(state: int, count: int) -> int:
 
 @kernel(inline=True, allocates=False, internal=True)
 def _soften(
-    like: Like, f: Field, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int
+    like: Like, f: LabelField, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int
 ) -> None:
     for chunk in range(0, size, len(like)):
         k = min(chunk, size - len(like))
@@ -57,7 +57,7 @@ def _soften(
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _add_row(like: Like, f: Field, half: int, label: int, size: int, out: np.ndarray, at: int) -> None:
+def _add_row(like: Like, f: LabelField, half: int, label: int, size: int, out: np.ndarray, at: int) -> None:
     # out(y) += psi(label at `half`, y)
     weight, row = splat(like, f.weights[half >> 1]), row_start(f, half, label, size)
     for k in range(0, size, len(like)):
@@ -66,14 +66,14 @@ def _add_row(like: Like, f: Field, half: int, label: int, size: int, out: np.nda
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _pair_cost(f: Field, half: int, label: int, j: int, other: int) -> float:
+def _pair_cost(f: LabelField, half: int, label: int, j: int, other: int) -> float:
     cost = f.weights[half >> 1] * f.tables[row_start(f, half, label, label_count(f, j)) + other]
     return cost if cost == cost else 0.0
 
 
 @kernel(allocates=False)
 def decode(
-    like: Like, f: Field, s: LabelScratch, messages: np.ndarray, labels: np.ndarray, reverse: int
+    like: Like, f: LabelField, s: LabelScratch, messages: np.ndarray, labels: np.ndarray, reverse: int
 ) -> None:
     """Label the nodes in turn: x_i = argmin phi_i + sum_{k labelled} psi_ki(x_k, .) + sum_{k not} M_ki.
 
@@ -94,7 +94,7 @@ def decode(
 
 
 @kernel(allocates=False)
-def energy(f: Field, labels: np.ndarray) -> float:
+def energy(f: LabelField, labels: np.ndarray) -> float:
     """Return the costs of the block's nodes, and of the edges to their later neighbours."""
     total = 0.0
     for i in range(len(f.indptr) - 1):
@@ -110,7 +110,7 @@ def energy(f: Field, labels: np.ndarray) -> float:
 def resolve_trees(
     halt: np.ndarray,
     like: Like,
-    f: Field,
+    f: LabelField,
     s: LabelScratch,
     t: Trees,
     labels: np.ndarray,
@@ -136,7 +136,7 @@ def resolve_trees(
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _grow(like: Like, f: Field, t: Trees, root: int, state: int) -> tuple[int, int]:
+def _grow(like: Like, f: LabelField, t: Trees, root: int, state: int) -> tuple[int, int]:
     # A node may join while exactly one edge ties it to the tree.
     count, waiting, used = 0, 1, 0
     t.fringe[0], t.link[root] = root, 0
@@ -164,7 +164,14 @@ def _grow(like: Like, f: Field, t: Trees, root: int, state: int) -> tuple[int, i
 
 @kernel(inline=True, allocates=False, internal=True)
 def _solve(
-    like: Like, f: Field, s: LabelScratch, t: Trees, labels: np.ndarray, count: int, noise: float, state: int
+    like: Like,
+    f: LabelField,
+    s: LabelScratch,
+    t: Trees,
+    labels: np.ndarray,
+    count: int,
+    noise: float,
+    state: int,
 ) -> int:
     # Dynamic programming: from the leaves to the root with messages, and back with labels.
     for k in range(count):
@@ -199,7 +206,7 @@ def _solve(
 
 @kernel(allocates=False)
 def compare(
-    f: Field, old: np.ndarray, new: np.ndarray, patch: np.ndarray, gains: np.ndarray, stack: np.ndarray
+    f: LabelField, old: np.ndarray, new: np.ndarray, patch: np.ndarray, gains: np.ndarray, stack: np.ndarray
 ) -> int:
     """Find the connected patches where two assignments differ, and return their number.
 

@@ -6,7 +6,7 @@ Indices are widened as they are read, so that each helper is compiled for one in
 import numpy as np
 from numba import int64
 
-from distbp.discrete.pairwise.layout import Field, LabelScratch
+from distbp.discrete.pairwise.layout import LabelField, LabelScratch
 from distbp.discrete.pairwise.messages import add, argmin, copy, fill_cavity, inbox, label_count, propagate
 from partitioners._core.heap import sift
 from partitioners._core.jit import kernel
@@ -18,7 +18,7 @@ OVERWRITE = -1.0
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _believe(like: Like, f: Field, s: LabelScratch, messages: np.ndarray, i: int) -> None:
+def _believe(like: Like, f: LabelField, s: LabelScratch, messages: np.ndarray, i: int) -> None:
     size = label_count(f, i)
     copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
     for h in range(f.indptr[i], f.indptr[i + 1]):
@@ -40,7 +40,7 @@ def _blend(fresh: np.ndarray, size: int, old: np.ndarray, new: np.ndarray, at: i
 @kernel(inline=True, allocates=False, internal=True)
 def _visit(
     like: Like,
-    f: Field,
+    f: LabelField,
     s: LabelScratch,
     old: np.ndarray,
     new: np.ndarray,
@@ -68,7 +68,7 @@ def _visit(
 def ordered_pass(
     halt: np.ndarray,
     like: Like,
-    f: Field,
+    f: LabelField,
     s: LabelScratch,
     old: np.ndarray,
     new: np.ndarray,
@@ -89,7 +89,7 @@ def ordered_pass(
 def residual_pass(
     halt: np.ndarray,
     like: Like,
-    f: Field,
+    f: LabelField,
     s: LabelScratch,
     messages: np.ndarray,
     heap: np.ndarray,
@@ -128,7 +128,7 @@ def raise_priorities(
 
 
 @kernel(allocates=False)
-def beliefs(like: Like, f: Field, s: LabelScratch, messages: np.ndarray, out: np.ndarray) -> None:
+def beliefs(like: Like, f: LabelField, s: LabelScratch, messages: np.ndarray, out: np.ndarray) -> None:
     """Write every node's belief, less its minimum."""
     for i in range(len(f.indptr) - 1):
         _believe(like, f, s, messages, i)
@@ -153,7 +153,7 @@ def _add_down(total: float, lost: float, term: float) -> tuple[float, float]:
 def lower_bound(
     halt: np.ndarray,
     like: Like,
-    f: Field,
+    f: LabelField,
     s: LabelScratch,
     messages: np.ndarray,
     pool: np.ndarray,

@@ -14,7 +14,7 @@ import numpy as np
 
 from distbp.discrete.pairwise import sweeps
 from distbp.discrete.pairwise.incumbent import Incumbent
-from distbp.discrete.pairwise.layout import LabelScratch, Piece, aligned_zeros, lay_out, links
+from distbp.discrete.pairwise.layout import LabelScratch, ModelPiece, aligned_zeros, lay_out, links
 from distbp.discrete.pairwise.scales import Scales
 from distbp.discrete.pairwise.terms import TABLE
 from distbp.discrete.pairwise.warm_start import BOOSTED_SWEEPS, FINE_BOOST, boosted, first_messages
@@ -70,7 +70,7 @@ class BlockLabels(NamedTuple):
     iterations: int
 
 
-def label_block(block: Block, payload: tuple[Piece, TrwsSettings, SavedLabels]) -> Step[BlockLabels]:
+def label_block(block: Block, payload: tuple[ModelPiece, TrwsSettings, SavedLabels]) -> Step[BlockLabels]:
     """The block program."""
     piece, settings, saved = payload
     method = TrwsBlock(block, piece, settings, saved)
@@ -82,7 +82,7 @@ def label_block(block: Block, payload: tuple[Piece, TrwsSettings, SavedLabels]) 
 class TrwsBlock:
     """An iteration is one sweep, and once the bound has settled, one round of local search too."""
 
-    def __init__(self, block: Block, piece: Piece, settings: TrwsSettings, saved: SavedLabels) -> None:
+    def __init__(self, block: Block, piece: ModelPiece, settings: TrwsSettings, saved: SavedLabels) -> None:
         self._block, self._piece, self._settings, self._saved = block, piece, settings, saved
         scales = settings.scales
         self._like = lanes_for(scales.fewest_labels, scales.dtype)
@@ -226,7 +226,8 @@ class TrwsBlock:
         if settings.sweep == "parallel":
             for link in self._links.values():
                 self._next[link.received] = messages[link.received]
-            self._messages, self._next = self._next, messages
+            self._messages = self._next
+            self._next = messages
             return ordered_pass(self._messages, sweeps.BOTH, settings.damping)
         damping = settings.damping if settings.paired else sweeps.OVERWRITE
         ways = sweeps.FORWARD, sweeps.BACKWARD
@@ -234,7 +235,8 @@ class TrwsBlock:
 
     def _assess(self) -> Step[None]:
         """Enter the energy and the bound in the history. All blocks do so together."""
-        change, self._change = self._change, 0.0
+        change = self._change
+        self._change = 0.0
         bound, lag = yield from self._lower_bound()
         energy = yield from self._incumbent.improve(self._messages, reverse=self._settings.forest)
         change = max(change, lag) if self._settings.min_marginals else 0.0
@@ -261,7 +263,8 @@ class TrwsBlock:
         first, second = piece.ends[len(piece.across) :].T
         nodes = len(piece.nodes)
         opened = np.cumsum(np.bincount(first, minlength=nodes) - np.bincount(second, minlength=nodes))
-        free, slot = np.empty(opened.max(), np.int32), np.empty(len(piece.edges), np.int32)
+        free = np.empty(opened.max(), np.int32)
+        slot = np.empty(len(piece.edges), np.int32)
         pool = aligned_zeros(len(free) * len(scratch.belief), np.float64)
         across = np.zeros(field.message_ptr[len(piece.across)])
         like = lanes_for(self._settings.scales.fewest_labels, np.float64)

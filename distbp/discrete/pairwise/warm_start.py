@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distbp.discrete.pairwise.layout import Field, LabelScratch, Piece, aligned_zeros, lay_out
+from distbp.discrete.pairwise.layout import LabelField, LabelScratch, ModelPiece, aligned_zeros, lay_out
 from distbp.discrete.pairwise.sweeps import BACKWARD, FORWARD, OVERWRITE, ordered_pass
 from distbp.discrete.pairwise.terms import PAD
 from partitioners._core.jit import kernel
@@ -22,15 +22,15 @@ _COARSE_BOOST = 1.1
 FINE_BOOST, BOOSTED_SWEEPS = 1.16, 10
 
 
-def boosted(field: Field, factor: float) -> Field:
+def boosted(field: LabelField, factor: float) -> LabelField:
     """Return the field with c moved towards plain min-sum."""
     return field._replace(c=np.minimum(field.c * np.float32(factor), 1))
 
 
 def first_messages(
     like: Like,
-    piece: Piece,
-    field: Field,
+    piece: ModelPiece,
+    field: LabelField,
     shape: tuple[int, ...] | None,
     out_of_time: Callable[[], bool],
     attempt: Callable[..., Any],
@@ -61,18 +61,19 @@ def first_messages(
 
 def _coarsened(
     like: Like,
-    piece: Piece,
-    field: Field,
+    piece: ModelPiece,
+    field: LabelField,
     shape: tuple[int, ...],
     coarse_shape: tuple[int, ...],
     room: np.ndarray,
-) -> tuple[Piece, np.ndarray]:
+) -> tuple[ModelPiece, np.ndarray]:
     """Return the cells' piece, and for each edge the coarse one that leaves its cell that way, or -1."""
     points = [place.astype(np.int32) for place in np.unravel_index(piece.nodes, shape)]
     cell = np.ravel_multi_index([place // 2 for place in points], coarse_shape)
     cells = np.unique(cell)
     cell = np.searchsorted(cells, cell).astype(np.int32)
-    cut, labels = len(piece.across), int(piece.label_counts[0])
+    cut = len(piece.across)
+    labels = int(piece.label_counts[0])
     first, second = piece.ends[cut:].T
     way = cell[first] * len(shape)
     for axis in range(1, len(shape)):
@@ -89,12 +90,14 @@ def _coarsened(
     costs = room[: len(cells) * labels]
     _sum_costs(like, field, labels, cell, costs)
     coupling = piece.coupling._replace(weights=weights)
-    coarse = Piece(cells, ways, piece.across[:0], ends, np.full(len(cells), labels), costs, coupling, None)
+    coarse = ModelPiece(
+        cells, ways, piece.across[:0], ends, np.full(len(cells), labels), costs, coupling, None
+    )
     return coarse, np.concatenate([np.full(cut, -1, np.int32), target[way]])
 
 
 @kernel(allocates=False)
-def _sum_costs(like: Like, f: Field, labels: int, cell: np.ndarray, out: np.ndarray) -> None:
+def _sum_costs(like: Like, f: LabelField, labels: int, cell: np.ndarray, out: np.ndarray) -> None:
     # Softened, since the points of a cell may have no allowed label in common.
     whole = labels - labels % len(like)
     for i in range(len(cell)):
@@ -109,7 +112,7 @@ def _sum_costs(like: Like, f: Field, labels: int, cell: np.ndarray, out: np.ndar
 @kernel(allocates=False)
 def _interpolate(
     like: Like,
-    f: Field,
+    f: LabelField,
     labels: int,
     source: np.ndarray,
     coarse_weights: np.ndarray,

@@ -78,7 +78,8 @@ def mini_buckets(factors: Factors, ibound: int, *, chained: bool = True) -> ArcL
     n, count = factors.variable_count, factors.factor_count
     scope_ptr, scopes, into = eliminate_scopes(n, factors.scope_ptr, factors.scopes, ibound)
     poll_before(len(scopes))
-    sizes, bucket = lengths(scope_ptr), scopes[scope_ptr[:-1]]
+    sizes = lengths(scope_ptr)
+    bucket = scopes[scope_ptr[:-1]]
     senders = np.flatnonzero(sizes > 1)
     # A chain edge carries the bucket's variable alone: a longer label would count evidence twice.
     links = np.flatnonzero(bucket[1:] == bucket[:-1]) if chained else senders[:0]
@@ -98,10 +99,12 @@ def mini_buckets(factors: Factors, ibound: int, *, chained: bool = True) -> ArcL
 
 def eliminate_scopes(n: int, ptr: np.ndarray, scopes: np.ndarray, ibound: int) -> tuple[np.ndarray, ...]:
     """Return the mini-buckets' pointers and variables, and the one that each scope or message joins."""
-    count, used = len(ptr) - 1, len(scopes)
+    count = len(ptr) - 1
+    used = len(scopes)
     starts, stops, into = (np.empty(count + used + n, np.int64) for _ in range(3))
     starts[:count], stops[:count] = ptr[:-1], ptr[1:]
-    room, made = 16 * (used + n), -1
+    room = 16 * (used + n)
+    made = -1
     while made < 0:
         poll_before(used)
         pool = np.empty(room, np.int64)

@@ -44,9 +44,12 @@ def dual_graph(factors: Factors, ibound: int | None, labels: str) -> ArcLabelled
 
 def _grouped(n: int, ptr: np.ndarray, scopes: np.ndarray, ibound: int) -> tuple[np.ndarray, ...]:
     count = len(ptr) - 1
-    room, merged = 16 * len(scopes), False
+    room = 16 * len(scopes)
+    merged = False
     while not merged:
-        starts, stops, leader = ptr[:-1].copy(), ptr[1:].copy(), np.arange(count)
+        starts = ptr[:-1].copy()
+        stops = ptr[1:].copy()
+        leader = np.arange(count)
         pool = np.empty(room, np.int64)
         pool[: len(scopes)] = scopes
         merged = _merge(*transpose(ptr, scopes, n), ibound, starts, stops, pool, leader)
@@ -111,7 +114,8 @@ def _labelled(
     poll_before(len(tails))
     occurrences = owners(ptr) * n + scopes
     counts = lengths(ptr)[tails]
-    edge, near = np.arange(len(tails)).repeat(counts), spans(ptr[tails], counts)
+    edge = np.arange(len(tails)).repeat(counts)
+    near = spans(ptr[tails], counts)
     wanted = heads[edge] * n + scopes[near]
     far = np.searchsorted(occurrences, wanted).clip(max=len(occurrences) - 1)
     shared = occurrences[far] == wanted
@@ -139,7 +143,8 @@ def _needed(edge: np.ndarray, near: np.ndarray, far: np.ndarray) -> list[int]:
     pairs = defaultdict(list)
     for e, a, b in zip(edge.tolist(), near.tolist(), far.tolist(), strict=True):
         pairs[e].append((a, b))
-    occurrences, needed = nx.Graph(pair for joined in pairs.values() for pair in joined), []
+    occurrences = nx.Graph(pair for joined in pairs.values() for pair in joined)
+    needed = []
     for e in sorted(pairs, key=lambda e: len(pairs[e])):
         occurrences.remove_edges_from(pairs[e])
         if not all(nx.has_path(occurrences, a, b) for a, b in pairs[e]):

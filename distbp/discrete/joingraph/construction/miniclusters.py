@@ -33,8 +33,10 @@ def mini_clusters(
     room = 32 * int(given[-1] + n)
     while True:
         ptr, pool = np.empty(room, np.int64), np.empty(room, np.int64)
-        ends, splits = np.empty((3, room), np.int64), np.full(n, -1)
-        ptr[: len(given)], pool[: given[-1]] = given, np.concatenate([factors.scopes, queries])
+        ends = np.empty((3, room), np.int64)
+        splits = np.full(n, -1)
+        ptr[: len(given)] = given
+        pool[: given[-1]] = np.concatenate([factors.scopes, queries])
         arguments = *buckets, len(given) - 1, ibound, ptr, pool, ends, splits
         tables, used = haltable(_build, *arguments, long=room > 10 * LONG_ITEMS)
         if used >= 0:

@@ -11,7 +11,15 @@ from numba import int64
 from numba import uint64 as u64
 
 from distbp.discrete.joingraph.tables.layout import DOWN, MAX, TOTAL, UP, ContractionPlan
-from distbp.discrete.joingraph.tables.storage import DEEPEST, LN2, Update, as_log, log_add, store, store_logs
+from distbp.discrete.joingraph.tables.storage import (
+    DEEPEST,
+    LN2,
+    UpdateRule,
+    as_log,
+    log_add,
+    store,
+    store_logs,
+)
 from partitioners._core.jit import kernel
 
 # Products start from 2**_HEADROOM, which nearly doubles their range and leaves room for any sum.
@@ -43,7 +51,8 @@ class VisitScratch(NamedTuple):
 def scratch_for(layout: ContractionPlan) -> VisitScratch:
     """Allocate what the largest visit needs."""
     clusters, ends = layout.clusters, layout.ends
-    outer, rows = int(clusters["outer"].max(initial=0)), int(clusters["ends"].max(initial=0)) + 1
+    outer = int(clusters["outer"].max(initial=0))
+    rows = int(clusters["ends"].max(initial=0)) + 1
     # Tile 0 holds the start of every product; each level has two for products and one for sums.
     tiles = np.zeros((3 * outer + 4, int(clusters["tile"].max(initial=0)) + 8))
     tiles[0] = _START
@@ -252,7 +261,7 @@ def propagate(
     values: np.ndarray,
     new: np.ndarray,
     work: VisitScratch,
-    update: Update,
+    update: UpdateRule,
 ) -> tuple[float, float]:
     """Visit the clusters in `sequence`, reading `values` and writing `new`: the same array, or a copy.
 
@@ -297,7 +306,7 @@ def propagate(
             shared, total, change = count > 1 and end.source >= 0, -1.0, 0.0
             rule = update
             if shared and end.kind == DOWN and end.size >= _LARGE and values[end.source - 1] <= _SHALLOW:
-                rule = Update(update.kinds, update.damping, _DOWN_FLOOR)
+                rule = UpdateRule(update.kinds, update.damping, _DOWN_FLOOR)
             if linear:
                 if shared:
                     _divide(sums, u64(at), u64(end.size), values, u64(end.source))

@@ -90,20 +90,25 @@ class CompiledGraph(NamedTuple):
 
 def plan_contractions(graph: ClusterGraph) -> CompiledGraph:
     """Lay out the tables in order of first use, and work out every edge end's view of its cluster."""
-    count, total = len(graph.cluster_ptr) - 1, len(graph.kind)
+    count = len(graph.cluster_ptr) - 1
+    total = len(graph.kind)
     end_ptr, by_cluster = positions(graph.cluster, count)
     clusters, ends = np.empty(count, CLUSTER), np.empty(total, EDGE_END)
-    clusters["first"], clusters["ends"] = end_ptr[:-1], lengths(end_ptr)
+    clusters["first"] = end_ptr[:-1]
+    clusters["ends"] = lengths(end_ptr)
     clusters["dims"] = graph.cluster_ptr[:-1]
     dims = graph.cardinalities[graph.cluster_variables]
     clusters["operator"] = graph.operators[graph.cluster_variables[graph.cluster_ptr[:-1]]]
-    offsets, keys = np.full(len(graph.table_ptr) - 1, -1), np.empty(total, np.int64)
+    offsets = np.full(len(graph.table_ptr) - 1, -1)
+    keys = np.empty(total, np.int64)
     poll_before(total)
     length = _describe_ends(graph, dims, by_cluster, clusters, ends, offsets, keys)
     if clusters["outer"].any():
         # Edge ends that change least often come first, so that their product is reused from tile to tile.
         order = np.argsort(owners(end_ptr) * 128 + ends["level"] * 2 + (ends["span"] > 1), kind="stable")
-        ends, keys, by_cluster = ends.take(order), keys[order], by_cluster[order]
+        ends = ends.take(order)
+        keys = keys[order]
+        by_cluster = by_cluster[order]
     poll_before(total)
     place = np.empty_like(by_cluster)
     place[by_cluster] = np.arange(total)

@@ -16,7 +16,7 @@ from distbp.discrete.joingraph.tables.layout import (
     ContractionPlan,
     plan_contractions,
 )
-from distbp.discrete.joingraph.tables.storage import DEEPEST, Update, as_log, load, log_add
+from distbp.discrete.joingraph.tables.storage import DEEPEST, UpdateRule, as_log, load, log_add
 from distbp.discrete.model.factors import copy_spans, joint_sizes
 from partitioners._core.heap import sift
 from partitioners._core.interruption import LONG_ENTRIES, haltable, poll, poll_before
@@ -48,7 +48,9 @@ class MessageStore:
         self, ends: np.ndarray, starts: np.ndarray, tables: np.ndarray, too_slow: TooSlow | None = None
     ) -> np.ndarray:
         """Store tables[starts[k]:] for ends[k] to read. Return the log normalisers, with NaN if too slow."""
-        logs, places, records = np.full(len(ends), np.nan), self.place[ends], self.layout.ends
+        logs = np.full(len(ends), np.nan)
+        places = self.place[ends]
+        records = self.layout.ends
         # The tables lie all over the values, and each write brings in the page around it.
         spacing = len(self.values) / max(len(ends), 1)
         for at in self._pieces(lambda: records["size"][places] + spacing, too_slow):
@@ -68,7 +70,7 @@ class MessageStore:
             yield slice(start, stop)
 
     def visit(
-        self, clusters: np.ndarray, update: Update, new: np.ndarray | None = None
+        self, clusters: np.ndarray, update: UpdateRule, new: np.ndarray | None = None
     ) -> tuple[float, float]:
         """Run `propagate`, writing to `new` if it is given."""
         new = self.values if new is None else new
@@ -76,7 +78,7 @@ class MessageStore:
 
     def eliminate(self, kinds: int, clusters: np.ndarray) -> float:
         """Write these kinds of edge end of the clusters of a tree, and return their log normalisers."""
-        return self.visit(clusters, Update(kinds))[0]
+        return self.visit(clusters, UpdateRule(kinds))[0]
 
     def run(self, clusters: np.ndarray, visits: Callable[..., T], *arguments: Any) -> T:
         """Run a haltable kernel that visits these clusters."""
@@ -96,7 +98,8 @@ class MessageStore:
         """Make these kinds of edge end's tables uniform. Return the others' top depth, or NaN if too slow."""
         ends, deepest, done = self.layout.ends, 0.0, 0
         for at in self._pieces(lambda: ends["size"] * (ends["kind"] & kinds > 0) + 1, too_slow):
-            deepest, done = max(deepest, _reset(ends[at], self.values, kinds)), done + len(ends[at])
+            deepest = max(deepest, _reset(ends[at], self.values, kinds))
+            done = done + len(ends[at])
         return deepest if done == len(ends) else math.nan
 
     def extents(self, ends: np.ndarray, side: str) -> tuple[np.ndarray, np.ndarray]:
@@ -170,16 +173,18 @@ class Priorities:
     def __init__(self, messages: MessageStore, graph: ClusterGraph, clusters: np.ndarray) -> None:
         self._messages, self._clusters = messages, clusters
         on_loops = np.flatnonzero(graph.kind & (FORWARD | BACKWARD))
-        table, forward = graph.table[on_loops], (graph.kind[on_loops] == FORWARD).astype(int)
+        table = graph.table[on_loops]
+        forward = (graph.kind[on_loops] == FORWARD).astype(int)
         sides = np.full((len(graph.table_ptr), 2), -1)
         sides[table, forward] = graph.cluster[on_loops]
         self._receiver = np.full(len(graph.kind), -1)
         self._receiver[messages.place[on_loops]] = sides[table, 1 - forward]
         self._key = np.full(len(graph.cluster_ptr), -1.0)
-        self._heap, self._place = clusters.copy(), np.empty(len(self._key), np.int64)
+        self._heap = clusters.copy()
+        self._place = np.empty(len(self._key), np.int64)
         self._place[clusters] = np.arange(len(clusters))
 
-    def sweep(self, update: Update) -> tuple[float, float]:
+    def sweep(self, update: UpdateRule) -> tuple[float, float]:
         """Make as many visits by priority as there are clusters, then one to each in order.
 
         The second half takes in other blocks' news, and lets the largest change speak for every message.
@@ -212,7 +217,7 @@ def _visit(
     clusters: np.ndarray,
     values: np.ndarray,
     work: VisitScratch,
-    update: Update,
+    update: UpdateRule,
     receiver: np.ndarray,
     heap: np.ndarray,
     place: np.ndarray,

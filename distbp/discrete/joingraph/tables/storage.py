@@ -18,7 +18,7 @@ DEEPEST = 1000.0
 LN2 = math.log(2.0)
 
 
-class Update(NamedTuple):
+class UpdateRule(NamedTuple):
     """The kinds of edge end that a visit writes, and how. Positive entries are kept above 2**-floor."""
 
     kinds: int
@@ -47,7 +47,7 @@ def _bits(number: float) -> int:
 
 @kernel(fastmath=False, allocates=False, internal=True)
 def store_logs(
-    logs: np.ndarray, at: int, size: int, new: np.ndarray, to: int, update: Update
+    logs: np.ndarray, at: int, size: int, new: np.ndarray, to: int, update: UpdateRule
 ) -> tuple[float, float]:
     """Store the table whose logarithms are logs[at:at + size]; return its log normaliser and its change."""
     peak, total, least, change = -np.inf, 0.0, 0.0, 0.0
@@ -85,7 +85,7 @@ def _extent(sums: np.ndarray, at: Any, size: Any) -> tuple[float, float]:
 
 @kernel(allocates=False, fastmath=False, internal=True)
 def store(
-    sums: np.ndarray, at: Any, size: Any, new: np.ndarray, to: Any, update: Update
+    sums: np.ndarray, at: Any, size: Any, new: np.ndarray, to: Any, update: UpdateRule
 ) -> tuple[float, float]:
     """Store the table sums[at:at + size]; return its normaliser and change, or -1 if it needs logarithms."""
     (total, depth), least = _extent(sums, at, size), 0.0
@@ -122,7 +122,7 @@ def load(
     logs: np.ndarray,
 ) -> None:
     """Store tables[starts[k]:] where end places[k] reads, and its log normaliser in logs[k], for each k."""
-    update = Update(int64(INPUT), 0.0, np.inf)
+    update = UpdateRule(int64(INPUT), 0.0, np.inf)
     for k in range(len(places)):
         end, peak, least, total = ends[places[k]], 0.0, 1.0, -1.0
         for j in range(u64(end.size)):
