@@ -126,7 +126,12 @@ class _Cache(FunctionCache):
         sources = {_digest(__file__), _digest(linking.__file__), *_ingredients(self._py_func, {}).values()}
         self._cache_file._source_stamp = sorted(sources)
         with suppress(OSError):
-            found = super().load_overload(signature, context)
+            try:
+                found = super().load_overload(signature, context)
+            except (AttributeError, ImportError):
+                # Numba unpickles an index before it reads its stamp, and it may name a type that is gone.
+                self.flush()
+                return None
             # Without a lock, two processes can save different variants under one name.
             if found is not None and found.signature.args == tuple(normalize_signature(signature)[0]):
                 return found
