@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 TRESPASSER = """
 import numpy as np
@@ -35,6 +38,24 @@ def allowed(access, k):
 accesses = index, read, write, field, vector, product
 print(sum(allowed(f, 9) for f in accesses), sum(allowed(f, 10) for f in accesses), allowed(read, -1))
 """
+
+
+@pytest.mark.parametrize(
+    ("path", "selection"),
+    [
+        ("partitioners", "fill_reducing or order_search or primitives or test_partition.py"),
+        ("gaussian/test_elimination.py", "dense_algebra or any_partition or singular"),
+        ("discrete/test_marginals.py", "equal_enumeration"),
+        ("discrete/test_max_product.py", ""),
+        ("discrete/pairwise/test_most_probable.py", "enclose_the_optimum or (every_term and 21) or unequal"),
+    ],
+)
+def test_kernels_stay_inside_their_arrays(path, selection):
+    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent / path, "-k", selection]
+    done = subprocess.run(
+        command, env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_an_access_one_past_the_end_is_caught_only_by_checked_kernels(tmp_path):
