@@ -45,6 +45,7 @@ print(sum(allowed(f, 9) for f in accesses), sum(allowed(f, 10) for f in accesses
     [
         ("partitioners", "fill_reducing or order_search or primitives or test_partition.py"),
         ("gaussian/test_elimination.py", "dense_algebra or any_partition or singular"),
+        ("gaussian/test_columns.py", "match_dense_algebra or empty"),
         ("discrete/test_marginals.py", "equal_enumeration"),
         ("discrete/test_max_product.py", ""),
         ("discrete/pairwise/test_most_probable.py", "enclose_the_optimum or (every_term and 21) or unequal"),

@@ -16,6 +16,7 @@ from distbp.gaussian.matrix.spectrum import dot
 from distbp.gaussian.stopping import spent
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
+from partitioners._core.breadth_first import ball
 
 ERROR_PER_RTOL = 300
 """The estimated relative error of x may be this many times `rtol`."""
@@ -32,28 +33,18 @@ def lightest_patch(rows: Rows, diagonal: Vector) -> float:
     The patches lie at the heaviest rows of parts of the matrix, and at their middles. One with no positive
     coupling is passed over: its light directions are constant on aggregates, so coarse levels find them.
     """
-    least, (indptr, _, data) = 1.0, rows
+    indptr, indices, data = rows
+    least = 1.0
     bounds = np.unique(np.linspace(0, len(diagonal), _PATCHES + 1).astype(int))
     for start, stop in pairwise(bounds):
         for centre in (start + int(np.argmax(diagonal[start:stop])), (start + stop) // 2):
             if np.count_nonzero(data[indptr[centre] : indptr[centre + 1]] > 0) > 1:
-                least = min(least, _least_eigenvalue(rows, diagonal, _patch(rows, centre)))
+                patch = ball(indptr, indices, centre, _PATCH_NODES)[:_PATCH_NODES]
+                least = min(least, _least_eigenvalue(rows, diagonal, np.sort(patch)))
     return max(least, 0.0)
 
 
-def _patch(rows: Rows, centre: int) -> list[int]:
-    """Return the first nodes of a breadth-first search."""
-    nodes, seen = [centre], {centre}
-    for node in nodes:
-        neighbours = rows.indices[rows.indptr[node] : rows.indptr[node + 1]][:_PATCH_NODES].tolist()
-        nodes.extend(other for other in neighbours if other not in seen)
-        seen.update(neighbours)
-        if len(nodes) >= _PATCH_NODES:
-            break
-    return sorted(nodes[:_PATCH_NODES])
-
-
-def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: list[int]) -> float:
+def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: np.ndarray) -> float:
     entries, scale = rows.to_scipy()[nodes].tocoo(), diagonal[nodes] ** -0.5
     inside = np.isin(entries.col, nodes, kind="sort")
     dense = np.zeros((len(nodes), len(nodes)))

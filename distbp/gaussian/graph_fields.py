@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from distbp.arrays import as_array
 from distbp.errors import InputError
 from distbp.options import check_number
 
@@ -99,7 +100,7 @@ def _from_networkx(graph: Any, weight: str | None) -> tuple[sp.coo_array, Any]:
 
 
 def _from_matrix(matrix: Any, weight: str | None) -> tuple[sp.coo_array, Any]:
-    matrix = matrix if sp.issparse(matrix) else np.asarray(matrix)
+    matrix = matrix if sp.issparse(matrix) else as_array(matrix, "the graph")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.dtype.kind not in "biuf":
         raise InputError(f"expected a networkx graph or a real square matrix, not shape {matrix.shape}")
     return sp.coo_array((matrix if weight else matrix != 0).astype(np.float64)), range(matrix.shape[0])
@@ -116,11 +117,7 @@ def _by_node(graph: Any, precision: Any, n: int) -> np.ndarray:
         for node in (node for node in precision if node not in nodes):
             raise InputError(f"precision names the node {node!r}, which the graph lacks")
         precision = [precision.get(node, 0.0) for node in nodes]
-    held = np.asarray(precision)
-    if (
-        held.shape not in ((), (n,))
-        or held.dtype.kind not in "biuf"
-        or not np.all((held >= 0) & (held < np.inf))
-    ):
+    held = as_array(precision, "precision")
+    if held.shape not in ((), (n,)) or not np.all((held >= 0) & (held < np.inf)):
         raise InputError(f"precision must be one finite number from 0 up, or {n} of them")
     return np.broadcast_to(held, n).astype(np.float64)

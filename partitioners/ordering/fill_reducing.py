@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from partitioners.ordering.dissection import by_level_sets, by_metis, looks_like_lattice
-from partitioners.ordering.minimum_degree import KEPT, LAST, Elimination, minimum_degree
+from partitioners.ordering.minimum_degree import KEPT, LAST, AssemblyTree, minimum_degree
 
 # What trying an order costs, in the floating-point operations that take as long: fixed, and per entry.
 _MINIMUM_DEGREE_COST = 0.0, 800.0
@@ -22,7 +22,7 @@ def fill_reducing(
     *,
     passes: float = 1.0,
     work_limit: float = math.inf,
-) -> Elimination | None:
+) -> AssemblyTree | None:
     """Return the best order found for a symmetric graph in uint32 CSR form, or None if none is in the limit.
 
     The nodes `kept` are not eliminated. `passes` is the caller's arithmetic, counted in factorisations.
@@ -34,7 +34,7 @@ def fill_reducing(
     hubs = find_hubs(indptr, indices)
     kept_hubs = hubs[stages[hubs] == KEPT]
     stages[hubs] = LAST
-    best: Elimination | None = None
+    best: AssemblyTree | None = None
 
     def pays(cost: tuple[float, float], saving: float) -> bool:
         return saving * passes * (best.work if best else work_limit) > cost[0] + cost[1] * len(indices)
@@ -61,7 +61,7 @@ def fill_reducing(
     return best
 
 
-def _move_to_root(elimination: Elimination, hubs: np.ndarray) -> None:
+def _move_to_root(elimination: AssemblyTree, hubs: np.ndarray) -> None:
     """Take hidden nodes out of the last cluster that is eliminated, and keep them."""
     elimination.cluster[hubs] += 1
     elimination.pivots[-2] -= len(hubs)

@@ -32,7 +32,7 @@ _WORK_PER_STEP = 50.0
 _LONG_FROM = 200_000
 
 
-class Elimination(NamedTuple):
+class AssemblyTree(NamedTuple):
     """Clusters of nodes in an order of elimination. Each passes what it leaves behind to a later one."""
 
     cluster: np.ndarray
@@ -50,7 +50,7 @@ class Elimination(NamedTuple):
 
 def minimum_degree(
     indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray, work_limit: float = math.inf
-) -> Elimination | None:
+) -> AssemblyTree | None:
     """Order a symmetric graph, given as uint32 CSR arrays, eliminating lower `stages` (int16) first.
 
     Returns None as soon as ordering and factorising are certain to take more than `work_limit` operations.
@@ -67,7 +67,9 @@ def minimum_degree(
         return None
     _link_clusters(nodes, stages, count, scratch[0], cluster, parent, pivots, border)
     hidden, end = int(pivots[count]), count + 2
-    return Elimination(cluster[:size], parent[:end], pivots[:end], border[:end], work + hidden**3 / 3, hidden)
+    return AssemblyTree(
+        cluster[:size], parent[:end], pivots[:end], border[:end], work + hidden**3 / 3, hidden
+    )
 
 
 @kernel

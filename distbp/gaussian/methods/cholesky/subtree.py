@@ -20,6 +20,7 @@ from distbp.gaussian.methods.cholesky.factor import NO_NODES, NO_ROWS, Factor, b
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
 from distbp.gaussian.methods.cholesky.tree import SupernodeTree, analyse, separator_front
 from distbp.runtime.block import Block, Step
+from partitioners._core.segments import spans
 from partitioners.ordering.fill_reducing import fill_reducing
 
 _ID_BITS = 32
@@ -135,9 +136,8 @@ class Subtree:
         """Return the upper entries among the shared nodes: their positions, and their places in a message."""
         indptr, indices, _ = self._rows
         starts = indptr[self._kept].astype(np.intp)
-        lengths = indptr[self._kept + 1] - starts
-        entries = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
-        rows = np.repeat(np.arange(len(lengths)), lengths)
+        counts = indptr[self._kept + 1] - starts
+        entries, rows = spans(starts, counts), np.arange(len(counts)).repeat(counts)
         columns = self._leaf.tree.rank[indices[entries]] - self._leaf.free
         upper = columns >= rows
         return entries[upper], rows[upper], columns[upper]

@@ -12,7 +12,7 @@ import numpy as np
 from partitioners._core.interruption import haltable
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
-from partitioners.ordering.minimum_degree import Elimination
+from partitioners.ordering.minimum_degree import AssemblyTree
 
 # A supernode's *front* is its pivots, numbered from `first`, followed by its `updates` update rows, which
 # `rows` and `places` list from `listed` on. Its `panel` holds the front's pivot columns, and `slot` its
@@ -106,7 +106,7 @@ class _Ordering(NamedTuple):
 
 
 def analyse(
-    indptr: np.ndarray, indices: np.ndarray, elimination: Elimination, kept: np.ndarray
+    indptr: np.ndarray, indices: np.ndarray, elimination: AssemblyTree, kept: np.ndarray
 ) -> SupernodeTree:
     """Merge small supernodes, number everything in postorder, and list each supernode's update rows.
 

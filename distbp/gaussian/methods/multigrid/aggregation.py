@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector
+from partitioners._core.contraction import FREE, Aggregates, Graph, contract
+from partitioners._core.grouping import group_by, sum_by
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
-_FREE = np.uint32(0xFFFFFFFF)
 _LEFT_OUT = np.uint32(0xFFFFFFFE)
 # Values of `aggregate` from here up are no aggregate yet: they give a node's place among the candidates.
 _CANDIDATE = np.uint32(0xFFFF0000)
@@ -25,7 +26,7 @@ _SIZE, _NEAR, _REACH = 7, 2, 4
 _CORNER, _LINE = 1.5, 0.35
 
 
-class Aggregates(NamedTuple):
+class Aggregation(NamedTuple):
     """Node i lies in aggregate `of[i]`, or in none if that equals `size`."""
 
     of: Indices
@@ -40,47 +41,23 @@ class _Candidates(NamedTuple):
     links: Vector
 
 
-class _Membership(NamedTuple):
-    """Aggregate a holds `members[starts[a] : starts[a + 1]]`."""
-
-    starts: Indices
-    members: Indices
-
-
-class _RowSums(NamedTuple):
-    """For each coarse column, its sum in the row that is being formed, and the last row that met it."""
-
-    sums: Vector
-    seen: Indices
-
-
-def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregates:
+def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregation:
     """Return aggregates of strongly linked nodes. `cut` is each node's weight of links to other blocks."""
     of = np.empty(len(diagonal), np.uint32)
     strongest = np.empty(len(diagonal))
     _measure(rows, diagonal, cut, of, strongest)
     nodes, depths = np.empty((2, _MOST_CANDIDATES), np.uint32)
     count = _grow(rows, diagonal, strongest, of, _Candidates(nodes, depths, np.empty(_MOST_CANDIDATES)))
-    return Aggregates(np.minimum(of, np.uint32(count), out=of), count)
+    return Aggregation(np.minimum(of, np.uint32(count), out=of), count)
 
 
-def contract(rows: Rows, mass: Vector, aggregates: Aggregates) -> tuple[Rows, Vector, Vector]:
+def galerkin_product(rows: Rows, mass: Vector, aggregates: Aggregation) -> tuple[Rows, Vector, Vector]:
     """Return P'AP with unsorted columns, its diagonal, and P' mass, where P is constant on each aggregate."""
     of, count = aggregates
-    membership = _Membership(np.zeros(count + 3, np.uint32), np.empty(len(of), np.uint32))
-    coarse_mass = np.zeros(count + 1)
-    _list_members(of, mass, membership, coarse_mass)
-    # Each member after the first merges its diagonal and one link, both ways, into the coarse diagonal.
-    room = len(rows.data) - 3 * (int(membership.starts[count]) - count) + 1
-    coarse = Rows(np.empty(count + 1, np.uint32), np.empty(room, np.uint32), np.empty(room))
+    starts, members = group_by(of, count + 1)
     diagonal = np.empty(count)
-    row = _RowSums(np.zeros(count + 1), np.full(count + 1, _FREE))
-    entries = _contract(rows, of, membership, coarse, row, diagonal)
-    return (
-        Rows.of(coarse.indptr, coarse.indices[:entries], coarse.data[:entries]),
-        diagonal,
-        coarse_mass[:count],
-    )
+    coarse = contract(Graph(*rows), Aggregates(of, starts[:-1], members), diagonal)
+    return Rows.of(*coarse), diagonal, sum_by(of, mass, count + 1)[:count]
 
 
 @kernel(allocates=False)
@@ -93,7 +70,7 @@ def _measure(rows: Rows, diagonal: Vector, cut: Vector, of: Indices, strongest: 
             lowest = min(lowest, data[k])
         strongest[i] = -lowest
         settled = diagonal[i] >= _DOMINANT * (absolute - diagonal[i]) or (lowest == 0.0 and cut[i] == 0.0)
-        of[i] = _LEFT_OUT if settled else _FREE
+        of[i] = _LEFT_OUT if settled else FREE
 
 
 @kernel(allocates=False)
@@ -104,7 +81,7 @@ def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidat
     nodes, depths, links = candidates
     count = 0
     for seed in range(len(of)):
-        if of[seed] != _FREE:
+        if of[seed] != FREE:
             continue
         i, depth, members, scale = np.uint64(seed), np.int64(0), 0, 0.0
         found = np.uint64(0)
@@ -117,7 +94,7 @@ def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidat
                 state = of[j]
                 if state < _CANDIDATE or data[k] >= 0.0:
                     continue
-                if state == _FREE:
+                if state == FREE:
                     strong = -data[k] >= _STRONG * min(scale, strongest[j])
                     if strong and depth < _REACH and found < _MOST_CANDIDATES:
                         of[j] = _CANDIDATE + found
@@ -137,7 +114,7 @@ def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidat
             i, depth, links[best] = np.uint64(nodes[best]), np.int64(depths[best]), 0.0
         for place in range(found):
             if links[place] > 0.0:
-                of[nodes[place]] = _FREE
+                of[nodes[place]] = FREE
         if members == 1:
             # A node with no free neighbour joins the aggregate to which it is most strongly linked.
             link = _STRONG * scale
@@ -147,45 +124,3 @@ def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidat
         if of[seed] == count:
             count += 1
     return count
-
-
-@kernel(allocates=False)
-def _list_members(of: Indices, mass: Vector, membership: _Membership, coarse_mass: Vector) -> None:
-    starts, members = membership
-    for i in range(len(of)):
-        starts[np.uint64(of[i]) + _ONE + _ONE] += 1
-        coarse_mass[of[i]] += mass[i]
-    for k in range(2, len(starts)):
-        starts[k] += starts[k - 1]
-    for i in range(len(of)):
-        a = np.uint64(of[i]) + _ONE
-        members[starts[a]] = i
-        starts[a] += 1
-
-
-@kernel(allocates=False)
-def _contract(
-    rows: Rows, of: Indices, membership: _Membership, coarse: Rows, row: _RowSums, diagonal: Vector
-) -> int:
-    # Entry (a, b) sums A_ij over i in a and j in b. The last slot takes the nodes that were left out.
-    indptr, indices, data = rows
-    starts, members = membership
-    coarse_indptr, coarse_indices, coarse_data = coarse
-    sums, seen = row
-    count, filled = len(diagonal), np.uint64(0)
-    for a in range(count):
-        first = filled
-        coarse_indptr[a], seen[count] = first, a
-        for m in range(starts[a], starts[a + 1]):
-            i = np.uint64(members[m])
-            for k in range(indptr[i], indptr[i + _ONE]):
-                b = of[indices[k]]
-                sums[b] += data[k]
-                coarse_indices[filled] = b
-                filled += np.uint64(seen[b] != a)
-                seen[b] = a
-        diagonal[a] = sums[a]
-        for k in range(first, filled):
-            coarse_data[k], sums[coarse_indices[k]] = sums[coarse_indices[k]], 0.0
-    coarse_indptr[count] = filled
-    return int(filled)

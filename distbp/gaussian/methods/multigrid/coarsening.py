@@ -7,7 +7,7 @@ import numpy as np
 from distbp.gaussian.matrix.blocks import BlockMatrix, links_of
 from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Vector, read_only
-from distbp.gaussian.methods.multigrid.aggregation import Aggregates, contract
+from distbp.gaussian.methods.multigrid.aggregation import Aggregation, galerkin_product
 from distbp.runtime.block import Block, Step
 
 
@@ -23,10 +23,10 @@ def cut_weights(block: Block, matrix: BlockMatrix) -> Step[Vector]:
 
 
 def coarsen(
-    block: Block, matrix: BlockMatrix, mass: Vector, aggregates: Aggregates, layout: Layout
+    block: Block, matrix: BlockMatrix, mass: Vector, aggregates: Aggregation, layout: Layout
 ) -> Step[tuple[BlockMatrix, Vector]]:
     """Return this block's Galerkin product P'AP and P' mass. An aggregate lies within one block."""
-    rows, diagonal, mass = contract(matrix.own, mass, aggregates)
+    rows, diagonal, mass = galerkin_product(matrix.own, mass, aggregates)
     mass = read_only(mass, np.float64)
     if not matrix.halo.sent:
         return replace(BlockMatrix.whole(rows, diagonal), nodes=layout.own), mass

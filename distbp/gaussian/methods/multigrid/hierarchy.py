@@ -10,7 +10,7 @@ from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix
 from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Vector
 from distbp.gaussian.methods.multigrid import survey
-from distbp.gaussian.methods.multigrid.aggregation import Aggregates, aggregate
+from distbp.gaussian.methods.multigrid.aggregation import Aggregation, aggregate
 from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
 from distbp.gaussian.methods.multigrid.coarsest import Dense, Gathered, gather_level, positive
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
@@ -124,7 +124,7 @@ class Hierarchy:
         poll()
         cut = yield from cut_weights(block, matrix)
         if size.nodes <= _DENSE:
-            aggregates = Aggregates(np.arange(matrix.size, dtype=np.uint32), matrix.size)
+            aggregates = Aggregation(np.arange(matrix.size, dtype=np.uint32), matrix.size)
         else:
             aggregates = aggregate(matrix.own, matrix.diagonal, cut)
         layout = yield from Layout.agree(block, aggregates.size)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from distbp.gaussian.matrix.blocks import BlockMatrix, extended_rows
 from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
-from distbp.gaussian.methods.multigrid.aggregation import Aggregates
+from distbp.gaussian.methods.multigrid.aggregation import Aggregation
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
 from distbp.gaussian.methods.panels import aligned, by_row
 from distbp.runtime.block import Block, Step
@@ -31,7 +31,7 @@ class Interpolation:
 
     below: CoarseSolver
 
-    def __init__(self, layout: Layout, aggregates: Aggregates) -> None:
+    def __init__(self, layout: Layout, aggregates: Aggregation) -> None:
         self._numbering, self._count = layout, aggregates.size
         self._ids = np.arange(layout.own.start, layout.own.stop)
         self._included = aggregates.of < aggregates.size

@@ -7,6 +7,7 @@ import numpy as np
 
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
+from partitioners._core.breadth_first import ball
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
@@ -44,9 +45,8 @@ def expands(rows: Rows) -> bool:
     size = len(rows.indptr) - 1
     if size < 10 * _BALL:
         return False
-    seen, queue = np.zeros(size, np.uint8), np.empty(4 * _BALL, np.uint32)
     roots = np.linspace(0, size - 1, _BALLS, dtype=int)
-    full = sum(_ball(*rows[:2], root, mark, _BALL, seen, queue) for mark, root in enumerate(roots, 1))
+    full = sum(len(ball(rows.indptr, rows.indices, root, _BALL)) >= 4 * _BALL for root in roots)
     return 2 * full >= _BALLS
 
 
@@ -103,24 +103,6 @@ def _count_votes(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -
             balanced += 1
             poor += absolute > 2.2 * diagonal[i] or large == 2
     return poor, balanced
-
-
-@kernel(allocates=False)
-def _ball(
-    indptr: Indices, indices: Indices, root: int, mark: int, inner: int, seen: Any, queue: Indices
-) -> bool:
-    # Whether a breadth-first search fills the queue before it has left `inner` nodes behind.
-    queue[0], seen[root] = root, mark
-    head, tail = 0, 1
-    while head < min(tail, inner):
-        for k in range(indptr[queue[head]], indptr[queue[head] + 1]):
-            if seen[indices[k]] != mark:
-                seen[indices[k]], queue[tail] = mark, indices[k]
-                tail += 1
-                if tail == len(queue):
-                    return True
-        head += 1
-    return False
 
 
 @kernel(allocates=False)

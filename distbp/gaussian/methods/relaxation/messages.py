@@ -17,6 +17,7 @@ import numpy as np
 
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.rows import EPSILON, Indices, Vector
+from partitioners._core.heap import sift
 from partitioners._core.jit import kernel
 
 # The precision messages count as settled once they move by no more than their own rounding.
@@ -265,12 +266,13 @@ def _sweep_by_priority(
     beta: Vector,
     receivers: Indices,
     weights: Vector,
-    priority: Vector,
+    key: Vector,
     heap: Any,
     places: Any,
 ) -> float:
     # The first n steps only measure each node's pending change, sum_j |change of beta_ij| / sqrt(A_jj), and
     # queue it. The next n update the node on top, and add to its receivers' priorities what they pass on.
+    # A node's key is minus its priority.
     size, per_edge, moved = len(x), np.uint64(len(inverse_c) > 1), 0.0
     for step in range(2 * size):
         i = step if step < size else heap[0]
@@ -288,31 +290,11 @@ def _sweep_by_priority(
             if step >= size:
                 beta[targets[k]] = after
                 if j < size:
-                    priority[j] += change
-                    _reposition(heap, places, priority, np.int64(j), size)
+                    key[j] -= change
+                    sift(heap, places, key, size, np.int64(j))
         if step < size:
-            priority[i], places[i] = pending, i
+            key[i], places[i] = -pending, i
         else:
-            priority[i] = damping * pending
-        _reposition(heap, places, priority, i, min(step + 1, size))
+            key[i] = -damping * pending
+        sift(heap, places, key, min(step + 1, size), i)
     return moved
-
-
-@kernel(inline=True)
-def _reposition(heap: Any, places: Any, priority: Vector, node: Any, size: int) -> None:
-    # Moves `node` up or down a binary max-heap of `size` nodes.
-    place, key = places[node], priority[node]
-    while place > 0 and priority[heap[(place - 1) >> 1]] < key:
-        heap[place] = heap[(place - 1) >> 1]
-        places[heap[place]] = place
-        place = (place - 1) >> 1
-    while 2 * place + 1 < size:
-        child = 2 * place + 1
-        if child + 1 < size and priority[heap[child + 1]] > priority[heap[child]]:
-            child += 1
-        if not priority[heap[child]] > key:
-            break
-        heap[place] = heap[child]
-        places[heap[place]] = place
-        place = child
-    heap[place], places[node] = node, place
