@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import logging
 import os
+import pickle
 import tempfile
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Without `nnan` and `ninf`, so that a NaN still compares as one and divergence cannot read as convergence.
 _FASTMATH = {"nsz", "arcp", "contract", "afn", "reassoc"}
+_CODE_GENERATORS = [str(Path(__file__).with_stem(name)) for name in ("jit", "lanes", "linking", "pointers")]
 
 
 class _Compiler(event.Listener):
@@ -87,6 +89,8 @@ def _scratch_cache() -> tempfile.TemporaryDirectory[str]:
 def _ingredients(function: Any, found: dict[Any, str]) -> dict[Any, str]:
     """Collect a digest of the file of each function that `function` reaches, and each constant it reads."""
     found[function] = _digest(function.__code__.co_filename)
+    for kind in function.__annotations__.values():
+        found[kind] = repr(getattr(kind, "_fields", ""))  # a named tuple's order, which the code relies on
     codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -109,21 +113,28 @@ def _digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
+class _Index(IndexDataCacheFile):
+    def _load_index(self) -> dict[Any, Any]:
+        # An older release's index may name types that are gone, and is unpickled before its stamp is read.
+        try:
+            return dict(super()._load_index())
+        except (AttributeError, ImportError, EOFError, pickle.UnpicklingError):
+            return {}
+
+
 class _Cache(FunctionCache):
     """Numba's cache, stamped with all that a kernel reaches. What it cannot read or write is compiled."""
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        if numba.config.BOUNDSCHECK:
-            # Numba would take checked code and unchecked code for the same.
-            self._cache_file = IndexDataCacheFile(
-                self.cache_path, f"{self._impl.filename_base}.checked", None
-            )
+        # Numba would take checked code and unchecked code for the same.
+        name = self._impl.filename_base + ".checked" * bool(numba.config.BOUNDSCHECK)
+        self._cache_file = _Index(self.cache_path, name, None)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
         # in another file, it would go on running the old code.
-        sources = {_digest(__file__), _digest(linking.__file__), *_ingredients(self._py_func, {}).values()}
+        sources = {*map(_digest, _CODE_GENERATORS), *_ingredients(self._py_func, {}).values()}
         self._cache_file._source_stamp = sorted(sources)
         with suppress(OSError):
             try:

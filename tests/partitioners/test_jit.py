@@ -76,3 +76,17 @@ def test_kernels_run_where_the_cache_cannot_be_locked_written_or_read(monkeypatc
     assert kernel(double)(1) == 2
     monkeypatch.setattr(refused, refuse)
     assert kernel(double)(1.5) == 3
+
+
+def test_the_cache_of_a_release_with_other_types_is_passed_over(tmp_path):
+    def run(name, fields):
+        kind = f"from collections import namedtuple\nPair = {name} = namedtuple({name!r}, {fields!r})"
+        (tmp_path / "kinds.py").write_text(kind)
+        code = "import kinds, user; print(user.first(kinds.Pair(a=1, b=2)))"
+        return subprocess.run([sys.executable, "-Bc", code], cwd=tmp_path, capture_output=True, text=True)
+
+    imports = "from kinds import Pair\nfrom partitioners._core.jit import kernel\n"
+    (tmp_path / "user.py").write_text(f"{imports}@kernel\ndef first(pair: Pair):\n    return pair.a\n")
+    for name, fields in [("Old", "a b"), ("New", "a b"), ("New", "b a")]:
+        done = run(name, fields)
+        assert done.stdout == "1\n", done.stderr
