@@ -15,7 +15,8 @@ from distbp.runtime.block import Placement
 from distbp.runtime.coordinator import Criteria
 from distbp.runtime.delays import Delays
 from distbp.runtime.ray import limits
-from distbp.runtime.ray.cluster import MOST_WORKERS, Cluster
+from distbp.runtime.ray.cluster import Cluster
+from distbp.runtime.ray.limits import MOST_WORKERS
 
 SCHEDULES = ("sync", "async")
 SWEEPS = ("parallel", "sequential", "residual")

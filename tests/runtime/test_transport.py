@@ -68,6 +68,13 @@ def test_arrays_arrive_in_order_aligned_and_as_writable_as_they_were(linked, nod
         assert copy.flags.aligned
 
 
+def test_an_actor_hears_from_its_own_node_and_from_another(linked):
+    (near, target, far), _ = linked("a", "a", "b")
+    send(near, 1, "near")
+    send(far, 1, "far")
+    assert sorted(receive(target, 2)) == ["far", "near"]
+
+
 def test_messages_wait_for_their_run_and_die_with_it(linked):
     (first, second), _ = linked("a", "a")
     for run in (1, 3, 2):

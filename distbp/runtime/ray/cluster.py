@@ -9,12 +9,11 @@ from distbp.errors import InputError
 from distbp.options import check_number
 from distbp.resources import usable_cores
 from distbp.runtime.ray import limits
+from distbp.runtime.ray.limits import MOST_WORKERS
 from distbp.runtime.waiting import holding
 
 if TYPE_CHECKING:
     from distbp.runtime.ray.pool import ActorPool
-
-MOST_WORKERS = 4096
 
 
 class Cluster:

@@ -9,6 +9,7 @@ import sys
 from distbp.errors import ClusterError
 from distbp.resources import format_bytes, usable_memory
 
+MOST_WORKERS = 4096
 # What Ray's libraries and threads map in a process, besides the object store.
 _RAY_BYTES = 1.5e9
 # The raylet maps the store twice, and every other process once. A larger payload goes through a file.

@@ -4,7 +4,6 @@ An actor receives on one socket, and opens one to a peer when it first sends the
 is never made again, since messages may have been lost with it: the driver starts over with new sockets.
 """
 
-import copyreg
 import io
 import math
 import os
@@ -21,7 +20,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from distbp.resources import usable_cores
 from distbp.runtime.block import Message
-from distbp.runtime.ray.cluster import MOST_WORKERS
+from distbp.runtime.ray.limits import MOST_WORKERS
 
 CONNECT_SECONDS = 20.0
 # A link is cut when the other machine has acknowledged nothing for this long.
@@ -68,15 +67,12 @@ def owner(block: int, blocks: int, actors: int) -> int:
     return block * min(actors, blocks) // blocks
 
 
-def _reduce_array(array: np.ndarray) -> Any:
-    """Describe an array of numbers in half the time that NumPy takes."""
-    if array.dtype.kind in "biufc" and array.flags.c_contiguous and array.size:
-        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))  # type: ignore[arg-type]
-    return array.__reduce_ex__(5)
-
-
 class _Pickler(pickle.Pickler):
-    dispatch_table = copyreg.dispatch_table | {np.ndarray: _reduce_array}
+    def reducer_override(self, item: Any) -> Any:
+        """Describe an array of numbers in half the time that NumPy takes."""
+        if type(item) is np.ndarray and item.dtype.kind in "biufc" and item.flags.c_contiguous and item.size:
+            return np.ndarray, (item.shape, item.dtype.str, pickle.PickleBuffer(item))  # type: ignore[arg-type]
+        return NotImplemented
 
 
 def _encode(content: Any) -> list[Any]:
