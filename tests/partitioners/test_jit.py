@@ -24,6 +24,14 @@ from partitioners._core.jit import kernel
 @kernel(inline=True, internal=True)
 def inner(x): return x + {}
 """
+TYPED = """
+from collections import namedtuple
+from partitioners._core.jit import kernel
+@kernel
+def first(pair): return pair.x
+{0} = namedtuple("{0}", "x y")
+def outer(x): return first({0}(x, x))
+"""
 VARIANCES = """
 import distbp
 print(distbp.variances(distbp.gallery.thinplate((40, 30)).matrix(), workers=0).values.tolist())
@@ -46,6 +54,12 @@ def test_the_cache_serves_until_a_helper_in_another_file_changes(tmp_path):
 
     (tmp_path / "outer.py").write_text(OUTER)
     assert [run(1), run(1), run(20)] == [("2\n", True), ("2\n", False), ("21\n", True)]
+
+
+def test_a_kernel_is_compiled_again_when_its_argument_type_is_renamed(tmp_path):
+    for name in ("Old", "New"):
+        (tmp_path / "outer.py").write_text(TYPED.format(name))
+        assert subprocess.check_output([sys.executable, "-Bc", RUN], cwd=tmp_path) == b"1\n"
 
 
 @kernel(internal=True)

@@ -189,7 +189,7 @@ class MaxProduct:
             )
             offers = yield from allgather(block, (found, work, limit_reached(block.control, 0, None)))
             states = block.store["search"].merged(states, [offer[0] for offer in offers])
-            self._planned += sum(offer[1] for offer in offers)
+            self._planned += max(offer[1] for offer in offers)
             limit = next((offer[2] for offer in offers if offer[2]), None)
         self._offer(states, -math.inf, True)
         return limit
