@@ -19,7 +19,6 @@ class Reason(StrEnum):
     TWO_PASSES = "two passes"
     FLOAT64_LIMIT = "as accurate as float64 allows"
     INFEASIBLE = "infeasible"
-    METHOD = "ended by the method"
     STALLED = "stalled"
     BUDGET = "budget"
     MAXITER = "maxiter"
