@@ -34,12 +34,12 @@ def command(
     For a matrix: whether it is symmetric, positive definite and walk-summable, which c is safe, and what the
     default method would do. For a model: the induced width, and the memory and work at each i-bound.
     """
-    job = Invocation(flags, inputs=[file, evidence])
+    call = Invocation(flags, inputs=[file, evidence])
     recipe = generated(file, problem, size, flags["seed"])
     if file is not None and checked_extension(file, (*MATRIX, *MODEL)) in MODEL:
         model = distbp.read_model(file, table_order=table_order)
-        found = distbp.diagnose(model, gathered_evidence(model, evidence, observe), **job.options)
-        job.report(
+        found = distbp.diagnose(model, gathered_evidence(model, evidence, observe), **call.options)
+        call.report(
             found,
             summary=lambda d: d.summary(),
             details=lambda d: print_table([*d.table(), ()]),
@@ -51,4 +51,4 @@ def command(
     if table_order:
         raise InputError("--table-order applies only to a .uai file")
     A = whole_matrix(file, recipe)
-    job.report(distbp.diagnose(A, **job.options), summary=lambda d: d.summary())
+    call.report(distbp.diagnose(A, **call.options), summary=lambda d: d.summary())

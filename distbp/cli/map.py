@@ -41,7 +41,7 @@ def command(
     MODEL is a Bayesian or Markov network, or a .npy array of a grid's costs with the labels on its last axis.
     """
     term = {name: value for name in ("pairwise", "weight", "cap") if (value := flags.pop(name)) is not None}
-    job = Invocation(flags, [path, evidence, term.get("pairwise")], ASSIGNMENT)
+    call = Invocation(flags, [path, evidence, term.get("pairwise")], ASSIGNMENT)
     network, given = None, None
     if checked_extension(path, (*MODEL, ".npy")) == ".npy":
         if evidence is not None or observe:
@@ -54,14 +54,14 @@ def command(
             raise InputError(f"--{name} applies only to a .npy cost volume")
         model = network = distbp.read_model(path, table_order=table_order)
         given = gathered_evidence(network, evidence, observe)
-    job.run(
+    call.run(
         distbp.most_probable,
         model,
         given,
         summary=lambda result: _summary(result, network),
         save=lambda output, r: distbp.write_assignment(output, r, network),
         draw=lambda result, ax: distbp.plots.labelling(result.assignment, ax=ax),
-        details=None if network is None or job.output else lambda result: _print_states(network, result),
+        details=None if network is None or call.output else lambda result: _print_states(network, result),
     )
 
 

@@ -41,7 +41,7 @@ def command(
     approximation reached.
     """
     joint = flags["joint"] = list(flags["joint"]) or None
-    job = Invocation(flags, inputs=[model, evidence], extensions=MARGINALS)
+    call = Invocation(flags, inputs=[model, evidence], extensions=MARGINALS)
     network = distbp.read_model(model, table_order=table_order)
     given = gathered_evidence(network, evidence, observe)
     shown = [network.index(name) for name in query]
@@ -53,12 +53,12 @@ def command(
         return result
 
     def details(result: Any) -> None:
-        if shown or not (joint or job.output):
+        if shown or not (joint or call.output):
             _print_marginals(result, shown, given)
         if joint:
             _print_joint(result, joint)
 
-    job.run(
+    call.run(
         solve,
         summary=_summary,
         details=details,

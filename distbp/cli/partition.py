@@ -43,17 +43,17 @@ def command(
     **flags: Any,
 ) -> None:
     """Cut the graph of MATRIX into blocks, and report the cut, the balance and the boundary."""
-    job = Invocation(flags, [matrix, node_weights, rhs], VECTOR)
+    call = Invocation(flags, [matrix, node_weights, rhs], VECTOR)
     import partitioners
 
     if shards is not None:
         from distbp.formats.shards import RowShards
 
         RowShards.check_target(shards)
-        check_outside(shards, [matrix, node_weights, rhs, job.output, job.plot])
+        check_outside(shards, [matrix, node_weights, rhs, call.output, call.plot])
     elif rhs is not None:
         raise InputError("-b applies only with --shards")
-    options = dict(job.options)
+    options = dict(call.options)
     method = options.pop("partitioner", "metis")
     if method not in partitioners.METHODS:
         method = distbp.read_partition(method)
@@ -73,7 +73,7 @@ def command(
     if shards is not None:
         b = distbp.read_vector(rhs) if rhs else recipe and recipe.rhs()
         distbp.write_shards(shards, graph, b, blocks=result)
-    job.report(
+    call.report(
         result,
         summary=lambda _: summary | {"time": f"{seconds:.3g} s", "shards in": shards},
         save=lambda path, _: distbp.write_vector(path, result.assignment),

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import choice, grid_flag, output_flag, problem_flags, run_flags
+from distbp.cli.flags import choice, grid_flag, number_or_name, output_flag, problem_flags, run_flags
 from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.outputs import check_outside
-from distbp.cli.sources import generated, parsed_shape
+from distbp.cli.sources import generated, parsed_shape, whole_matrix
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
 from distbp.gaussian.method_table import METHODS
@@ -41,31 +41,31 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
     c, x0, grid = flags.pop("c"), flags.pop("x0"), parsed_shape(flags.pop("grid"))
     shards = flags.pop("shards")
     weights = c if c is not None and extension(c) in MATRIX else None
-    job = Invocation(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
-    outputs = job.output, job.plot, flags["checkpoint"]
+    call = Invocation(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
+    outputs = call.output, call.plot, flags["checkpoint"]
     check_outside(matrix, outputs)
     check_outside(shards, [matrix, rhs, x0, weights, *outputs])
     recipe = generated(matrix, problem, size, flags["seed"])
     if c is not None:
-        job.options["c"] = _number(c) if weights is None else distbp.read_matrix(weights)
+        call.options["c"] = number_or_name(c) if weights is None else distbp.read_matrix(weights)
     from distbp.linear import opened
 
     A: Any = recipe or opened(matrix)
     if A is matrix:
-        A = distbp.read_matrix(matrix)
+        A = whole_matrix(matrix, recipe)
         unknowns, extent = A.shape[0], f", {A.nnz:,} entries"
         b, source = _ones(unknowns), _ONES
     else:
         unknowns, extent, grid = A.n, "", grid or getattr(A, "grid", None)
         b, source = None, "generated" if recipe else "from the shards" if A.has_b else _ONES
-        job.options["gather"] = job.output is not None or job.plot is not None
+        call.options["gather"] = call.output is not None or call.plot is not None
     if shards is not None:
         if b is not None:
             raise InputError("--shards needs --problem, or a folder of row shards as MATRIX; use -o")
-        job.options["output"] = shards
+        call.options["output"] = shards
     b, source = (distbp.read_vector(rhs), rhs) if rhs else (b, source)
-    job.options.update(grid=grid, x0=None if x0 is None else distbp.read_vector(x0))
-    job.run(
+    call.options.update(grid=grid, x0=None if x0 is None else distbp.read_vector(x0))
+    call.run(
         distbp.solve,
         A,
         b,
@@ -99,10 +99,3 @@ def _ones(size: int) -> Any:
     import numpy as np
 
     return np.ones(size)
-
-
-def _number(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text.lower()

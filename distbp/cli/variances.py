@@ -40,18 +40,18 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     grid = parsed_shape(flags.pop("grid"))
     further = {name: path for name in _FURTHER_OUTPUTS if (path := flags.pop(name)) is not None}
     _check_further(further, flags)
-    job = Invocation(flags, inputs=[matrix], extensions=VECTOR, outputs=list(further.values()))
+    call = Invocation(flags, inputs=[matrix], extensions=VECTOR, outputs=list(further.values()))
     recipe = generated(matrix, problem, size, flags["seed"])
     A = whole_matrix(matrix, recipe)
     grid = grid or (recipe.grid if recipe else None)
-    job.options.update(grid=grid, covariances="covariances" in further)
+    call.options.update(grid=grid, covariances="covariances" in further)
 
     def solver(**options: Any) -> Any:
         result = distbp.variances(A, **options)
         _write_further(further, result)
         return result
 
-    job.run(
+    call.run(
         solver,
         summary=lambda r: {
             "matrix": f"{A.shape[0]:,} unknowns, {A.nnz:,} entries",

@@ -37,9 +37,9 @@ def toy(monkeypatch, tmp_path):
     @output_flag("x", VECTOR)
     @run_flags
     def command(source, **flags):
-        job = Invocation(flags, [source], VECTOR)
+        call = Invocation(flags, [source], VECTOR)
         time.sleep(toy.reading_seconds)
-        job.run(
+        call.run(
             toy.solver, summary=lambda r: {"ok": True}, save=lambda path, r: distbp.write_vector(path, [7])
         )
 

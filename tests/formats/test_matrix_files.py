@@ -229,3 +229,12 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         write_vector(path, [1.0])
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("x.mtx", "old")]
+
+
+@pytest.mark.parametrize("write", [write_vector, write_matrix])
+@pytest.mark.parametrize(
+    ("values", "cause"), [([[1], [2, 3]], "differ"), (np.ma.masked_equal([[1, 2]], 2), "masked")]
+)
+def test_ragged_and_masked_arrays_are_not_written(tmp_path, write, values, cause):
+    with pytest.raises(InputError, match=cause):
+        write(tmp_path / "x.mtx", values)

@@ -148,3 +148,8 @@ def test_import_is_light():
 @pytest.mark.parametrize("dtype", [">f8", ">i2", "f2"])
 def test_dense_arrays_that_scipy_does_not_take(dtype):
     assert partition(nx.to_numpy_array(nx.barbell_graph(5, 0)).astype(dtype), 2).cut == 1
+
+
+def test_the_least_integer_weighs_its_magnitude():
+    graph = np.array([[0, -128], [-128, 0]], np.int8)
+    assert partition(graph, 2, edge_weights=True).cut_weight == 128
