@@ -14,6 +14,7 @@ Messages to other blocks go to an outbox that follows the last node's slots.
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.rows import EPSILON, Indices, Vector
@@ -291,7 +292,7 @@ def _sweep_by_priority(
                 beta[targets[k]] = after
                 if j < size:
                     key[j] -= change
-                    sift(heap, places, key, size, np.int64(j))
+                    sift(heap, places, key, size, int64(j))
         if step < size:
             key[i], places[i] = -pending, i
         else:
