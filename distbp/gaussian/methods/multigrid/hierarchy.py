@@ -1,18 +1,19 @@
 """Building a block's share of every level of the multigrid hierarchy."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from distbp.gaussian.accuracy import lightest_patch
-from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix
+from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Vector
-from distbp.gaussian.methods.multigrid import survey
+from distbp.gaussian.methods.multigrid import distribution, survey
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation, aggregate
 from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
-from distbp.gaussian.methods.multigrid.coarsest import Dense, Gathered, gather_level, positive
+from distbp.gaussian.methods.multigrid.coarsest import Dense, positive
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
 from distbp.gaussian.methods.multigrid.interpolation import Interpolation
 from distbp.gaussian.methods.panels import packed, unpacked
@@ -21,12 +22,8 @@ from distbp.runtime.collectives import allreduce
 from partitioners._core.interruption import poll
 
 _DENSE = 200
-# A level is gathered once its exchanges would take longer than its arithmetic.
-_GATHERED, _GATHERED_PER_BLOCK = 6000, 100
 # A level that keeps more than this share of the nodes has failed to coarsen.
 _LEAST_SHRINKING = 0.75
-# A level takes two steps a visit if its work then stays below this share, per level, of the finest level's.
-_WORK_DECAY = 0.7
 # Smoothing the interpolation fills the coarse matrix in, by the square of the rows' lengths.
 _SMOOTH_TWICE_UP_TO, _SMOOTH_UP_TO, _LONGEST_SMOOTHED_ROW = 30, 80, 200
 
@@ -156,17 +153,15 @@ class Hierarchy:
     ) -> Step[CoarseSolver]:
         matrix = replace(matrix, diagonal=positive(matrix.diagonal, mass, mass))
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
-        if block.count > 1 and (gather or nodes <= max(_GATHERED, _GATHERED_PER_BLOCK * block.count)):
-            whole = yield from gather_level(block, matrix, mass)
-            if whole is None:
-                return Gathered(None, [])
-            solver = yield from self._coarse_solver(ALONE, *whole[:2], visits, False, twice)
-            return Gathered(solver, whole[2])
+        holders = 1 if gather or nodes <= _DENSE else distribution.holders(block.count, nodes, entries)
+        if holders < block.count:
+            build = partial(self._coarse_solver, visits=visits, gather=False, twice=twice)
+            return (yield from distribution.moved(block, matrix, mass, holders, build))
         if nodes <= _DENSE:
             self.summaries.append(Summary(nodes, entries, 1, visits, "dense"))
             return Dense(matrix, mass)
-        budget = _WORK_DECAY ** len(self.summaries) * self.summaries[0].entries
-        steps = 2 if twice and 2 * visits * entries <= budget else 1
+        finest, depth = self.summaries[0].entries, len(self.summaries)
+        steps = 2 if twice and distribution.affords_two_steps(finest, depth, visits, entries) else 1
         return (
             yield from self._level(block, matrix, mass, Summary(nodes, entries, passes=steps * visits), steps)
         )
