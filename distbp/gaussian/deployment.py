@@ -181,7 +181,7 @@ class Deployment:
         if not (self.direct and isinstance(source, InMemory)):
             run.require_memory(self.memory(), what)
         options = self._options
-        if self.placement.workers or options.delays:
+        if self.placement.workers:
             options = replace(options, callback=None, cluster=None, checkpoint=None)
         named = isinstance(options.partitioner, str)
         self._block_options = options if named else replace(options, partitioner="auto")

@@ -23,7 +23,7 @@ from distbp.gaussian.matrix.readers import Output
 from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.matrix.sources import InMemory, Ranges, Source, Streamed
 from distbp.gaussian.method_table import first_taking
-from distbp.gaussian.methods.base import Method
+from distbp.gaussian.methods.base import FLOPS_PER_SECOND, Method
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.refinement import SAVED, Outcome, SolveTask
 from distbp.results import Reason
@@ -242,6 +242,8 @@ class Driver:
         total = self._work + per_column * columns
         if self._patience == math.inf or total < max(self._due, 0 if self._solved else 2 * _FIRST_PATIENCE):
             return
+        if 2 * total * self._iteration_flops() / FLOPS_PER_SECOND > run.deadline.remaining:
+            return
         cost = self._direct_cost(run, total)
         assert self._standby is not None
         substitution = _FLOPS_PER_FACTOR_ENTRY * self._standby.cost.entries / self._iteration_flops()
@@ -278,6 +280,11 @@ class Driver:
         """Return the direct method's cost in iterations, at most `limit`; infinity if it cannot fit."""
         assert self._direct is not None
         standby = self._standby = self._standby or self._deploy(self._direct)
+        if isinstance(self.source, Streamed) and not standby.cost.complete:
+            # The blocks of both methods hold rows of their own.
+            both = sum(deployment.memory() for deployment in {standby, self.active})
+            if both > run.memory():
+                return math.inf
         cost = standby.analyse(run, limit * self._iteration_flops())
         if standby.fits(run):
             return min(limit, cost.flops / self._iteration_flops())

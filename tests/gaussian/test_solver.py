@@ -290,3 +290,12 @@ def test_more_columns_than_one_panel_holds(method):
     for x0 in (None, truth * np.resize([1, 1, 0.5], 140)):
         x = distbp.solve(A, B, x0=x0, method=method, blocks=2).x
         assert (np.abs(x - truth) <= 1e-6 * np.abs(truth).max(axis=0)).all()
+
+
+@pytest.mark.parametrize("method", ["min-sum", "jacobi"])
+def test_late_messages_of_one_column_do_not_reach_the_next(method):
+    A, b = gallery.poisson2d((8, 8))
+    options = {"method": method, "schedule": "async", "blocks": 4, "delays": distbp.Delays(link_sweeps=5)}
+    result = distbp.solve(A, np.column_stack([1e5 * b, 1e-5 * b]), **options)
+    assert max(check.residual for check in result.history) < 2
+    assert residual(A, result.x[:, 1], 1e-5 * b) <= 1e-8

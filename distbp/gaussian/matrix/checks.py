@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
+from numpy.typing import NDArray
 
 from distbp.arrays import as_array
 from distbp.errors import InputError
@@ -36,7 +37,7 @@ class Profile(NamedTuple):
     tally: Tally
     rounding: float
     """The epsilon of the caller's type."""
-    floats: bool
+    floats: bool = False
     """Whether it has a `NullSpace`."""
 
     @property
@@ -55,9 +56,9 @@ class Matrix:
 
     local: BlockMatrix
     profile: Profile
-    null_space: NullSpace | None
     given: BlockMatrix | None
     """The caller's values on the same pattern, where they were symmetric only to rounding."""
+    null_space: NullSpace | None = None
 
     @property
     def rows(self) -> Rows:
@@ -107,6 +108,14 @@ def check_rows(
     With `zeros`, stored zeros stay in the pattern, with their mirror images. Without `minors`, an entry may
     be too large for the matrix to be positive definite.
     """
+    matrix, anchored = yield from check_entries(block, pieces, layout, rounding, minors, zeros)
+    return (yield from with_null_space(block, matrix, anchored))
+
+
+def check_entries(
+    block: Block, pieces: list[Rows], layout: Layout, rounding: float, minors: bool, zeros: bool
+) -> Step[tuple[Matrix, NDArray[np.bool_]]]:
+    """Do as `check_rows` but for the null space, and also return `Findings.anchored`."""
     given = None
     tally, found = yield from scan(block, pieces, layout, rounding)
     if tally.faults or (tally.zeros and not zeros):
@@ -125,10 +134,16 @@ def check_rows(
         local = layout.block(pieces)
     if minors and tally.undominated:
         yield from _check_minors(block, local)
-    null_space = None
-    if tally.unanchored:
-        null_space = yield from NullSpace.find(block, local, found.anchored, rounding)
-    return Matrix(local, Profile(layout.total, tally, rounding, null_space is not None), null_space, given)
+    return Matrix(local, Profile(layout.total, tally, rounding), given), found.anchored
+
+
+def with_null_space(block: Block, matrix: Matrix, anchored: NDArray[np.bool_]) -> Step[Matrix]:
+    """Complete what `check_entries` returned. It is cheapest once the blocks have few links between them."""
+    profile = matrix.profile
+    space = profile.tally.unanchored and (
+        yield from NullSpace.find(block, matrix.local, anchored, profile.rounding)
+    )
+    return replace(matrix, profile=profile._replace(floats=True), null_space=space) if space else matrix
 
 
 def on_pattern(matrix: Matrix, pattern: Matrix) -> Matrix:

@@ -54,7 +54,6 @@ class Operator:
         self.nodes = nodes
         self.ground = _NO_NODES
         self._extremes = extremes
-        self._typical: float | None = None
         self.exponent = safe_exponent(math.sqrt(extremes[0]) * math.sqrt(extremes[1]))
         self.original = self.symmetric = _shifted(matrix.local, -self.exponent)
         if matrix.given:
@@ -128,12 +127,10 @@ class Operator:
 
     def typical_diagonal(self, block: Block) -> Step[float]:
         """Return about the median of the diagonal."""
-        if self._typical is None:
-            sample = np.sort(self.original.diagonal[:: 1 + self.original.size // 256])
-            middles = yield from allgather(block, sample[len(sample) // 2 :][:1].tolist())
-            medians = sorted(median for middle in middles for median in middle)
-            self._typical = medians[len(medians) // 2]
-        return self._typical
+        sample = np.sort(self.original.diagonal[:: 1 + self.original.size // 256])
+        middles = yield from allgather(block, sample[len(sample) // 2 :][:1].tolist())
+        medians = sorted(median for middle in middles for median in middle)
+        return medians[len(medians) // 2]
 
     def borrow(self, upper: Rows, order: Indices | None) -> None:
         """Let go of the own rows for a method's upper triangle of `form`, if that is the caller's matrix."""

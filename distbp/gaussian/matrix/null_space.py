@@ -95,7 +95,9 @@ def _merged(
     ghost_ids = yield from matrix.halo.exchange(block, ids)
     nodes, ghosts, data = links_of(matrix)
     linking = (data != 0) & (labels[nodes] >= 0)
-    pairs = np.unique(np.column_stack([ids[nodes[linking]], ghost_ids[ghosts[linking]]]), axis=0)
+    keys = np.sort(ids[nodes[linking]] << 32 | ghost_ids[ghosts[linking]] + 1)
+    keys = keys[np.diff(keys, prepend=-1) > 0]
+    pairs = np.column_stack([keys >> 32, (keys & 0xFFFFFFFF) - 1])
     all_pairs = yield from gather(block, pairs)
     linked, shared = yield from scatter(block, _joined(all_pairs) if all_pairs else None)
     names = np.empty(count, np.int32)

@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 
 from distbp.errors import InputError
 from distbp.gaussian.matrix.blocks import ALONE, alone
-from distbp.gaussian.matrix.checks import MAX_ENTRIES, Matrix, Profile, canonical, check_matrix, check_rows
+from distbp.gaussian.matrix.checks import (
+    MAX_ENTRIES,
+    Matrix,
+    Profile,
+    canonical,
+    check_entries,
+    check_matrix,
+    check_rows,
+    with_null_space,
+)
 from distbp.gaussian.matrix.layout import Layout, Redistribution, even_starts, renumbered
 from distbp.gaussian.matrix.partitioning import THIN_BOUNDARY, Partitioner, by_cells, by_whole_graph
 from distbp.gaussian.matrix.readers import (
@@ -280,16 +289,19 @@ def _read(reader: RowReader, rows: slice, digested: bool) -> tuple[list[Rows], V
 def _read_share(source: Streamed, layout: Layout, cutting: Cutting, block: Block) -> Step[Share]:
     pieces, b, rounding, digest = _read(source.reader, layout.own, source.digested)
     rounding = yield from allreduce(block, rounding, max)
-    matrix = yield from check_rows(block, pieces, layout, rounding, minors=True, zeros=source.zeros)
+    matrix, anchored = yield from check_entries(
+        block, pieces, layout, rounding, minors=True, zeros=source.zeros
+    )
     ids = original_ids(source.reader, layout.own)
     destinations = yield from _destinations(block, matrix, layout, ids, cutting)
     if destinations is None or not (yield from allreduce(block, bool((destinations != block.index).any()))):
+        matrix = yield from with_null_space(block, matrix, anchored)
         return Share(matrix, layout.own if ids is None else ids, b, None, digest)
     redistribution = yield from Redistribution.to(block, destinations)
     ids = yield from redistribution.forth(block, matrix.local.ids if ids is None else ids)
     b = yield from redistribution.forth(block, b)
     moving = redistribution.move_rows(block, matrix.given or matrix.local)
-    del matrix, destinations
+    del matrix, anchored, destinations
     pieces, layout = yield from moving
     share = yield from _take_rows(pieces, layout, rounding, ids, block)
     return Share(share.matrix, ids, b, redistribution, digest)

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.gaussian.matrix.checks import Matrix
-from distbp.gaussian.matrix.rows import EPSILON, Vector
+from distbp.gaussian.matrix.rows import EPSILON, Vector, rows_of
 from distbp.runtime.run import Run
 from partitioners._core.interruption import poll
 
@@ -25,6 +25,8 @@ class Observations(NamedTuple):
 
     def misfit(self, x: Vector) -> Vector:
         """Return values - rows x, with zero for what is mere rounding."""
+        if not x.any():
+            return self.values
         misfit = self.values - self.rows @ x
         return np.where(np.abs(misfit) > 2 * EPSILON * (abs(self.rows) @ np.abs(x)), misfit, 0.0)
 
@@ -35,6 +37,8 @@ class Observations(NamedTuple):
     def reweighted(self, weights: Vector) -> "Observations":
         """Return the observations with other weights, without those whose weight is zero."""
         kept = np.flatnonzero(weights)
+        if len(kept) == len(weights):
+            return self._replace(weights=weights)
         return Observations(self.rows[kept], weights[kept], self.values[kept])
 
     def heaviness(self, prior: Matrix) -> Vector:
@@ -66,10 +70,15 @@ class Observations(NamedTuple):
 
     def precision(self, prior: Matrix, run: Run) -> sp.csr_array:
         """Return the posterior's precision matrix, which stores every entry that `prior` does."""
-        whitened = sp.csr_array(sp.diags_array(np.sqrt(self.weights)) @ self.rows)
+        rows = rows_of(self.rows)
+        whitened = rows.with_values(np.sqrt(self.weights)[rows.entry_rows()] * rows.data).to_scipy(prior.size)
         _check_fits(whitened, run)
-        # SciPy's own sum would drop the stored zeros.
-        own, added = prior.to_scipy().tocoo(), (whitened.T @ whitened).tocoo()
+        added = whitened.T.tocsr() @ whitened
+        added.sort_indices()
+        if not prior.profile.tally.zeros and np.diff(rows.indptr).max(initial=0) <= 1:
+            return prior.to_scipy() + added
+        # SciPy's own sum would drop the entries that are zero, or that cancel.
+        own, added = prior.to_scipy().tocoo(), added.tocoo()
         places = np.append(own.row, added.row), np.append(own.col, added.col)
         return sp.csr_array((np.append(own.data, added.data), places), own.shape)
 

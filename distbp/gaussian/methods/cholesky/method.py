@@ -84,7 +84,6 @@ class Cholesky(Method):
         if not self._cost.complete:
             yield from self.cost(block, operator, CostLimit())
         self._matrix = matrix = operator.form
-        self._roundings: float | None = None
         column = 2 * self._cost.entries + 100 * operator.profile.size
         self.width = min(max(int(LONG_WORK / column) // WIDTH * WIDTH, _FEWEST_COLUMNS), _MOST_COLUMNS)
         self.subtree.load(matrix)
@@ -149,16 +148,15 @@ class Cholesky(Method):
         """
         if self.null_row is not None:
             return 0.0
-        if self._roundings is None:
-            matrix, diagonal = self._matrix, self._matrix.diagonal
-            v = np.random.default_rng(block.index).standard_normal(matrix.size) / np.sqrt(diagonal)
-            for _ in range(2):
-                force = diagonal * (v / math.sqrt((yield from dot(block, v, diagonal * v))))
-                v = yield from self.subtree.solve(block, force)
-            product = yield from matrix.times(block, v)
-            energy = min((yield from dot(block, v, force)), (yield from dot(block, v, product)))
-            self._roundings = energy / (yield from rounding(block, matrix, v))
-        return self._roundings if self._roundings > _POSITIVE_ROUNDINGS else 0.0
+        matrix, diagonal = self._matrix, self._matrix.diagonal
+        v = np.random.default_rng(block.index).standard_normal(matrix.size) / np.sqrt(diagonal)
+        for _ in range(2):
+            force = diagonal * (v / math.sqrt((yield from dot(block, v, diagonal * v))))
+            v = yield from self.subtree.solve(block, force)
+        product = yield from matrix.times(block, v)
+        energy = min((yield from dot(block, v, force)), (yield from dot(block, v, product)))
+        roundings = energy / (yield from rounding(block, matrix, v))
+        return roundings if roundings > _POSITIVE_ROUNDINGS else 0.0
 
     def describe(self) -> str:
         flops, memory, entries, _ = self._cost

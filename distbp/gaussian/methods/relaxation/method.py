@@ -53,6 +53,7 @@ class _Relaxation(Method):
     seconds_per_entry = _TYPICAL_SWEEPS * _SECONDS_PER_ENTRY
     tests_error = False
     scalable = False
+    complete = False  # A solve may change the weighting.
 
     @classmethod
     def memory(cls, sample: Sample) -> float:

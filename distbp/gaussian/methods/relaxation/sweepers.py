@@ -75,9 +75,9 @@ class Sweeper(ABC):
         self.measured, change = self.x.copy(), self._change
         ghosts = yield from self.matrix.halo.exchange(block, self.measured)
         sums = self.matrix.residual(self.measured, ghosts, self.b)
-        block.stats.residual = self.rule.residual(sums)
+        block.stats.residual = self.rule.residual(sums.tolist())
         # Change and residual fall together. The block may sleep well within its share of the target.
-        excess = measurement(self.rule, sums * block.count).distance
+        excess = measurement(self.rule, (sums * block.count).tolist()).distance
         self._quiet = change / (2 * excess) if excess else change
         return sums
 
@@ -86,8 +86,10 @@ class Sweeper(ABC):
             return first + second
 
     def judge(self, total: Vector) -> Measurement:
-        stuck = self.rule.error(total) >= self.least_error and self.rule.at_floor(total)
-        return measurement(self.rule, total)._replace(reason=Reason.FLOAT64_LIMIT if stuck else None)
+        sums = total.tolist()
+        found = measurement(self.rule, sums)
+        stuck = self.rule.error(sums) >= self.least_error and self.rule.at_floor(sums)
+        return found._replace(reason=Reason.FLOAT64_LIMIT) if stuck else found
 
     def review(self, status: Status) -> None:
         if status.improved:
