@@ -1,5 +1,6 @@
 """``distbp diagnose``."""
 
+import os
 from typing import Any
 
 import click
@@ -7,7 +8,7 @@ import click
 import distbp
 from distbp.cli.flags import json_flag, memory_flag, model_flags, problem_flags, seed_flag
 from distbp.cli.invocation import Invocation
-from distbp.cli.sources import gathered_evidence, generated, whole_matrix
+from distbp.cli.sources import gathered_evidence, generated, matrix_or_source
 from distbp.cli.terminal import print_table
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, MODEL, checked_extension
@@ -36,7 +37,7 @@ def command(
     """
     call = Invocation(flags, inputs=[file, evidence])
     recipe = generated(file, problem, size, flags["seed"])
-    if file is not None and checked_extension(file, (*MATRIX, *MODEL)) in MODEL:
+    if file is not None and not os.path.isdir(file) and checked_extension(file, (*MATRIX, *MODEL)) in MODEL:
         model = distbp.read_model(file, table_order=table_order)
         found = distbp.diagnose(model, gathered_evidence(model, evidence, observe), **call.options)
         call.report(
@@ -50,5 +51,5 @@ def command(
         raise InputError("evidence applies to a discrete model, not to a matrix")
     if table_order:
         raise InputError("--table-order applies only to a .uai file")
-    A = whole_matrix(file, recipe)
+    A, _, _ = matrix_or_source(file, recipe)
     call.report(distbp.diagnose(A, **call.options), summary=lambda d: d.summary())

@@ -8,7 +8,7 @@ import distbp
 from distbp.cli.flags import choice, grid_flag, number_or_name, output_flag, problem_flags, run_flags
 from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.outputs import check_outside
-from distbp.cli.sources import generated, parsed_shape, whole_matrix
+from distbp.cli.sources import generated, matrix_or_source, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
 from distbp.gaussian.method_table import METHODS
@@ -48,15 +48,11 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
     recipe = generated(matrix, problem, size, flags["seed"])
     if c is not None:
         call.options["c"] = number_or_name(c) if weights is None else distbp.read_matrix(weights)
-    from distbp.linear import opened
-
-    A: Any = recipe or opened(matrix)
-    if A is matrix:
-        A = whole_matrix(matrix, recipe)
-        unknowns, extent = A.shape[0], f", {A.nnz:,} entries"
+    A, unknowns, extent = matrix_or_source(matrix, recipe)
+    if hasattr(A, "nnz"):
         b, source = _ones(unknowns), _ONES
     else:
-        unknowns, extent, grid = A.n, "", grid or getattr(A, "grid", None)
+        grid = grid or getattr(A, "grid", None)
         b, source = None, "generated" if recipe else "from the shards" if A.has_b else _ONES
         call.options["gather"] = call.output is not None or call.plot is not None
     if shards is not None:
@@ -70,7 +66,7 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
         A,
         b,
         summary=lambda r: {
-            "matrix": f"{unknowns:,} unknowns{extent}",
+            "matrix": extent,
             "b": source,
             **summary(r),
             "shards in": shards if r.converged else getattr(r.x, "folder", None),

@@ -31,6 +31,17 @@ def whole_matrix(path: str | None, recipe: "LinearProblem | None") -> Any:
     return recipe.matrix() if recipe else distbp.read_matrix(str(path))
 
 
+def matrix_or_source(path: str | None, recipe: "LinearProblem | None") -> tuple[Any, int, str]:
+    """Return the problem, the folder of shards or the file's matrix, its unknowns, and its size in words."""
+    from distbp.linear import opened
+
+    source = recipe or opened(path)
+    if source is not path:
+        return source, source.n, f"{source.n:,} unknowns"
+    A = whole_matrix(path, None)
+    return A, A.shape[0], f"{A.shape[0]:,} unknowns, {A.nnz:,} entries"
+
+
 def gathered_evidence(model: "Model", path: str | None, observations: Sequence[str]) -> dict[int, Any]:
     """Return the evidence of ``-e`` and ``--observe`` together, by index."""
     from distbp.formats.evidence import read_evidence

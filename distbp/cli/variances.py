@@ -7,7 +7,8 @@ import click
 import distbp
 from distbp.cli.flags import choice, grid_flag, output_flag, problem_flags, run_flags
 from distbp.cli.invocation import Invocation, run_fields
-from distbp.cli.sources import generated, parsed_shape, whole_matrix
+from distbp.cli.outputs import check_outside
+from distbp.cli.sources import generated, matrix_or_source, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR, checked_extension
 
@@ -42,7 +43,8 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     _check_further(further, flags)
     call = Invocation(flags, inputs=[matrix], extensions=VECTOR, outputs=list(further.values()))
     recipe = generated(matrix, problem, size, flags["seed"])
-    A = whole_matrix(matrix, recipe)
+    check_outside(matrix, [call.output, call.plot, *further.values()])
+    A, unknowns, extent = matrix_or_source(matrix, recipe)
     grid = grid or (recipe.grid if recipe else None)
     call.options.update(grid=grid, covariances="covariances" in further)
 
@@ -54,13 +56,13 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     call.run(
         solver,
         summary=lambda r: {
-            "matrix": f"{A.shape[0]:,} unknowns, {A.nnz:,} entries",
+            "matrix": extent,
             **_summary(r),
             **{f"{name.removesuffix('_output')} in": path for name, path in further.items()},
         },
         save=lambda path, r: distbp.write_vector(path, r.values, ["variance"]),
         draw=lambda r, ax: distbp.plots.field(r.values, grid, "variance", ax=ax),
-        extra={"unknowns": A.shape[0]},
+        extra={"unknowns": unknowns},
     )
 
 

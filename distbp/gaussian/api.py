@@ -8,7 +8,7 @@ import numpy as np
 from distbp.errors import InputError
 from distbp.gaussian.driver import Driver
 from distbp.gaussian.matrix.checks import check_vectors, on_pattern
-from distbp.gaussian.matrix.readers import Output, reads_rows
+from distbp.gaussian.matrix.readers import Output
 from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.matrix.sources import InMemory, Source, source_of
 from distbp.gaussian.options import SolveOptions
@@ -93,7 +93,7 @@ def solve(
     >>> r.x, r.converged
     (array([1., 2.]), True)
     """
-    settings = _options(A, options)
+    settings = SolveOptions.for_matrix(A, options)
     with Run(settings) as run:
         source = source_of(A, run)
         b, x0 = _checked(source, b, x0)
@@ -125,7 +125,7 @@ class Solver(Reusable):
 
     def __init__(self, A: Any, **options: Any) -> None:
         super().__init__()
-        self.options = _options(A, options)
+        self.options = SolveOptions.for_matrix(A, options)
         try:
             with self._run(self.options) as run:
                 source = source_of(A, run, zeros=True, copy=True)
@@ -202,12 +202,6 @@ class Solver(Reusable):
                 f"blocks={active.placement.blocks}, workers={active.placement.workers})"
             )
             return head if self._closed or not active.description else f"{head}\n{active.description}"
-
-
-def _options(A: Any, keywords: dict[str, Any]) -> SolveOptions:
-    if keywords.get("grid") is None and reads_rows(A):
-        keywords["grid"] = getattr(A, "grid", None)
-    return SolveOptions.parse(keywords)
 
 
 def _checked(source: Source, b: Any, x0: Any) -> tuple[Vector | None, Vector | None]:

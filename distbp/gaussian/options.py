@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 from distbp.errors import InputError
 from distbp.gaussian.method_table import METHODS
@@ -33,6 +33,13 @@ class MatrixOptions(RunOptions):
                 raise InputError(f"grid must be a shape such as (300, 200), not {self.grid!r}")
             for side in self.grid:
                 check_number("each side of grid", side, 1, whole=True)
+
+    @classmethod
+    def for_matrix(cls, A: Any, keywords: dict[str, Any]) -> Self:
+        """Parse a caller's keywords. A gallery problem brings its own `grid`."""
+        if keywords.get("grid") is None:
+            keywords = {**keywords, "grid": getattr(A, "grid", None)}
+        return cls.parse(keywords)
 
     def check_grid(self, size: int) -> None:
         """Refuse a `grid` that has not a point for each unknown."""

@@ -250,6 +250,9 @@ def test_the_command_line_writes_and_solves_shards(tmp_path, monkeypatch):
     assert main(["solve", "system", "--blocks", "3", "--shards", "x", "-o", "x.npy"]) == 0
     assert residual(A, np.load("x.npy"), b) <= 1e-8
     assert np.array_equal(distbp.ShardedVector("x").gather(), np.load("x.npy"))
+    assert main(["variances", "system", "--blocks", "2", "-o", "v.npy"]) == 0
+    np.testing.assert_allclose(np.load("v.npy"), np.linalg.inv(A.toarray()).diagonal())
+    assert main(["diagnose", "system"]) == 0
     assert main(["solve", "system", "-o", "system/b-00000.npy"]) == 2
     assert main(["solve", "system", "-b", "x/x-00000.npy", "--shards", "x"]) == 2
     assert residual(A, distbp.solve("system").x, b) <= 1e-8

@@ -103,10 +103,9 @@ class Distribution(ABC):
 class InMemory:
     """A checked matrix in this process, with its own `b` if it was read from rows that have one."""
 
-    def __init__(self, matrix: Matrix, b: Vector | None = None, grid: Any = None) -> None:
+    def __init__(self, matrix: Matrix, b: Vector | None = None) -> None:
         self.matrix = matrix
         self.b = b
-        self.grid = grid
         self.size = matrix.size
         self.entries: float = matrix.nnz
         self.profile: Profile | None = matrix.profile
@@ -180,7 +179,6 @@ class Streamed:
         self.reader = reader
         self.zeros = zeros
         self.digested = digested
-        self.grid = getattr(reader, "grid", None)
         self.size = reader.n
         self.entries: float = (reader.entries_per_row or _ENTRIES_PER_ROW) * reader.n
         self.profile: Profile | None = None
@@ -215,7 +213,7 @@ class Streamed:
             rows = canonical(pieces.pop(), 0, self.size, self.zeros)[places]
             pieces, b = [renumbered(rows, ids.astype(np.uint32), self.size)], b[places]
         step = check_rows(ALONE, pieces, Layout((0, self.size), 0), rounding, minors, self.zeros)
-        return InMemory(alone(step), b, self.grid)
+        return InMemory(alone(step), b)
 
 
 class Ranges(Distribution):

@@ -64,7 +64,7 @@ def variances(A: Any, **options: Any) -> Variances:
     >>> float(v.covariances[0, 1].round(4))
     0.3333
     """
-    parsed = VarianceOptions.parse(options)
+    parsed = VarianceOptions.for_matrix(A, options)
     with Run(parsed) as run:
         return marginalise(source_of(A, run, zeros=parsed.covariances), parsed, run)[0]
 
