@@ -8,6 +8,7 @@ import numpy as np
 
 from partitioners._core.breadth_first import LevelOrder
 from partitioners._core.segments import unsigned
+from partitioners.ordering.annealing import Annealer
 from partitioners.ordering.minfill import EliminationOrder, Rule, eliminate
 
 HEURISTICS = ("min-fill", "weighted-min-fill", "min-size", "sweep", "index")
@@ -20,6 +21,14 @@ _NOISES = (0.05, 0.3, 0.6)
 _TRIAL_STEPS = 12_000
 # Larger than any fill, and small enough to leave fill its digits in a float64 score.
 _STRICT = 2.0**30
+# Annealing begins with this many sweeps, and doubles them until so many runs in a row gain little.
+_FIRST_SWEEPS, _ANNEALING_MISSES = 300, 2
+# An order gains little if it keeps this share of the entries.
+_LITTLE = 0.93
+# Without a gain, the search goes on for as long again as it took to the last, and this share of its worth.
+_PATIENCE = 0.03
+# A shorter search is not worth ending early, nor worth annealing.
+_SHORT_STEPS = 3e6
 
 
 class OrderSearch:
@@ -36,6 +45,8 @@ class OrderSearch:
     widest : int
         Fill is followed up to this width only, which keeps large graphs near-linear.
     seed : int
+    tables : pair of ndarray, optional
+        The pointers and nodes of the cliques that make up the graph. With them, orders are also annealed.
 
     Attributes
     ----------
@@ -51,8 +62,17 @@ class OrderSearch:
     """
 
     def __init__(
-        self, indptr: np.ndarray, indices: np.ndarray, states: np.ndarray, widest: int = 60, seed: int = 0
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        states: np.ndarray,
+        widest: int = 60,
+        seed: int = 0,
+        tables: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
+        self._tables = tables
+        self._sweeps = _FIRST_SWEEPS
+        self._misses = 0
         self._graph = np.asarray(indptr, np.int64), np.asarray(indices, np.int64)
         self._states = np.minimum(states, 1024).astype(np.int64)
         self._bits = np.log2(states)
@@ -86,22 +106,55 @@ class OrderSearch:
         """Try for a better order than `best`, while all steps so far stay within ``worth(best)``.
 
         Better means fewer entries, or a lower `score`. Every other randomised trial goes to the heuristic
-        that last won.
+        that last won. A long search for fewer entries also anneals, and ends early once it gains no more.
         """
         judge = score or (lambda found: (-found.followed, found.entries))
-        record = None
-        while self.steps * (1 + 1 / self.trials) <= worth(best):
-            randomised = self.trials >= len(HEURISTICS)
-            if not randomised:
-                heuristic = _OPENING[self.trials - 1]
-            else:
-                heuristic = self._winner if self.trials % 2 else _ROUND[self.trials // 2 % len(_ROUND)]
+        record, gained = None, self.steps
+        while self.steps * (1 + 1 / self.trials) <= (allowed := worth(best)):
+            opened = best.complete and self.trials >= len(HEURISTICS)
+            if opened and not score and self.steps > 2 * gained + max(_PATIENCE * allowed, _SHORT_STEPS):
+                break
             record = judge(best) if record is None else record
-            to_beat = best.entries if best.complete and not score else np.inf
-            found = self.attempt(heuristic, randomised, to_beat)
+            found = None if score else self._anneal(best, allowed)
+            heuristic = self._winner
+            if found is None:
+                heuristic, randomised = self._next_heuristic()
+                found = self.attempt(
+                    heuristic, randomised, best.entries if best.complete and not score else np.inf
+                )
             if (mark := judge(found)) < record:
+                gained = self.steps if _gains(found, best) else gained
                 best, record, self._winner = found, mark, heuristic
         return best
+
+    def _next_heuristic(self) -> tuple[str, bool]:
+        """Return the heuristic whose turn it is, and whether it is randomised."""
+        if self.trials < len(HEURISTICS):
+            return _OPENING[self.trials - 1], False
+        return self._winner if self.trials % 2 else _ROUND[self.trials // 2 % len(_ROUND)], True
+
+    def _anneal(self, best: EliminationOrder, allowed: float) -> EliminationOrder | None:
+        """Anneal an order, if that is due and fits in the steps `allowed` in all."""
+        if self._tables is None or self._misses == _ANNEALING_MISSES or allowed < _SHORT_STEPS:
+            return None
+        if self.trials < len(HEURISTICS) and self.steps < allowed / 4:
+            return None
+        sweeps = min(self._sweeps, self._annealer.sweeps(allowed - self.steps))
+        if sweeps < self._sweeps / 2:
+            return None
+        order = self._annealer.run(best.order, sweeps, self._seed + sweeps, out_of_time=self.out_of_time)
+        found = self.follow(order)
+        # The heuristics keep their turns.
+        self.trials -= 1
+        self.steps += self._annealer.steps(sweeps)
+        self._sweeps *= 2
+        self._misses = 0 if _gains(found, best) else self._misses + 1
+        return found
+
+    @cached_property
+    def _annealer(self) -> Annealer:
+        assert self._tables is not None
+        return Annealer(*self._tables, self._bits)
 
     @cached_property
     def _by_levels(self) -> LevelOrder:
@@ -134,3 +187,7 @@ class OrderSearch:
             # Images and unrolled networks are numbered row by row or step by step, which is a sweep already.
             bias = np.arange(1, n + 1) * _STRICT
         return Rule(weight, noise, bias, by_size, free_bits)
+
+
+def _gains(found: EliminationOrder, best: EliminationOrder) -> bool:
+    return found.complete and (not best.complete or found.entries < _LITTLE * best.entries)

@@ -129,16 +129,17 @@ def test_auto_takes_ibound_as_a_cap(grid):
     assert (capped.exact, capped.ibound) == (False, 6)
 
 
-@pytest.mark.parametrize("options", [{}, {"sweep": "parallel"}])
-def test_the_memory_limit_is_kept(options):
-    model, limit = ising(20, 20), 6e6
-    marginals(ising(5, 5), ibound=3, **options)
+@pytest.mark.parametrize(("side", "options"), [(17, {}), (28, {}), (28, {"sweep": "parallel"})])
+def test_the_memory_limit_is_kept(side, options, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 1.0)
+    model, limit = ising(side, side), 6e6
+    marginals(model, memory_limit=limit, maxiter=2, **options)
     tracemalloc.start()
     result = marginals(model, memory_limit=limit, maxiter=2, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert limit / 4 < peak <= limit
-    assert not result.exact
+    assert result.exact == (side == 17)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_the_memory_limit_is_kept(options):
 )
 def test_what_cannot_fit_is_refused(options):
     with pytest.raises(InputError, match=r"needs .* memory, but only .* are allowed"):
-        marginals(ising(30, 30), time_limit=0.5, **options)
+        marginals(ising(48, 48), time_limit=0.5, **options)
 
 
 def test_with_no_time_there_is_still_an_answer():

@@ -1,9 +1,10 @@
-from itertools import combinations
+from itertools import combinations, permutations
 
 import networkx as nx
 import numpy as np
 import pytest
 
+from partitioners.ordering.annealing import Annealer
 from partitioners.ordering.order_search import HEURISTICS, OrderSearch
 
 
@@ -70,3 +71,35 @@ def test_an_order_too_wide_to_follow_says_so():
     found = search(nx.grid_2d_graph(30, 30), widest=10).attempt("min-fill")
     assert not found.complete
     assert found.width == 11
+
+
+def tables_of(graph):
+    return np.arange(0, 2 * len(graph.edges) + 1, 2), np.array(graph.edges).ravel()
+
+
+def test_annealing_reaches_the_best_of_all_orders():
+    graph = nx.gnp_random_graph(7, 0.45, seed=4)
+    states = np.array([2, 5, 3, 2, 7, 2, 4])
+    finder = search(graph, states)
+    least = min(finder.follow(np.array(order)).entries for order in permutations(range(7)))
+    order = Annealer(*tables_of(graph), np.log2(states)).run(np.arange(7), 200)
+    assert finder.follow(order).entries <= 1.25 * least
+
+
+def test_annealing_takes_loose_nodes_and_several_components():
+    graph = nx.disjoint_union_all([nx.cycle_graph(70), nx.empty_graph(3), nx.path_graph(80)])
+    order = Annealer(*tables_of(graph), np.ones(153)).run(np.random.default_rng(0).permutation(153), 500)
+    assert sorted(order) == list(range(153))
+    assert search(graph).follow(order).width <= 3
+
+
+def test_a_search_that_anneals_beats_one_that_does_not_and_repeats():
+    graph = nx.convert_node_labels_to_integers(nx.random_regular_graph(3, 160, seed=1))
+
+    def run(tables):
+        finder = search(graph, tables=tables)
+        return finder.improve(finder.attempt("min-fill"), lambda _: 1e7)
+
+    annealed = run(tables_of(graph))
+    assert annealed.entries < run(None).entries / 2
+    np.testing.assert_array_equal(run(tables_of(graph)).order, annealed.order)

@@ -28,6 +28,7 @@ class WorkBudget:
         self._slowdown = 1.0
         self._held = held
         self._tables = tables
+        self._rises = getattr(options, "method", "auto") == "auto"
         # Max-product saves little, but each of its blocks on an actor has a copy of the model.
         on_actors = maximizes and (options.workers or options.cluster)
         self._replicas = tables * options.placement().blocks if on_actors else 0
@@ -57,7 +58,10 @@ class WorkBudget:
 
     def bytes_for(self, plan: PropagationPlan) -> float:
         """Return a plan's memory, with the copies of its messages that the options call for."""
-        return self._held + self._replicas + plan.cost.memory * (self._copies if len(plan.loop) else 1)
+        if not len(plan.loop):
+            return self._held + self._replicas + plan.cost.memory
+        # The schedule has made the next plan by the time that this one runs.
+        return self._held + self._replicas + plan.cost.memory * self._copies + plan.own_bytes * self._rises
 
     def fits(self, plan: PropagationPlan) -> bool:
         return self.bytes_for(plan) <= self.memory and self._driver_bytes(plan) <= self.driver_memory

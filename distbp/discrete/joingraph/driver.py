@@ -11,6 +11,9 @@ import numpy as np
 
 from distbp.discrete.gap import Minimum
 from distbp.discrete.joingraph import subplans
+from distbp.discrete.joingraph.exact.cases import CasesInput, sum_cases
+from distbp.discrete.joingraph.exact.cutset import CutsetPlan
+from distbp.discrete.joingraph.exact.splitting import cutset_labels
 from distbp.discrete.joingraph.max_product import SearchSettings
 from distbp.discrete.joingraph.passes import IterationSettings
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND
@@ -100,8 +103,10 @@ class JoinGraphDriver:
     def place(self, step: IboundStep, keep: bool = False) -> "PlacedStep":
         """Cut a step's plan into blocks. If they `keep` it, it takes the place of any that they kept."""
         options, plan = self._options, step.plan
+        if step.placement and not (self._session and self._session.placement == step.placement):
+            self._session = self._exits.enter_context(Session(options, step.placement))
         if self._session is None:
-            # Only iterations gain from more cores, and a schedule must give one answer on every machine.
+            # Blocks change the iterations, and a schedule must give one answer on every machine.
             iterations = USUAL_ITERATIONS if options.maxiter is None else options.maxiter
             work = 0 if self.schedule.automatic else iterations * plan.cost.iteration
             seconds = min(work / OPERATIONS_PER_SECOND, self.schedule.budget.run.deadline.remaining)
@@ -111,7 +116,8 @@ class JoinGraphDriver:
         logger.info(
             "%s with clusters of %d variables, %.3g bytes", step.method, plan.ibound, plan.cost.memory
         )
-        return PlacedStep(step, self.schedule, self._session, options, keep)
+        placed = PlacedCases if isinstance(plan, CutsetPlan) else PlacedStep
+        return placed(step, self.schedule, self._session, options, keep)
 
     def _in_reach(self, step: IboundStep) -> bool:
         budget = self.schedule.budget
@@ -144,10 +150,13 @@ class PlacedStep:
         self.step = step
         self.reduced = schedule.planner.reduced
         self._schedule, self._session, self._options, self._kept = schedule, session, options, keep
-        self._subplans = subplans.split(step.plan, self.reduced, session.blocks, options)
+        self._distribute()
+
+    def _distribute(self) -> None:
+        self._subplans = subplans.split(self.step.plan, self.reduced, self._session.blocks, self._options)
         self._readers = [self._factor_readers(subplan) for subplan in self._subplans]
-        if keep:
-            session.prepare(keep_subplan, self._subplans.__getitem__, schedule.budget.run)
+        if self._kept:
+            self._session.prepare(keep_subplan, self._subplans.__getitem__, self._schedule.budget.run)
 
     def sum_product(self, reduced: Reduced | None = None) -> ClusterBeliefs | None:
         """Propagate, with the tables of `reduced` if given. Returns None if that was given up."""
@@ -271,3 +280,41 @@ class PlacedStep:
                 grace=_GRACE,
             )
         return IterationSettings(criteria, options.sweep, options.damping, plan.ibound, name, saved)
+
+
+class PlacedCases(PlacedStep):
+    """An exact step under conditioning, whose blocks take turns at the cases."""
+
+    def _distribute(self) -> None:
+        """Leave the plan whole, as every block runs all of it."""
+
+    def sum_product(self, reduced: Reduced | None = None) -> ClusterBeliefs | None:
+        plan, budget, given = self.step.plan, self._schedule.budget, reduced or self.reduced
+        assert isinstance(plan, CutsetPlan)
+        run, labels = budget.run, cutset_labels(given.variables, plan)
+        reduced, automatic = given.renumbered(plan.order), self._schedule.automatic
+
+        def inputs(k: int) -> CasesInput:
+            saved = run.saved
+            if saved and not all(np.array_equal(saved.arrays.get(name, -1), labels[name]) for name in labels):
+                saved = None
+            return CasesInput(
+                plan=plan,
+                factors=reduced.factors,
+                done=saved.iteration if saved else 0,
+                sums=saved.arrays["sums"] if saved and not k else None,
+                labels=labels,
+                # With a checkpoint, no finished case is in vain.
+                may_abort=automatic or self._options.checkpoint is None,
+                allowance=budget.allowance if automatic else math.inf,
+            )
+
+        output = self._session.run(sum_cases, inputs, run)[0]
+        budget.charge(output.planned, output.surcharge)
+        if output.log_z == -math.inf:
+            raise Impossible
+        if math.isnan(output.log_z):
+            if run.stopping:
+                raise LimitReached("the run was stopped before there was an answer")
+            return None
+        return ClusterBeliefs(reduced, output.probabilities, output.log_z + reduced.log_scale, step=self.step)

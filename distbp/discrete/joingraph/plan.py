@@ -77,6 +77,8 @@ class PropagationPlan:
         Whether the answers will be exact.
     log_scale : float
         To be added to log Z.
+    block_of : ndarray or None
+        Each cluster's block, if the plan was made for them.
     """
 
     factors: Factors
@@ -86,6 +88,7 @@ class PropagationPlan:
     outward: np.ndarray
     exact: bool
     log_scale: float = 0.0
+    block_of: np.ndarray | None = None
 
     @property
     def ibound(self) -> int:

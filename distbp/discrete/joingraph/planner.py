@@ -80,7 +80,7 @@ class Planner:
         maximizes: bool = False,
     ) -> None:
         self._given = self.reduced = reduced
-        self._joints = np.array(joints, np.int64)
+        self.joints = np.array(joints, np.int64)
         self._order = _checked_order(
             model, reduced, options.order if isinstance(options, MarginalOptions) else None
         )
@@ -101,7 +101,8 @@ class Planner:
             widest = max(self._ibound + 2, factors.arities.max()) if self._ibound else _WIDEST_IF_LARGE
         elif self._ibound:
             widest = max(2 * self._ibound + 4, _WIDEST_IF_LARGE)
-        return OrderSearch(*graph, factors.cardinalities, int(min(widest, _WIDEST)), self._seed)
+        tables = factors.scope_ptr, factors.scopes
+        return OrderSearch(*graph, factors.cardinalities, int(min(widest, _WIDEST)), self._seed, tables)
 
     def _first_order(self, in_time: bool = True) -> EliminationOrder:
         deadline = self._deadline
@@ -237,7 +238,7 @@ class Planner:
         )
 
     def _queries(self) -> Queries:
-        return Queries.of(self.reduced.factors, self._joints)
+        return Queries.of(self.reduced.factors, self.joints)
 
 
 def _checked_order(model: Model, reduced: Reduced, order: Any) -> str | np.ndarray | None:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.joingraph.budget import WorkBudget
+from distbp.discrete.joingraph.exact.splitting import most_workers, split_exact
 from distbp.discrete.joingraph.max_product import SEARCH_SHARE
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND, PropagationPlan
 from distbp.discrete.joingraph.planner import USUAL_ITERATIONS, Planner
 from distbp.discrete.options import DEFAULT_IBOUND, JoinGraphOptions, MarginalOptions
+from distbp.runtime.block import Placement
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 
@@ -29,13 +31,15 @@ _FREE_ENTRIES = 32
 _PLAN_WORK = 60
 # An exact maximum takes long above this many operations, in all and for each entry of the model's tables.
 _LONG, _LONG_PER_ENTRY = 1e8, 200
+# Exact inference is refused if conditioning would make it take longer than a day.
+_MOST_EXACT_WORK = 86_400 * OPERATIONS_PER_SECOND
 
 
 class IboundStep(NamedTuple):
     """A plan, its name, and its limit on iterations.
 
     One that `may_abort` can give up for lack of time. After one that `searches`, max-product goes on to the
-    neighbourhoods of its best assignment.
+    neighbourhoods of its best assignment. A plan that was made for some `placement` runs there.
     """
 
     method: str
@@ -44,6 +48,7 @@ class IboundStep(NamedTuple):
     maxiter: int | None
     may_abort: bool = True
     searches: bool = False
+    placement: Placement | None = None
 
 
 class IboundSchedule:
@@ -65,7 +70,7 @@ class IboundSchedule:
         if self.planner.maximizes and self._options.maxiter == 0:
             return
         saved = self.budget.run.saved
-        resumed = saved.arrays["ibound"][0] if saved else 0
+        resumed = saved.arrays["ibound"][0] if saved and "ibound" in saved.arrays else 0
         if exact := self.exact():
             yield from self._before(exact)
             yield exact
@@ -105,11 +110,15 @@ class IboundSchedule:
         budget.spent += planner.spent
         # A run too short to matter is never given up for a worse one that takes as long.
         work = max(budget.left, 0.02 * OPERATIONS_PER_SECOND)
-        within = order.entries <= min(work, entries or work) and order.width < (ibound or 64)
-        plan = planner.exact() if within else None
-        if plan and budget.fits(plan) and plan.cost.once <= work:
-            return IboundStep("exact", order.width + 1, plan, None)
-        return None
+        if order.entries > min(work * most_workers(budget), entries or math.inf) or order.width >= (
+            ibound or 64
+        ):
+            return None
+        return self._exact_within(work)
+
+    def _exact_within(self, work: float) -> IboundStep | None:
+        found = split_exact(self.planner, self.budget, work)
+        return found and IboundStep("exact", found.plan.ibound, found.plan, None, placement=found.placement)
 
     def smallest(self) -> IboundStep:
         """Return the least that gives an answer, or refuse it if even that does not fit in memory."""
@@ -133,6 +142,8 @@ class IboundSchedule:
             return self.smallest()._replace(maxiter=options.maxiter, may_abort=True)
         if options.method == "exact":
             ibound = planner.order_for_exact(budget.total, needed=True).width + 1
+            if step := self._exact_within(_MOST_EXACT_WORK):
+                return step
             plan = planner.exact()
             remedy = 'use method="auto"'
         else:

@@ -68,6 +68,8 @@ def split(plan: PropagationPlan, reduced: Reduced, blocks: int, options: RunOpti
 
 def _assign_blocks(plan: PropagationPlan, reduced: Reduced, blocks: int, options: RunOptions) -> np.ndarray:
     """Return each cluster's block. A partition of the caller's is followed by its first variable."""
+    if plan.block_of is not None:
+        return plan.block_of
     from scipy import sparse
 
     graph = plan.graph
@@ -165,8 +167,10 @@ def _stages(
     crossing = block_of[sender] != block_of[receiver]
     stage = np.zeros(len(block_of), np.int64)
     if FORWARD not in kinds:
+        # What a cluster sends outward to another block goes before the work below it on its own.
+        waits = np.isin(sender, sender[crossing]) if DOWN in kinds and plan.exact else crossing
         _number_stages(
-            groups[sequence], *positions(groups[receiver], len(stage)), groups[sender], crossing, stage
+            groups[sequence], *positions(groups[receiver], len(stage)), groups[sender], waits, stage
         )
         stage = stage[groups]
     staged: list[dict[int, Stage]] = [{} for _ in range(blocks)]

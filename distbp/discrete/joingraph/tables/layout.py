@@ -88,8 +88,11 @@ class CompiledGraph(NamedTuple):
     length: int
 
 
-def plan_contractions(graph: ClusterGraph) -> CompiledGraph:
-    """Lay out the tables in order of first use, and work out every edge end's view of its cluster."""
+def plan_contractions(graph: ClusterGraph, given: np.ndarray | None = None, length: int = 0) -> CompiledGraph:
+    """Lay out the tables in order of first use, and work out every edge end's view of its cluster.
+
+    A table with an offset `given` other than -1 lies there, among the first `length` values.
+    """
     count = len(graph.cluster_ptr) - 1
     total = len(graph.kind)
     end_ptr, by_cluster = positions(graph.cluster, count)
@@ -99,10 +102,10 @@ def plan_contractions(graph: ClusterGraph) -> CompiledGraph:
     clusters["dims"] = graph.cluster_ptr[:-1]
     dims = graph.cardinalities[graph.cluster_variables]
     clusters["operator"] = graph.operators[graph.cluster_variables[graph.cluster_ptr[:-1]]]
-    offsets = np.full(len(graph.table_ptr) - 1, -1)
+    offsets = np.full(len(graph.table_ptr) - 1, -1) if given is None else given.copy()
     keys = np.empty(total, np.int64)
     poll_before(total)
-    length = _describe_ends(graph, dims, by_cluster, clusters, ends, offsets, keys)
+    length = _describe_ends(graph, dims, by_cluster, clusters, ends, offsets, keys, length)
     if clusters["outer"].any():
         # Edge ends that change least often come first, so that their product is reused from tile to tile.
         order = np.argsort(owners(end_ptr) * 128 + ends["level"] * 2 + (ends["span"] > 1), kind="stable")
@@ -126,10 +129,10 @@ def _describe_ends(
     ends: np.ndarray,
     offsets: np.ndarray,
     keys: np.ndarray,
+    length: int,
 ) -> int:
     # An edge end's key spells out the tile's variables, slowest in the highest bits: for each, its number of
     # states d in as many bits as d needs, whether the table has it, and that number of bits in unary.
-    length = 0
     for c in range(len(clusters)):
         cluster, stop = clusters[c], graph.cluster_ptr[c + 1]
         split, tile = stop - 1, dims[stop - 1]

@@ -16,7 +16,7 @@ from distbp.discrete.joingraph.tables.layout import (
     ContractionPlan,
     plan_contractions,
 )
-from distbp.discrete.joingraph.tables.storage import DEEPEST, UpdateRule, as_log, load, log_add
+from distbp.discrete.joingraph.tables.storage import DEEPEST, UpdateRule, as_log, load, log_add, store_logs
 from distbp.discrete.model.factors import copy_spans, joint_sizes
 from partitioners._core.heap import sift
 from partitioners._core.interruption import LONG_ENTRIES, haltable, poll, poll_before
@@ -34,11 +34,14 @@ def runs(done: np.ndarray, work: float) -> list[tuple[int, int]]:
 
 
 class MessageStore:
-    """Holds the values of every table. Edge ends are numbered as in the cluster graph."""
+    """Holds the values of every table. Edge ends are numbered as in the cluster graph.
 
-    def __init__(self, graph: ClusterGraph) -> None:
+    Tables with `offsets` other than -1 take turns to use the first `length` values.
+    """
+
+    def __init__(self, graph: ClusterGraph, offsets: np.ndarray | None = None, length: int = 0) -> None:
         poll_before(len(graph.kind))
-        self.layout, self.place, length = plan_contractions(graph)
+        self.layout, self.place, length = plan_contractions(graph, offsets, length)
         self.values = np.empty(length)
         self.scratch = scratch_for(self.layout)
         self._sizes = joint_sizes(graph.cardinalities, graph.cluster_ptr, graph.cluster_variables)
@@ -126,9 +129,29 @@ class MessageStore:
         stored = self.values[spans(starts + 1, counts - 1)]
         return np.where(stored < 0, np.maximum(np.exp(stored), np.finfo(float).tiny), stored)
 
+    def logs(self, ends: np.ndarray) -> np.ndarray:
+        """Return the logarithms of the tables that these ends wrote."""
+        starts, counts = self.extents(ends, "target")
+        stored = self.values[spans(starts + 1, counts - 1)]
+        with np.errstate(divide="ignore"):
+            return np.log(stored, out=stored, where=stored >= 0)
+
+    def store_logs(self, ends: np.ndarray, logs: np.ndarray) -> None:
+        """Write these ends' tables from their logarithms, which need not be normalised."""
+        starts, counts = self.extents(ends, "target")
+        _store_logs(logs, pointers(counts - 1), self.values, starts + 1, UpdateRule(0))
+
     def log_overlap(self) -> float:
         """Return the sum, over edges whose FORWARD end is here, of log sum m_uv m_vu."""
         return _log_overlap(self.layout.ends, self.values)
+
+
+@kernel(allocates=False)
+def _store_logs(
+    logs: np.ndarray, ptr: np.ndarray, values: np.ndarray, targets: np.ndarray, update: UpdateRule
+) -> None:
+    for k in range(len(targets)):
+        store_logs(logs, ptr[k], ptr[k + 1] - ptr[k], values, targets[k], update)
 
 
 @kernel(allocates=False)

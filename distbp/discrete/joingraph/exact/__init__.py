@@ -1,0 +1,1 @@
+"""Exact marginals of large models: within a memory limit, and across actors."""
