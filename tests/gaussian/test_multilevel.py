@@ -39,9 +39,18 @@ def test_iterations_stay_flat_as_the_grid_grows(family):
     assert large <= small + 4
 
 
-def test_64_blocks_add_at_most_30_percent():
-    A, b = gallery.poisson2d(301)
-    assert solve(A, b, blocks=64).iterations <= 1.3 * solve(A, b).iterations
+@pytest.mark.parametrize(
+    ("family", "size", "blocks"), [("poisson2d", 301, 64), ("thinplate", 154, 2), ("thinplate", 200, 16)]
+)
+def test_blocks_add_at_most_two_iterations(family, size, blocks):
+    A, b = gallery.linear_problem(family, size)
+    assert solve(A, b, blocks=blocks).iterations <= solve(A, b).iterations + 2
+
+
+@pytest.mark.parametrize(("family", "size"), [("poisson3d", 32), ("thinplate", 121)])
+def test_the_rows_left_over_at_the_edge_of_a_grid_add_at_most_two_iterations(family, size):
+    counts = [solve(*gallery.linear_problem(family, size + more)).iterations for more in range(3)]
+    assert max(counts) <= min(counts) + 2
 
 
 @pytest.mark.parametrize("family", ["jump2d", "thinplate"])

@@ -19,11 +19,12 @@ _MOST_CANDIDATES = 128
 _STRONG = 0.45
 # The smoother alone settles a node whose diagonal is this many times the rest of its row.
 _DOMINANT = 3.0
-# An aggregate grows to this size within two links of its seed, and beyond that only to fill in its corners or
-# along a line, whose links are a large share of the diagonal. That makes 3 x 3 on a square grid, 2 x 2 x 2 on
-# a cubic one, and 5 along a line.
-_SIZE, _NEAR, _REACH = 7, 2, 4
-_CORNER, _LINE = 1.5, 0.35
+# An aggregate grows to this size among the neighbours of its seed. Beyond those it only fills in its corners,
+# or follows links that are a large share of a node's weight: one step in a plane, and more along a line. That
+# makes 3 x 3 on a square grid, 2 x 2 x 2 on a cubic one and 5 along a line. At the edge of a grid or a block
+# it stays smaller, since a longer one there would set the pace of the whole cycle.
+_SIZE, _REACH = 7, 4
+_CORNER, _PLANE, _LINE = 1.5, 0.18, 0.35
 
 
 class Aggregation(NamedTuple):
@@ -44,10 +45,10 @@ class _Candidates(NamedTuple):
 def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregation:
     """Return aggregates of strongly linked nodes. `cut` is each node's weight of links to other blocks."""
     of = np.empty(len(diagonal), np.uint32)
-    strongest = np.empty(len(diagonal))
-    _measure(rows, diagonal, cut, of, strongest)
+    strongest, weights = np.empty((2, len(diagonal)))
+    _measure(rows, diagonal, cut, of, strongest, weights)
     nodes, depths = np.empty((2, _MOST_CANDIDATES), np.uint32)
-    count = _grow(rows, diagonal, strongest, of, _Candidates(nodes, depths, np.empty(_MOST_CANDIDATES)))
+    count = _grow(rows, weights, strongest, of, _Candidates(nodes, depths, np.empty(_MOST_CANDIDATES)))
     return Aggregation(np.minimum(of, np.uint32(count), out=of), count)
 
 
@@ -61,20 +62,25 @@ def galerkin_product(rows: Rows, mass: Vector, aggregates: Aggregation) -> tuple
 
 
 @kernel(allocates=False)
-def _measure(rows: Rows, diagonal: Vector, cut: Vector, of: Indices, strongest: Vector) -> None:
+def _measure(
+    rows: Rows, diagonal: Vector, cut: Vector, of: Indices, strongest: Vector, weights: Vector
+) -> None:
+    # A node's weight is the sum of its row's positive entries, which its negative links balance.
     indptr, _, data = rows
     for i in range(len(of)):
-        absolute, lowest = cut[i], 0.0
+        absolute, positive, lowest = cut[i], 0.0, 0.0
         for k in range(indptr[i], indptr[i + 1]):
             absolute += abs(data[k])
+            positive += max(data[k], 0.0)
             lowest = min(lowest, data[k])
         strongest[i] = -lowest
+        weights[i] = positive
         settled = diagonal[i] >= _DOMINANT * (absolute - diagonal[i]) or (lowest == 0.0 and cut[i] == 0.0)
         of[i] = _LEFT_OUT if settled else FREE
 
 
 @kernel(allocates=False)
-def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidates: _Candidates) -> int:
+def _grow(rows: Rows, weights: Vector, strongest: Vector, of: Indices, candidates: _Candidates) -> int:
     # From each free seed, add the candidate j with the largest sum of -A_ij over the members i. Taking the
     # first of equals keeps a regular grid regular.
     indptr, indices, data = rows
@@ -106,7 +112,8 @@ def _grow(rows: Rows, diagonal: Vector, strongest: Vector, of: Indices, candidat
             for place in range(found):
                 if links[place] > link:
                     j, total = nodes[place], links[place]
-                    compact = depths[place] <= _NEAR or total >= min(_CORNER * scale, _LINE * diagonal[j])
+                    share = _LINE if depths[place] > 2 else _PLANE
+                    compact = depths[place] == 1 or total >= min(_CORNER * scale, share * weights[j])
                     if compact and total >= _STRONG * min(scale, strongest[j]):
                         best, link = np.uint64(place), total * 1.01
             if link == 0.0 or members >= (2 * _SIZE if link >= _CORNER * scale else _SIZE):
