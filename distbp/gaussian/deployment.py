@@ -29,6 +29,8 @@ from distbp.runtime.run import Run
 from distbp.runtime.session import Inputs, Session
 
 _ACTOR_BYTES = 4e8
+# Moving rows that all lie on a boundary takes eleven copies of them, and the first estimate counts one.
+_MOST_UNDERESTIMATE = 11
 
 
 @dataclass
@@ -191,7 +193,7 @@ class Deployment:
         ranges = self.distribution = source.distribution(self.placement.blocks, cutting)
         session = Session(self._options, self.placement)
         try:
-            if isinstance(ranges, Ranges) and source.profile is None:
+            if isinstance(ranges, Ranges) and source.profile is None and not self._plainly_fits(ranges, run):
                 found = session.run(_estimate, lambda k: (ranges.sampler(k), self.kind), run)
                 source.entries, needed = (sum(part) / len(found) for part in zip(*found, strict=True))
                 remedy = "number the unknowns so that ranges of rows are good blocks" * (
@@ -202,6 +204,10 @@ class Deployment:
             session.close()
             raise
         return session
+
+    def _plainly_fits(self, ranges: Ranges, run: Run) -> bool:
+        """Say whether no sample of the rows could raise the estimate of the memory beyond the limit."""
+        return ranges.states_entries and _MOST_UNDERESTIMATE * self.memory() <= run.memory()
 
     def _install(self, run: Run, session: Session, same_pattern: bool) -> None:
         self._loaded = self._robust = False

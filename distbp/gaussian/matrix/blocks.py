@@ -222,8 +222,7 @@ class UpperBlockMatrix(BlockMatrix):
         sums = self.squares(work)
         del work
         terms = self.absolute()._product(x, np.abs(ghosts))
-        np.add(terms, b, out=terms, where=b > 0)
-        np.subtract(terms, b, out=terms, where=b < 0)
+        terms += np.abs(b)
         return np.concatenate([sums, self.squares(terms)])
 
 
@@ -251,18 +250,18 @@ def _flat(v: Vector) -> Vector:
 def _residual(matrix: Stencil, x: Vector, ghosts: Vector, b: Vector, sums: Vector) -> None:
     # r_i = b_i - sum_j A_ij x_j and t_i = |b_i| + sum_j |A_ij x_j|. Scaling by s made r_i s_i of the caller's
     # r_i, and D_i s_i^2 of the caller's D_i.
-    own, coupling, boundary, diagonal, scale = matrix
+    (indptr, indices, data), (ghost_indptr, ghost_indices, ghost_data), boundary, diagonal, scale = matrix
     plain = scaled = plain_terms = scaled_terms = 0.0
     row = 0
     for i in range(len(diagonal)):
         total, terms = 0.0, abs(b[i])
-        for k in range(own.indptr[i], own.indptr[i + 1]):
-            term = own.data[k] * x[own.indices[k]]
+        for k in range(indptr[i], indptr[i + 1]):
+            term = data[k] * x[indices[k]]
             total += term
             terms += abs(term)
         if row < len(boundary) and boundary[row] == i:
-            for k in range(coupling.indptr[row], coupling.indptr[row + 1]):
-                term = coupling.data[k] * ghosts[coupling.indices[k]]
+            for k in range(ghost_indptr[row], ghost_indptr[row + 1]):
+                term = ghost_data[k] * ghosts[ghost_indices[k]]
                 total += term
                 terms += abs(term)
             row += 1

@@ -222,6 +222,7 @@ class Ranges(Distribution):
     def __init__(self, source: Streamed, count: int, cutting: Cutting) -> None:
         self.count = count
         self.renumbered = source.renumbered
+        self.states_entries = bool(source.reader.entries_per_row)
         self._source = source
         starts = getattr(source.reader, "starts", ())
         cut_already = len(starts) == count + 1 and np.diff(starts).all()
