@@ -7,7 +7,7 @@ it, no block talks to more than a few others, and consecutive blocks, which shar
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from distbp.runtime.block import Block, Step
 
@@ -25,6 +25,29 @@ def _relatives(index: int, count: int) -> tuple[int, tuple[int, ...]]:
         children += range(index + stride, min(index + stride * _RADIX, count), stride)
         stride *= _RADIX
     return index - index % (stride * _RADIX), tuple(children)
+
+
+class _Team:
+    def __init__(self, block: Block, members: Sequence[int]) -> None:
+        self.index = members.index(block.index)
+        self.count = len(members)
+        self.control = block.control
+        self._block = block
+        self._members = members
+
+    def send(self, target: int, payload: Any) -> None:
+        self._block.send(self._members[target], payload)
+
+    def send_each(self, outgoing: Mapping[int, Any]) -> None:
+        self._block.send_each({self._members[k]: payload for k, payload in outgoing.items()})
+
+    def receive(self, source: int) -> Step[Any]:
+        return self._block.receive(self._members[source])
+
+
+def team(block: Block, members: Sequence[int]) -> Block:
+    """Return `block` as one of the `members` alone, numbered from 0, for steps that the others sit out."""
+    return cast(Block, _Team(block, members))
 
 
 def exchange(block: Block, outgoing: Mapping[int, Any]) -> Step[dict[int, Any]]:

@@ -6,6 +6,7 @@ from threadpoolctl import threadpool_limits
 
 import distbp
 from distbp import gallery
+from distbp.gaussian.methods.multigrid import cycle, distribution
 
 SIZES = {"poisson3d": 17, "powerlaw": 12_000}
 FAMILIES = [name for name in gallery.FAMILIES if name != "matern"]
@@ -72,11 +73,55 @@ def test_smoothed_interpolation_on_renumbered_blocks(family):
     assert shuffled.iterations <= 1.5 * solve(A, b, blocks=3).iterations
 
 
-def test_a_block_whose_nodes_are_all_left_out_of_the_coarse_level():
+def holders(solver):
+    return [int(line.split()[3]) for line in repr(solver).splitlines()[2:]]
+
+
+@pytest.mark.parametrize(("family", "least"), [("jump2d", 600), ("thinplate", 3000)])
+def test_levels_move_to_fewer_blocks_step_by_step(family, least, monkeypatch):
+    monkeypatch.setattr(distribution, "_LEAST_ENTRIES", least)
+    A, b = gallery.linear_problem(family, 90)
+    solver = distbp.Solver(A, method="multilevel", blocks=24)
+    assert len(set(holders(solver))) >= 3
+    columns = np.column_stack([b, *np.random.default_rng(0).random((3, len(b)))])
+    result = solver.solve(columns)
+    assert np.abs(result.x - spsolve(A.tocsc(), columns)).max() <= 1e-6 * np.abs(result.x).max()
+    assert result.iterations <= solve(A, columns).iterations + 4
+
+
+@pytest.mark.parametrize(("blocks", "least"), [(2, 800), (2, 10**6), (7, 100), (20, 800)])
+def test_a_correction_that_the_coarse_level_hands_up_is_the_one_that_neighbours_would_send(
+    blocks, least, monkeypatch
+):
+    monkeypatch.setattr(distribution, "_LEAST_ENTRIES", least)
+    A, b = gallery.jump2d(90)
+    A = A + sp.diags_array(9 * A.diagonal() * (np.arange(len(b)) // 90 == 30))
+    inheriting = solve(A, b, blocks=blocks, partitioner="contiguous")
+
+    def nothing(*_):
+        yield from ()
+        return cycle.NOTHING_INHERITED
+
+    monkeypatch.setattr(distribution, "inherited", nothing)
+    sending = solve(A, b, blocks=blocks, partitioner="contiguous")
+    assert np.abs(inheriting.x - sending.x).max() <= 1e-11 * np.abs(sending.x).max()
+    fewer, more = (sum(block.messages for block in each.block_stats) for each in (inheriting, sending))
+    assert fewer < more
+
+
+def test_many_blocks_send_at_most_20_messages_each_an_iteration():
+    result = solve(*gallery.poisson2d(200), blocks=128)
+    assert np.mean([block.messages for block in result.block_stats]) <= 20 * result.iterations
+
+
+@pytest.mark.parametrize("least", [100, 60_000])
+def test_a_block_whose_nodes_are_all_left_out_of_the_coarse_level(least, monkeypatch):
+    monkeypatch.setattr(distribution, "_LEAST_ENTRIES", least)
     for family in ("membrane", "thinplate"):
         A, b = gallery.linear_problem(family, 60)
         A = A + sp.diags_array(1e4 * (np.arange(3600) < 1300))
-        assert residual(A, solve(A, b, blocks=3, partitioner="contiguous").x, b) <= 1e-8
+        for blocks in (3, 20):
+            assert residual(A, solve(A, b, blocks=blocks, partitioner="contiguous").x, b) <= 1e-8
 
 
 @pytest.mark.parametrize("blocks", [1, 4])

@@ -57,8 +57,8 @@ class Halo:
 
     def exchange(self, block: Block, values: NDArray[Any]) -> Step[NDArray[Any]]:
         """Send the boundary of `values`, an array of any type over the own nodes, and return the ghosts'."""
-        for neighbour, nodes in self.sent.items():
-            block.send(neighbour, values[nodes])
+        if self.sent:
+            block.send_each({neighbour: values.take(nodes, axis=0) for neighbour, nodes in self.sent.items()})
         ghosts = np.empty((len(self.ghosts), *values.shape[1:]), values.dtype)
         for neighbour, place in self.received.items():
             ghosts[place] = yield from block.receive(neighbour)

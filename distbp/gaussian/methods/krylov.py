@@ -31,6 +31,8 @@ _DEEPEST = EPSILON / 100
 _RECENT = 0.1
 # Where rounding has spoilt the recurrences, starting afresh from the true residual helps a few times.
 _MOST_RESTARTS = 3
+# With a forecast of more iterations than this, the next check is not expected to be the last.
+_FAR = 2.5
 
 
 def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Step[tuple[Vector, Status]]:
@@ -39,9 +41,12 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
     coordinator = Coordinator(block, goal.criteria)
     yield from run.restart(zero=goal.x0 is None)
     iterations = 0
+    far = False
     while True:
         block.stats.residual = max(map(StopRule.residual, goal.rules, by_column(run.sums)))
-        status = yield from coordinator.check(iterations, run.sums, run.judge)
+        # While the end is far, the next cycle comes before the check, and its products share the reduction.
+        local = np.concatenate([run.sums, (yield from run.cycle())]) if far else run.sums
+        status = yield from coordinator.check(iterations, local, run.judge)
         if status.save:
             block.save(status.iteration, goal.snapshot(run.solution()))
         if status.reason:
@@ -52,8 +57,13 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
         if hierarchy.shallow and iterations >= _TRIAL and status.forecast > _TOO_MANY:
             yield from hierarchy.deepen(block)
             yield from run.restart()
-        yield from run.step()
+            far = False
+        products = (
+            status.total[len(run.sums) :] if far else (yield from allreduce(block, (yield from run.cycle())))
+        )
+        yield from run.step(products)
         iterations += 1
+        far = block.count > 1 and status.forecast > _FAR
         yield Request.SWEPT
 
 
@@ -149,11 +159,13 @@ class _Iteration:
         for column in self._columns:
             column.energy = 0.0
 
-    def step(self) -> Step[None]:
+    def cycle(self) -> Step[Vector]:
+        """Precondition the residual, and return this block's share of the products that `step` takes."""
+        return self._hierarchy.top.precondition(self._block, fixed=False)
+
+    def step(self, products: Vector) -> Step[None]:
         """Take one step in each column that has not ended."""
         top = self._hierarchy.top
-        products = yield from top.precondition(self._block, fixed=False)
-        products = yield from allreduce(self._block, products)
         weights = np.zeros((2, *products.shape[1:]))
         steps = [
             column.direction(*own) for column, own in zip(self._columns, by_column(products), strict=False)

@@ -4,9 +4,10 @@ The K-cycle is from Notay and Vassilevski (2008), "Recursive Krylov-based multig
 """
 
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
@@ -30,11 +31,23 @@ _PARALLEL = 1e-8
 class CoarseSolver(Protocol):
     """Whatever lies below a level."""
 
-    def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[None]:
+    def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[Vector | None]:
         """Replace `values` by `factor` times an approximation B of the inverse applied to them.
 
-        With `fixed`, B is linear and symmetric, and the eigenvalues of B A lie between 0 and 1.
+        With `fixed`, B is linear and symmetric, and the eigenvalues of B A lie between 0 and 1. A solver
+        whose own matrix has ghosts returns the result at those.
         """
+
+
+class Inherited(NamedTuple):
+    """The `neighbours` that need not send their correction: at `ghosts`, it is that at coarse `places`."""
+
+    neighbours: frozenset[int]
+    ghosts: NDArray[np.intp]
+    places: NDArray[np.intp]
+
+
+NOTHING_INHERITED = Inherited(frozenset(), *np.empty((2, 0), np.intp))
 
 
 class Level:
@@ -55,6 +68,7 @@ class Level:
         coarse_size: int = 0,
         below: CoarseSolver | None = None,
         over_corrected: bool = False,
+        inherited: Inherited = NOTHING_INHERITED,
     ) -> None:
         entries = (len(matrix.own.data) - matrix.size) // 2
         upper = np.empty(matrix.size + 1, np.uint32), np.empty(entries, np.uint32), np.empty(entries)
@@ -68,10 +82,12 @@ class Level:
         self._over_corrected = over_corrected
         if below:
             self._boundary_aggregates = read_only(aggregate[matrix.boundary], np.uint32)
-            sent = {
-                neighbour: aggregate[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()
-            }
-            self._coarse_halo = replace(matrix.halo, sent=sent)
+            halo = matrix.halo
+            received = {k: place for k, place in halo.received.items() if k not in inherited.neighbours}
+            sent = {k: aggregate[halo.sent[k]].astype(np.intp) for k in received}
+            self._coarse_halo = replace(halo, sent=sent, received=received)
+            self._inherited = inherited
+        self._z_ghosts: Vector | None = None
         # The vectors wait for the first solve, by when the rows of the matrix may have been freed.
         self.state = _NO_STATE
 
@@ -100,16 +116,20 @@ class Level:
         if self._below:
             if linked:
                 passes.add_coupling(matrix.coupling, self._boundary_aggregates, -1.0, others, state.coarse)
-            yield from self._below.solve(block, state.coarse[:-1], self._over_correction(fixed), fixed)
+            factor = self._over_correction(fixed)
+            coarse_ghosts = yield from self._below.solve(block, state.coarse[:-1], factor, fixed)
             state.coarse[-1] = 0.0
             if linked:
-                others += yield from self._coarse_halo.exchange(block, state.coarse)
+                correction = yield from self._coarse_halo.exchange(block, state.coarse)
+                if coarse_ghosts is not None:
+                    correction[self._inherited.ghosts] = coarse_ghosts.take(self._inherited.places, axis=0)
+                others += correction
         if linked:
             passes.add_coupling(matrix.coupling, matrix.boundary, 1.0, others, state.z)
         sums = np.empty((3, *state.z.shape[1:]))
         passes.outward(self._smoother, state, sums)
         if linked:
-            ghosts = yield from matrix.halo.exchange(block, state.z)
+            ghosts = self._z_ghosts = yield from matrix.halo.exchange(block, state.z)
             passes.couple_outward(matrix.coupling, matrix.boundary, state, others, ghosts, sums)
         return sums
 
@@ -120,10 +140,11 @@ class Level:
         passes.inward(self._smoother, self.state, self.matrix.scale, weights, x, sums)
         return sums
 
-    def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[None]:
+    def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[Vector | None]:
         """Act as a `CoarseSolver`."""
         self.start(values)
         sums = yield from self.precondition(block, fixed)
+        p_ghosts = self._z_ghosts
         weights = np.zeros((2, *values.shape[1:]))
         if self._steps > 1:
             # Any first step spans the same plane, so the best one can wait for a single reduction.
@@ -136,7 +157,9 @@ class Level:
         else:
             sums = yield from allreduce(block, sums)
             weights.T.flat[:] = [_least_energy(column) for column in by_column(sums)]
-        passes.combine(self.state, factor * weights, values)
+        weights *= factor
+        passes.combine(self.state, weights, values)
+        return None if p_ghosts is None else weights[0] * p_ghosts + weights[1] * self._z_ghosts
 
     def _over_correction(self, fixed: bool) -> float:
         if not self._over_corrected:

@@ -44,7 +44,7 @@ class Summary(NamedTuple):
 
 
 class Hierarchy:
-    """The levels of one block. Only block 0's `summaries` reach below the level that is gathered.
+    """The levels of one block. Only block 0 is sure to hold, and have `summaries` of, them all.
 
     On a graph that expands, coarse levels are dense and seldom needed, so they wait for `deepen`.
     """
@@ -138,8 +138,9 @@ class Hierarchy:
         if not weights:
             coarse = yield from coarsen(block, matrix, mass, aggregates, layout)
             below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
+            inherited = yield from distribution.inherited(block, matrix, aggregates.of, coarse[0])
             del coarse
-            return Level(matrix, cut, self._c, steps, *aggregates, below, over_corrected=shrinks)
+            return Level(matrix, cut, self._c, steps, *aggregates, below, shrinks, inherited)
         interpolation = Interpolation(layout, aggregates)
         coarse = yield from interpolation.coarsen(block, matrix, mass, weights)
         interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, False, twice=False)
