@@ -142,9 +142,8 @@ class Deployment:
         self.source = source
         self.cost = Cost(complete=False)
         self.description: str | None = None
-        self.placement = options.placement(
-            seconds or self.kind.seconds_per_entry * source.entries, source.size
-        )
+        self._seconds = seconds or self.kind.seconds_per_entry * source.entries
+        self.placement = options.placement(self._seconds, source.size)
         self._options = options
         self._inverse = inverse
         self._session: Session | None = None
@@ -187,12 +186,14 @@ class Deployment:
             options = replace(options, callback=None, cluster=None, checkpoint=None)
         named = isinstance(options.partitioner, str)
         self._block_options = options if named else replace(options, partitioner="auto")
-        cut = partial(self.kind.partition, count=self.placement.blocks, options=options)
         name = options.partitioner if named else "given"
-        cutting = Cutting(name, cut, self.kind.whole_graph_entries, options.seed)
-        ranges = self.distribution = source.distribution(self.placement.blocks, cutting)
         session = Session(self._options, self.placement)
         try:
+            # The work of a direct method lies in its separators, and not in proportion to the rows.
+            speeds = session.speeds(run, 0.0 if self.direct else self._seconds)
+            cut = partial(self.kind.partition, speeds=speeds, options=options)
+            cutting = Cutting(name, cut, self.kind.whole_graph_entries, options.seed, speeds)
+            ranges = self.distribution = source.distribution(cutting)
             if isinstance(ranges, Ranges) and source.profile is None and not self._plainly_fits(ranges, run):
                 found = session.run(_estimate, lambda k: (ranges.sampler(k), self.kind), run)
                 source.entries, needed = (sum(part) / len(found) for part in zip(*found, strict=True))

@@ -1,7 +1,7 @@
 """The options that every solver takes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from distbp.runtime.delays import Delays
 from distbp.runtime.ray import limits
 from distbp.runtime.ray.cluster import Cluster
 from distbp.runtime.ray.limits import MOST_WORKERS
+from distbp.runtime.shares import in_proportion
 
 SCHEDULES = ("sync", "async")
 SWEEPS = ("parallel", "sequential", "residual")
@@ -111,13 +112,20 @@ class RunOptions(Options):
             workers = cores if pays and not limits.obstacle() else 0
         return Placement(int(workers), int(max(1, min(blocks or workers, nodes))))
 
-    def partition(self, graph: Any, blocks: int, **hints: Any) -> np.ndarray:
-        """Return a block number per node of `graph`. Here "auto" is METIS, which gets the `hints`."""
+    def partition(self, graph: Any, blocks: int, speeds: Sequence[float] = (), **hints: Any) -> np.ndarray:
+        """Return a block number per node of `graph`. Here "auto" is METIS, which gets the `hints`.
+
+        The blocks are equal, or in proportion to the `speeds` that a session has given.
+        """
         import partitioners
 
-        count = blocks if isinstance(self.partitioner, str) else self.blocks
         method = "metis" if self.auto_partition else self.partitioner
-        try:
+
+        def cut(pieces: int) -> np.ndarray:
+            count = pieces if isinstance(self.partitioner, str) else self.blocks
             return partitioners.partition(graph, count, method, seed=self.seed, **hints).assignment
+
+        try:
+            return in_proportion(graph.shape[0], speeds, cut) if speeds else cut(blocks)
         except partitioners.PartitionError as error:
             raise InputError(str(error)) from error

@@ -1,6 +1,7 @@
 """A set of blocks that lives through several runs, in whichever engine, and survives lost actors."""
 
 import logging
+import math
 from typing import Any, Self
 
 from distbp.errors import ClusterError
@@ -14,6 +15,8 @@ from distbp.runtime.run import Run
 logger = logging.getLogger(__name__)
 
 MOST_RECOVERIES = 5
+# The seconds of work that repay a calibration of the actors.
+_WORTH_BALANCING = 1.0
 
 
 def _nothing(_: int) -> None:
@@ -36,6 +39,7 @@ class Session:
         self.blocks = placement.blocks
         self._prepared: dict[Program, Inputs] = {}
         self._wiped = False
+        self._free_to_cut = options.blocks is None and options.auto_partition
         self._engine: Engine
         if placement.workers:
             from distbp.runtime.ray.engine import RayEngine
@@ -55,13 +59,13 @@ class Session:
         self._prepared.clear()
         self._engine.close()
 
-    def speeds(self, run: Run) -> list[float]:
+    def speeds(self, run: Run, seconds: float = math.inf) -> list[float]:
         """Return the share of the work that suits each block, relative to the usual one.
 
-        Each is exactly 1 unless actors clearly differ in speed. So it is if the caller has set `blocks`,
-        for which results repeat to the bit.
+        Each is exactly 1 unless actors clearly differ in speed. So it is for work of few `seconds` on one
+        core, and if the caller has set `blocks` or `partitioner`, for which results repeat to the bit.
         """
-        if run.options.blocks is not None or min(self.placement) < 2:
+        if not self._free_to_cut or seconds < _WORTH_BALANCING or min(self.placement) < 2:
             return [1.0] * self.blocks
         self._wiped |= not self._engine.intact(run.monitor)
         return self._engine.speeds(run.monitor)

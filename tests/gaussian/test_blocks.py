@@ -20,7 +20,9 @@ def random_matrix(size, seed):
 
 def on_random_blocks(A, count, step):
     """The distribution, and what `step(block, matrix, nodes)` gives on each block."""
-    cutout = Cutout(check_matrix(A), count, np.random.default_rng(count).integers(count, size=A.shape[0]))
+    cutout = Cutout(
+        check_matrix(A), [1.0] * count, np.random.default_rng(count).integers(count, size=A.shape[0])
+    )
 
     def program(block, loader):
         share = yield from loader(block)

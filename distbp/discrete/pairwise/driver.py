@@ -13,9 +13,9 @@ from distbp.discrete.pairwise.scales import Scales, scales_of
 from distbp.discrete.pairwise.terms import TABLE
 from distbp.discrete.pairwise.trws import EDGE_WORK, BlockLabels, SavedLabels, TrwsSettings, label_block
 from distbp.errors import InputError
-from distbp.runtime.block import Placement
 from distbp.runtime.run import Run
 from distbp.runtime.session import Session
+from distbp.runtime.shares import in_proportion
 from partitioners._core.interruption import poll_before
 from partitioners._core.segments import lengths, pointers, spans
 from partitioners.ranges import geometric
@@ -35,25 +35,25 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
     forest = np.bincount(earlier, minlength=1).max() <= 1
     c = _reweighting(model, options.c, forest)
     settings = _settings(model, scales_of(model, yardstick), options, forest)
-    placement = options.placement(_SECONDS_PER_WORK * _work(model))
+    seconds = _SECONDS_PER_WORK * _work(model)
+    placement = options.placement(seconds, model.n_variables)
     _check_memory(model, settings, run, placement.blocks)
-    assignment = _blocks(model, options, placement.blocks)
-    placement = Placement(placement.workers, int(assignment.max()) + 1)
-    poll_before(len(model.edges))
-    pieces = ModelPieces(model, order, assignment, c)
-    # Without a checkpoint, a large run recovers from a lost actor by making its messages again.
-    saves = options.checkpoint is not None or (placement.workers and len(model.costs) <= LARGE)
-    rows = pointers(lengths(model.label_ptr)[earlier] // settings.row_length) if saves else None
-    del earlier, assignment
-
-    def inputs(block: int) -> tuple[ModelPiece, TrwsSettings, SavedLabels]:
-        poll_before(len(model.edges))
-        piece, start = pieces[block], run.saved.iteration if run.saved else 0
-        first_check = int(options.maxiter is None or options.maxiter > start)
-        criteria = replace(settings.criteria, start=start, first_check=first_check)
-        return piece, settings._replace(criteria=criteria), _saved(piece, rows, run)
-
     with Session(options, placement) as session:
+        assignment = _blocks(model, options, session.speeds(run, seconds))
+        poll_before(len(model.edges))
+        pieces = ModelPieces(model, order, assignment, c)
+        # Without a checkpoint, a large run recovers from a lost actor by making its messages again.
+        saves = options.checkpoint is not None or (placement.workers and len(model.costs) <= LARGE)
+        rows = pointers(lengths(model.label_ptr)[earlier] // settings.row_length) if saves else None
+        del earlier, assignment
+
+        def inputs(block: int) -> tuple[ModelPiece, TrwsSettings, SavedLabels]:
+            poll_before(len(model.edges))
+            piece, start = pieces[block], run.saved.iteration if run.saved else 0
+            first_check = int(options.maxiter is None or options.maxiter > start)
+            criteria = replace(settings.criteria, start=start, first_check=first_check)
+            return piece, settings._replace(criteria=criteria), _saved(piece, rows, run)
+
         answers = session.run(label_block, inputs, run)
     return _assembled(model, answers, settings.scales)
 
@@ -162,13 +162,14 @@ def _check_memory(model: PairwiseModel, settings: TrwsSettings, run: Run, blocks
     run.require_memory(on_driver + graph / 2, "the driver of min-sum on this model", driver=True)
 
 
-def _blocks(model: PairwiseModel, options: MapOptions, count: int) -> np.ndarray:
+def _blocks(model: PairwiseModel, options: MapOptions, speeds: list[float]) -> np.ndarray:
+    count = len(speeds)
     named = isinstance(options.partitioner, str)
     if options.auto_partition and count == 1:
         return np.zeros(model.n_variables, np.int32)
     if model.is_grid and (options.auto_partition or (named and options.partitioner == "geometric")):
-        return geometric(model.shape, min(count, model.n_variables), None)
-    return options.partition(_adjacency(model), count)
+        return in_proportion(model.n_variables, speeds, lambda pieces: geometric(model.shape, pieces, None))
+    return options.partition(_adjacency(model), count, speeds)
 
 
 def _saved(piece: ModelPiece, rows: np.ndarray | None, run: Run) -> SavedLabels:

@@ -202,28 +202,30 @@ class UpperBlockMatrix(BlockMatrix):
         parts = matrix.diagonal, matrix.boundary, matrix.coupling, matrix.halo
         return cls(matrix.nodes, upper, *parts, order=order)
 
-    def absolute(self) -> BlockMatrix:
+    def absolute(self) -> "UpperBlockMatrix":
         return replace(self, coupling=self.coupling.with_values(np.abs(self.coupling.data)), signed=False)
 
     def _own_product(self, x: Vector) -> Vector:
-        if x.size > len(x):
-            return np.column_stack([self._own_product(column) for column in x.T])
+        return self._added_to(np.zeros(x.shape), x)
+
+    def _added_to(self, out: Vector, x: Vector) -> Vector:
+        """Add the product of the own rows with `x` to `out`, and return that."""
         order = slice(None) if self.order is None else self.order
-        product = np.zeros(len(x))
         diagonal = _flat(self.diagonal[order])
-        _add_symmetric_product(self.own, diagonal, _flat(x[order]), self.signed, product)
-        if self.order is not None:
-            product[order] = product.copy()
-        return product.reshape(x.shape)
+        for column, total in zip(np.atleast_2d(x.T), np.atleast_2d(out.T), strict=True):
+            work = np.ascontiguousarray(total[order])
+            _add_symmetric_product(self.own, diagonal, _flat(column[order]), self.signed, work)
+            total[order] = work
+        return out
 
     def residual(self, x: Vector, ghosts: Vector, b: Vector) -> Vector:
-        work = self._product(x, ghosts)
-        work -= b
+        work = self._added_to(np.negative(b), x)
+        work[self.boundary] += self._views[1] @ ghosts
         sums = self.squares(work)
-        del work
-        terms = self.absolute()._product(x, np.abs(ghosts))
-        terms += np.abs(b)
-        return np.concatenate([sums, self.squares(terms)])
+        sizes = self.absolute()
+        sizes._added_to(np.abs(b, out=work), x)
+        work[self.boundary] += sizes._views[1] @ np.abs(ghosts)
+        return np.concatenate([sums, self.squares(work)])
 
 
 def links_of(matrix: BlockMatrix) -> tuple[Indices, Indices, Vector]:

@@ -137,11 +137,6 @@ class Redistribution:
         return restored
 
 
-def even_starts(size: int, blocks: int) -> NDArray[np.int64]:
-    """Return the starts of ranges that are as equal as can be."""
-    return size * np.arange(blocks + 1) // blocks
-
-
 def renumbered(rows: sp.csr_array, ids: Indices, total: int) -> Rows:
     """Return `rows`, which are used up, with each column j turned into `ids[j]` and sorted again."""
     moved = Rows(rows.indptr.astype(np.uint32), ids[rows.indices], rows.data).to_scipy(total)

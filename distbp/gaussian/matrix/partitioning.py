@@ -5,7 +5,8 @@ breadth-first search that crosses the blocks, and METIS cuts the graph of the ce
 where a range of rows holds few of its own neighbours, and their number depends only on the blocks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from distbp.gaussian.matrix.layout import Layout, grouped, renumbered
 from distbp.gaussian.matrix.rows import Rows, rows_of
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, alltoall, broadcast, gather, reduce, scatter
+from distbp.runtime.shares import in_proportion
 
 Partitioner = Callable[[Rows], NDArray[Any] | None]
 """Gives a block for each node of a whole matrix, or None where equal ranges of rows will do."""
@@ -51,7 +53,9 @@ def by_whole_graph(
     return (yield from scatter(block, destinations))
 
 
-def by_cells(block: Block, matrix: BlockMatrix, layout: Layout, seed: int) -> Step[NDArray[np.int32]]:
+def by_cells(
+    block: Block, matrix: BlockMatrix, layout: Layout, seed: int, speeds: Sequence[float]
+) -> Step[NDArray[np.int32]]:
     """Return the block that each row of the range should go to. A row that no cell reaches stays."""
     cells = Layout(layout.starts * max(_CELLS, _CELLS_PER_BLOCK * block.count) // layout.total, block.index)
     if cells.total > layout.total // 2:
@@ -67,10 +71,10 @@ def by_cells(block: Block, matrix: BlockMatrix, layout: Layout, seed: int) -> St
     )
     homes = None
     if block.index == 0:
-        cut = partitioners.partition(
-            graph, block.count, node_weights=graph.diagonal(), edge_weights=True, seed=seed
+        cut = partial(
+            partitioners.partition, graph, node_weights=graph.diagonal(), edge_weights=True, seed=seed
         )
-        homes = cut.assignment
+        homes = in_proportion(cells.total, speeds, lambda pieces: cut(pieces).assignment)
     return np.append((yield from broadcast(block, homes)), np.int32(block.index))[labels]
 
 

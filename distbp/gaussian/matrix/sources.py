@@ -21,7 +21,7 @@ from distbp.gaussian.matrix.checks import (
     check_rows,
     with_null_space,
 )
-from distbp.gaussian.matrix.layout import Layout, Redistribution, even_starts, renumbered
+from distbp.gaussian.matrix.layout import Layout, Redistribution, renumbered
 from distbp.gaussian.matrix.partitioning import THIN_BOUNDARY, Partitioner, by_cells, by_whole_graph
 from distbp.gaussian.matrix.readers import (
     RowReader,
@@ -32,6 +32,7 @@ from distbp.gaussian.matrix.readers import (
     reads_rows,
 )
 from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector, rows_of
+from distbp.runtime import shares
 from distbp.runtime.block import Block, Step
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.collectives import allreduce
@@ -60,12 +61,16 @@ class Share(NamedTuple):
 
 
 class Cutting(NamedTuple):
-    """How to partition: by `cut`, if the whole graph is at hand or has at most `whole_up_to` entries."""
+    """How to partition: by `cut`, if the whole graph is at hand or has at most `whole_up_to` entries.
+
+    There is a block for each of the `speeds`, with a share in proportion.
+    """
 
     partitioner: str
     cut: Partitioner | None
     whole_up_to: float
     seed: int
+    speeds: Sequence[float]
 
 
 class Sample(NamedTuple):
@@ -110,12 +115,13 @@ class InMemory:
         self.entries: float = matrix.nnz
         self.profile: Profile | None = matrix.profile
 
-    def distribution(self, count: int, cutting: Cutting) -> "Cutout":
+    def distribution(self, cutting: Cutting) -> "Cutout":
         """Partition the matrix."""
         assert cutting.cut is not None
+        count = len(cutting.speeds)
         wanted = count > 1 or cutting.partitioner != "auto"
         assignment = cutting.cut(self.matrix.rows) if wanted else None
-        return Cutout(self.matrix, count, assignment if count > 1 else None)
+        return Cutout(self.matrix, cutting.speeds, assignment if count > 1 else None)
 
     def fingerprint(self, b: Vector | None) -> str:
         """Return the name of the system in a checkpoint. Stored zeros make no difference to it."""
@@ -130,13 +136,13 @@ class InMemory:
 class Cutout(Distribution):
     """Blocks cut from a `matrix` in memory, which another of its pattern may replace. One is no copy."""
 
-    def __init__(self, matrix: Matrix, count: int, assignment: NDArray[Any] | None) -> None:
+    def __init__(self, matrix: Matrix, speeds: Sequence[float], assignment: NDArray[Any] | None) -> None:
         self.matrix = matrix
-        self.count = count
-        self._starts = even_starts(matrix.size, count)
+        self.count = len(speeds)
+        self._starts = shares.starts(matrix.size, speeds)
         self._members = self._places = None
         if assignment is not None:
-            self._starts, members = group_by(assignment, count)
+            self._starts, members = group_by(assignment, self.count)
             if (np.diff(assignment) < 0).any():
                 self._members = members
                 self._places = np.empty(matrix.size, np.uint32)
@@ -158,12 +164,21 @@ class Cutout(Distribution):
         else:
             assert self._places is not None
             rows = renumbered(whole.to_scipy()[nodes], self._places, matrix.size)
+        if not (matrix.given or matrix.null_space):
+            return partial(_take_checked, [rows], Layout(self._starts, k), matrix.profile, nodes)
         return partial(_take_rows, [rows], Layout(self._starts, k), matrix.profile.rounding, nodes)
 
 
 def _take_whole(matrix: Matrix, block: Block) -> Step[Share]:
     yield from ()
     return Share(matrix, slice(0, matrix.size))
+
+
+def _take_checked(
+    pieces: list[Rows], layout: Layout, profile: Profile, nodes: Nodes, block: Block
+) -> Step[Share]:
+    yield from ()
+    return Share(Matrix(layout.block(pieces), profile, None, None), nodes)
 
 
 def _take_rows(
@@ -184,9 +199,9 @@ class Streamed:
         self.profile: Profile | None = None
         self.renumbered: bool = getattr(reader, "renumbered", False)
 
-    def distribution(self, count: int, cutting: Cutting) -> "Ranges":
+    def distribution(self, cutting: Cutting) -> "Ranges":
         """Give each block a range of rows to read."""
-        return Ranges(self, count, cutting)
+        return Ranges(self, cutting)
 
     def ids(self) -> Nodes:
         """Return the caller's numbers of all rows."""
@@ -219,14 +234,16 @@ class Streamed:
 class Ranges(Distribution):
     """Blocks that read a range of rows each, and then redistribute them if the ranges make poor blocks."""
 
-    def __init__(self, source: Streamed, count: int, cutting: Cutting) -> None:
-        self.count = count
+    def __init__(self, source: Streamed, cutting: Cutting) -> None:
+        self.count = len(cutting.speeds)
         self.renumbered = source.renumbered
         self.states_entries = bool(source.reader.entries_per_row)
         self._source = source
         starts = getattr(source.reader, "starts", ())
-        cut_already = len(starts) == count + 1 and np.diff(starts).all()
-        self.starts: list[int] = list(starts) if cut_already else even_starts(source.size, count).tolist()
+        cut_already = len(starts) == self.count + 1 and np.diff(starts).all()
+        self.starts: list[int] = (
+            list(starts) if cut_already else shares.starts(source.size, cutting.speeds).tolist()
+        )
         if cut_already and source.renumbered and cutting.partitioner == "auto":
             cutting = cutting._replace(partitioner="contiguous")
         self._cutting = cutting
@@ -318,7 +335,7 @@ def _destinations(
     boundary = yield from allreduce(block, len(matrix.local.boundary))
     if name == "auto" and boundary <= THIN_BOUNDARY * layout.total:
         return None
-    return (yield from by_cells(block, matrix.local, layout, cutting.seed))
+    return (yield from by_cells(block, matrix.local, layout, cutting.seed, cutting.speeds))
 
 
 def _write(draft: SolutionDraft, reader: RowReader, rows: slice, shard: int, x: Vector) -> None:

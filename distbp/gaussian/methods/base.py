@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -127,9 +127,12 @@ class Method(ABC):
         """Estimate the peak bytes beyond the rows, over all blocks, without setting anything up."""
 
     @classmethod
-    def partition(cls, matrix: Rows, count: int, options: SolveOptions) -> NDArray[Any] | None:
-        """Return the block of each node of a whole matrix, or None for equal ranges of rows."""
-        return options.partition(matrix.to_scipy(), count, shape=options.grid)
+    def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:
+        """Return the block of each node of a whole matrix, or None for ranges of rows.
+
+        There is a block for each of the `speeds`, and its size should be in proportion.
+        """
+        return options.partition(matrix.to_scipy(), len(speeds), speeds, shape=options.grid)
 
     def cost(self, block: Block, operator: Operator, limit: CostLimit) -> Step[Cost]:
         """In a direct method, predict the set-up without allocating it."""

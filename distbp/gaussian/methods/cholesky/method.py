@@ -5,6 +5,7 @@ indefinite sparse symmetric linear equations".
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,10 @@ class Cholesky(Method):
         return 4 * sample.entries + 100 * sample.size
 
     @classmethod
-    def partition(cls, matrix: Rows, count: int, options: SolveOptions) -> NDArray[Any] | None:
+    def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:
         if not options.auto_partition:
-            return super().partition(matrix, count, options)
+            return super().partition(matrix, speeds, options)
+        count = len(speeds)
         size, hubs = len(matrix.indptr) - 1, find_hubs(matrix.indptr, matrix.indices)
         # Of a cut edge, the end in the higher block joins the separator: that must be the hub.
         assignment = np.full(size, count - 1, np.int32)

@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from distbp.gaussian.matrix.blocks import BlockMatrix, links_of
-from distbp.gaussian.matrix.layout import Layout, even_starts
+from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.cycle import NOTHING_INHERITED, CoarseSolver, Inherited
 from distbp.runtime.block import Block, Step
@@ -127,7 +127,7 @@ def moved(block: Block, matrix: BlockMatrix, mass: Vector, count: int, build: Bu
         solo = team(block, [block.index])
         level, mass = yield from _joined(solo, (yield from allgather(block, share)))
         return Replicated((yield from build(solo, level, mass)), matrix)
-    starts = even_starts(block.count, count).tolist()
+    starts = [block.count * k // count for k in range(count + 1)]
     group = next(range(start, stop) for start, stop in pairwise(starts) if block.index < stop)
     leaders = starts[:-1]
     shares = yield from gather(team(block, group), share)

@@ -5,6 +5,7 @@ is that of Vanek, Mandel and Brezina (1996), "Algebraic multigrid by smoothed ag
 fourth order elliptic problems".
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,13 @@ class Multigrid(Method):
         return 84 * size + (28 if smoothed else 8) * entries + renumbering
 
     @classmethod
-    def partition(cls, matrix: Rows, count: int, options: SolveOptions) -> NDArray[Any] | None:
+    def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:
         thin = THIN_BOUNDARY * (len(matrix.indptr) - 1)
-        if options.auto_partition and 2 * (count - 1) * survey.band(matrix) <= thin:
+        if options.auto_partition and 2 * (len(speeds) - 1) * survey.band(matrix) <= thin:
             return None
-        return options.partition(matrix.to_scipy(), count, shape=options.grid, edge_weights=True)
+        return options.partition(
+            matrix.to_scipy(), len(speeds), speeds, shape=options.grid, edge_weights=True
+        )
 
     def set_up(self, block: Block, operator: Operator) -> Step[None]:
         # Conjugate gradients has long plateaus, which a small problem can sit out.
