@@ -47,6 +47,7 @@ from .gaussian.analysis.diagnosis import MatrixDiagnosis as MatrixDiagnosis
 from .gaussian.graph_fields import gaussian_field as gaussian_field
 from .gaussian.graph_fields import laplacian as laplacian
 from .gaussian.matrix.readers import RowSource as RowSource
+from .gaussian.mesh import Mesh as Mesh
 from .gaussian.result import SolveResult as SolveResult
 from .gaussian.variances.options import Variances as Variances
 from .gaussian.variances.posterior import Posterior as Posterior

@@ -55,10 +55,8 @@ class Solver(api.Solver):
         super().__init__(opened(A), **options)
 
     @wraps(api.Solver.solve)
-    def solve(
-        self, b: Any = None, x0: Any = None, *, output: Any = None, gather: bool | None = None
-    ) -> SolveResult:
-        return super().solve(b, x0, output=_output(output), gather=gather)
+    def solve(self, b: Any = None, x0: Any = None, *, output: Any = None, **settings: Any) -> SolveResult:
+        return super().solve(b, x0, output=_output(output), **settings)
 
     @wraps(api.Solver.update)
     def update(self, A: Any) -> None:

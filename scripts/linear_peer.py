@@ -3,6 +3,7 @@
 Usage: linear_peer.py PEER FOLDER LIMIT. It needs only SciPy and the peer, so that it runs in the peers' own
 environment, and under mpiexec. The process ends by SIGALRM once the peer has used LIMIT seconds.
 Selected inversion takes the saved vector as the inverse's expected diagonal, and reports its relative error.
+For a likelihood the matrix has the prior's and the posterior's precision on its diagonal, and b fits one.
 """
 
 import json
@@ -39,6 +40,10 @@ PYAMG = {"pyamg-rs": "ruge_stuben_solver", "pyamg-sa": "smoothed_aggregation_sol
 CHOLMOD = {"cholmod-amd": "amd", "cholmod": "default"}
 # SelInv orders by minimum degree, unless it is given one of CHOLMOD's orderings.
 SELINV = {"selinv": None, "selinv-amd": "amd", "selinv-metis": "metis"}
+# These reuse an analysis, which is not timed.
+LIKELIHOOD = {f"likelihood-{ordering}": ordering for ordering in ("nesdis", "metis")}
+SAMPLES = {f"samples-{mode}": mode for mode in ("supernodal", "simplicial")}
+DRAWS = 200
 _AMGCL = {
     "krylov_type": "cg",
     "coarsening_type": "smoothed_aggregation",
@@ -114,6 +119,35 @@ def run_cholmod(peer: str, A: sp.csr_array, b: np.ndarray, limit: float) -> dict
     return solved(A, b, *timed(lambda: cholesky(columns, ordering_method=CHOLMOD[peer])(b), limit))
 
 
+def run_likelihood(peer: str, both: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float]:
+    from sksparse.cholmod import analyze
+
+    matrices = [sp.csc_matrix(both[half, half]) for half in (slice(len(b)), slice(len(b), None))]
+    factors = [analyze(matrix, ordering_method=LIKELIHOOD[peer]) for matrix in matrices]
+
+    def evaluate() -> np.ndarray:
+        for factor, matrix in zip(factors, matrices, strict=True):
+            factor.cholesky_inplace(matrix)
+            factor.logdet()
+        return factors[1](b)
+
+    evaluate()
+    return solved(matrices[1], b, *timed(evaluate, limit))
+
+
+def run_samples(peer: str, A: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float]:
+    from sksparse.cholmod import cholesky
+
+    factor = cholesky(sp.csc_matrix(A), mode=SAMPLES[peer], ordering_method="nesdis")
+    x, rng = factor(b), np.random.Generator(np.random.SFC64(0))
+
+    def draw() -> np.ndarray:
+        white = rng.standard_normal((DRAWS, len(b))).T
+        return factor.solve_Lt(white, use_LDLt_decomposition=False).T.take(np.argsort(factor.P()), axis=1)
+
+    return solved(A, b, timed(draw, limit)[0], x)
+
+
 def run_selinv(peer: str, A: sp.csr_array, expected: np.ndarray, limit: float) -> dict[str, float]:
     from selinv import selinv
     from sksparse.cholmod import analyze
@@ -134,6 +168,8 @@ RUNNERS = {
     **dict.fromkeys(PYAMG, (run_pyamg, ["pyamg"])),
     **dict.fromkeys(CHOLMOD, (run_cholmod, ["sksparse"])),
     **dict.fromkeys(SELINV, (run_selinv, ["selinv", "sksparse"])),
+    **dict.fromkeys(LIKELIHOOD, (run_likelihood, ["sksparse"])),
+    **dict.fromkeys(SAMPLES, (run_samples, ["sksparse"])),
     "amgcl": (run_amgcl, ["KratosMultiphysics"]),
 }
 

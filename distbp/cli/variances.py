@@ -23,6 +23,10 @@ _FURTHER_OUTPUTS = {"stderr": VECTOR, "covariances": (".mtx", ".mm", ".npz"), "s
 @click.option("--covariances", metavar="FILE", help="Write the covariances on the matrix's pattern.")
 @click.option("--samples", type=int, help="Draw this many samples from the field.")
 @click.option("--samples-output", metavar="FILE", help="Write the samples, one a column.")
+@click.option(
+    "--constraints", metavar="FILE", help="A matrix C, to condition on C x = 0; MATRIX may be singular."
+)
+@click.option("--constraint-values", metavar="FILE", help="A vector e, to condition on C x = e instead.")
 @problem_flags
 @click.option("--method", type=choice(*_METHODS), help="[default: auto]")
 @click.option("--accuracy", type=float, help="Relative standard error of an estimate.  [default: 0.02]")
@@ -41,12 +45,17 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     grid = parsed_shape(flags.pop("grid"))
     further = {name: path for name in _FURTHER_OUTPUTS if (path := flags.pop(name)) is not None}
     _check_further(further, flags)
-    call = Invocation(flags, inputs=[matrix], extensions=VECTOR, outputs=list(further.values()))
+    C, e = flags.pop("constraints"), flags.pop("constraint_values")
+    if e is not None and C is None:
+        raise InputError("--constraint-values needs --constraints")
+    call = Invocation(flags, inputs=[matrix, C, e], extensions=VECTOR, outputs=list(further.values()))
     recipe = generated(matrix, problem, size, flags["seed"])
     check_outside(matrix, [call.output, call.plot, *further.values()])
     A, unknowns, extent = matrix_or_source(matrix, recipe)
     grid = grid or (recipe.grid if recipe else None)
     call.options.update(grid=grid, covariances="covariances" in further)
+    if C is not None:
+        call.options["constraints"] = distbp.read_matrix(C), 0.0 if e is None else distbp.read_vector(e)
 
     def solver(**options: Any) -> Any:
         result = distbp.variances(A, **options)

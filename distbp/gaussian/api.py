@@ -1,6 +1,7 @@
 """`solve` and `Solver`: the public way to solve A x = b."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.matrix.sources import InMemory, Source, source_of
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.result import SolveResult, concluded
-from distbp.options import check_flag
+from distbp.options import check_flag, check_number
 from distbp.runtime.run import Reusable, Run
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
+
+    from distbp.gaussian.variances.options import Variances
+    from distbp.gaussian.variances.queries import Queries
 
 
 def solve(
@@ -126,6 +130,8 @@ class Solver(Reusable):
     def __init__(self, A: Any, **options: Any) -> None:
         super().__init__()
         self.options = SolveOptions.for_matrix(A, options)
+        self._queries: Queries | None = None
+        self._seeds = np.random.default_rng(self.options.seed)
         try:
             with self._run(self.options) as run:
                 source = source_of(A, run, zeros=True, copy=True)
@@ -143,11 +149,73 @@ class Solver(Reusable):
             return self._driver.active.name
 
     def solve(
-        self, b: Any = None, x0: Any = None, *, output: Any = None, gather: bool | None = None
+        self,
+        b: Any = None,
+        x0: Any = None,
+        *,
+        rtol: float | None = None,
+        output: Any = None,
+        gather: bool | None = None,
     ) -> SolveResult:
-        """Solve for one right-hand side, or one in each column, starting from `x0`. See `distbp.solve`."""
-        with self._run(self.options) as run:
+        """Solve for one right-hand side, or one in each column, starting from `x0`. See `distbp.solve`.
+
+        An `rtol` replaces the solver's own for this call.
+        """
+        with self._run(self.options if rtol is None else replace(self.options, rtol=rtol)) as run:
             return _solve(self._driver, *_checked(self._driver.source, b, x0), output, gather, run)
+
+    def log_det(self) -> float:
+        """Return the natural logarithm of the determinant of A.
+
+        This, `variances`, `sample` and `trace` are exact, and share one factorisation with `solve`. Under
+        ``method="auto"`` the first of them switches the solver to "exact".
+
+        Raises
+        ------
+        InputError
+            If A is singular, the factor does not fit in memory, or an iterative method was asked for.
+
+        Examples
+        --------
+        >>> with Solver([[2, -1], [-1, 2]]) as solver:
+        ...     round(solver.log_det(), 4), round(solver.trace([[1, 0], [0, 1]]), 4)
+        (1.0986, 1.3333)
+        """
+        with self._run(self.options) as run:
+            return self._field(run).log_det(run)
+
+    def variances(self, *, covariances: bool = False) -> "Variances":
+        """Return the diagonal of the inverse of A, as the `values` of what `distbp.variances` returns."""
+        check_flag("covariances", covariances)
+        with self._run(replace(self.options, checkpoint=None)) as run:
+            return self._field(run).variances(covariances, run)
+
+    def sample(self, count: int, seed: int | None = None) -> Vector:
+        """Return `count` draws with mean zero and precision A, one in each row.
+
+        The same `seed` and blocks give the same draws. Without one, each call gives new ones, in a sequence
+        that the solver's own `seed` fixes.
+        """
+        check_number("count", count, 1, whole=True)
+        check_number("seed", seed, 0, whole=True)
+        with self._run(self.options) as run:
+            seed = self._seeds.integers(2**63) if seed is None else seed
+            return self._field(run).sample(int(count), int(seed), run)
+
+    def trace(self, dA: Any) -> float:
+        """Return the trace of A^-1 dA, which is the derivative of `log_det` in the direction `dA`.
+
+        `dA` may have entries wherever A stores one. All traces until the next `update` share one inversion.
+        """
+        with self._run(self.options) as run:
+            return self._field(run).trace(dA, run)
+
+    def _field(self, run: Run) -> "Queries":
+        if self._queries is None:
+            from distbp.gaussian.variances.queries import Queries
+
+            self._queries = Queries(self._driver.factor(run), run)
+        return self._queries
 
     def update(self, A: Any) -> None:
         """Take new values on the same pattern, without partitioning or ordering again.
@@ -166,6 +234,7 @@ class Solver(Reusable):
                 raise InputError(f"the new matrix has {source.size} rows, but the solver's has {old.size}")
             if isinstance(old, InMemory) and isinstance(source, InMemory):
                 source = InMemory(on_pattern(source.matrix, old.matrix), source.b)
+            self._queries = None
             self._driver.update(source, run)
 
     def aspreconditioner(self) -> "LinearOperator":

@@ -135,6 +135,20 @@ class Driver:
             self._lent = lent and (self.active if lent.name == self.active.name else self._deploy(lent.name))
         self.set_up(run)
 
+    def factor(self, run: Run) -> Deployment:
+        """Return the direct method, to which `auto` switches for good."""
+        if not self.decide(run).direct:
+            if self._direct is None:
+                raise InputError(
+                    f"method {self.active.name!r} makes no factor; use method='exact', or distbp.variances "
+                    "for an estimate"
+                )
+            self._standby = self._standby or self._deploy(self._direct)
+            self._standby.place(run, "use distbp.variances for an estimate")
+            self._switch()
+        self._pays_from = 0.0
+        return self._placed(run)
+
     def lend(self) -> Deployment:
         """Return the method that serves `precondition`: the one in use when this was first called."""
         if self._lent is None and self.active.kind.apply is Method.apply:

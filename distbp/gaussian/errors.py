@@ -35,7 +35,7 @@ class SingularError(InputError):
     def __init__(self, evidence: str = "its least eigenvalue is within rounding of zero") -> None:
         super().__init__(
             f"the precision matrix is singular, so some variances are infinite: {evidence}. "
-            "Add observations, or a small multiple of the identity"
+            "The field is improper; add observations, or constraints such as a zero sum on each island"
         )
 
 

@@ -409,8 +409,8 @@ class _Refinement:
         ):
             raise InconsistentError(
                 "to the precision of float64 the matrix has a null vector, and b is not orthogonal to it "
-                f"(a relative residual of {residual:.2g} remains). Remove that part of b, or add a small "
-                "multiple of the identity to the matrix"
+                f"(a relative residual of {residual:.2g} remains). Remove that part of b, or fix the "
+                "values of enough unknowns"
             )
 
     def _record(self, columns: list[_Column], reason: Reason | None) -> Step[None]:

@@ -98,7 +98,7 @@ def _remedy(reason: Reason, driver: Driver) -> str:
     if slow:
         return f"Give maxiter to run on regardless, or {faster} on such systems"
     if driver.active.direct:
-        return "The matrix is nearly singular; add a small multiple of its diagonal, or raise rtol"
+        return "The matrix is nearly singular; fix the values of unknowns that it barely holds, or raise rtol"
     if driver.options.method == "auto" and first_taking(driver.options.demands, direct=True):
         return "Elimination would not fit in memory: allow more, raise rtol, or give maxiter to run on"
     return "Use method='exact', or give maxiter to run on regardless"

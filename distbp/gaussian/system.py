@@ -99,7 +99,7 @@ class System:
             raise InconsistentError(
                 f"the rows of the {sizes[label, 0]:,.0f} nodes connected to node {node} each sum to zero, "
                 f"as a graph Laplacian's do, so b must sum to zero there, but sums to {total:.6g}. Subtract "
-                "its mean on each connected component, or add a small multiple of the identity to the matrix"
+                "its mean on each connected component, or fix the value of one node in each"
             )
 
     def measure(self, x: Vector, columns: Columns) -> Step[list[Sums]]:

@@ -28,6 +28,16 @@ def test_everything_that_it_writes_is_right(capsys):
     assert fields["log_det"] == pytest.approx(np.linalg.slogdet(A.toarray())[1])
 
 
+def test_constraints_come_from_files():
+    distbp.write_matrix("L.mtx", [[1, -1], [-1, 1]])
+    distbp.write_matrix("C.mtx", [[1, 1]])
+    distbp.write_vector("e.npy", [3.0])
+    flags = "--constraints C.mtx --constraint-values e.npy -o v.npy --samples 2 --samples-output s.npy"
+    assert main(["variances", "L.mtx", *flags.split()]) == 0
+    np.testing.assert_allclose(np.load("v.npy"), 0.25)
+    np.testing.assert_allclose(np.load("s.npy").sum(axis=0), 3)
+
+
 @pytest.mark.parametrize(
     ("flags", "label"),
     [

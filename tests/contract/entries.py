@@ -88,7 +88,20 @@ def posterior_mean():
     return np.linalg.solve(A.toarray() + np.diag(weights), weights * B)
 
 
+def solver_variances(matrix, **options):
+    with distbp.Solver(matrix, **options) as solver:
+        return solver.variances()
+
+
+def zero_sum_variances():
+    return COVARIANCE.diagonal() - COVARIANCE.sum(axis=0) ** 2 / COVARIANCE.sum()
+
+
 def field_entries():
+    call = partial(distbp.variances, A, constraints=np.ones(N))
+    yield Entry("variances-constrained", call, "values", zero_sum_variances)
+    call = partial(solver_variances, INPUTS["source"][0])
+    yield Entry("Solver-variances", call, "values", COVARIANCE.diagonal)
     for kind, (matrix, *_) in INPUTS.items():
         call = partial(distbp.variances, matrix)
         yield Entry(f"variances-exact-{kind}", call, "values", COVARIANCE.diagonal)

@@ -70,7 +70,7 @@ def test_an_unobserved_component_is_named():
         ({"observed": np.full((2, 120), np.nan)}, "not finite"),
         ({"values": [1.0]}, "each of the 2 observations"),
         ({"values": [1.0, np.nan]}, r"values\[1\]"),
-        ({"noise_std": 0}, "positive"),
+        ({"noise_std": -1}, "positive"),
         ({"noise_std": [1, -1]}, "observation 1"),
         ({"mean": np.zeros(3)}, "120 nodes"),
         ({"samples": 3}, "variances=True"),

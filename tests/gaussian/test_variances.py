@@ -120,10 +120,10 @@ def test_auto_estimates_what_does_not_fit(cube):
 
 
 def test_auto_estimates_what_would_take_long_unless_estimating_takes_longer(cube, monkeypatch):
-    from distbp.gaussian.variances import variances
+    from distbp.gaussian.variances import choice
 
-    monkeypatch.setattr(variances, "_AFFORDABLE_FLOPS", 0)
-    monkeypatch.setattr(variances, "_DOMINANT_PER_ENTRY", 100)
+    monkeypatch.setattr(choice, "_AFFORDABLE_FLOPS", 0)
+    monkeypatch.setattr(choice, "_DOMINANT_PER_ENTRY", 100)
     assert distbp.variances(cube[0], accuracy=0.1).method == "estimate"
     assert distbp.variances(cube[0] @ cube[0], accuracy=0.1).method == "exact"
 

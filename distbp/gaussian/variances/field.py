@@ -1,29 +1,37 @@
-"""The mean and the variances of a field given its observations, each to an accuracy that is checked."""
+"""A field given its observations and constraints: its mean and variances, each to a checked accuracy."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError
+from distbp.gaussian.deployment import Deployment
 from distbp.gaussian.driver import Driver
 from distbp.gaussian.errors import IndefiniteError, SingularError
 from distbp.gaussian.matrix.blocks import ALONE, alone
 from distbp.gaussian.matrix.checks import Matrix, check_matrix
 from distbp.gaussian.matrix.rows import Vector
-from distbp.gaussian.matrix.sources import InMemory
 from distbp.gaussian.matrix.spectrum import is_dominant
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.result import SolveResult, concluded
-from distbp.gaussian.variances.inverse import Inverse, fast_driver
-from distbp.gaussian.variances.kriging import Kriging, Levels
+from distbp.gaussian.variances.choice import factor_for, marginalise
+from distbp.gaussian.variances.constraints import Problem
+from distbp.gaussian.variances.exact import Factored, caveat_at
+from distbp.gaussian.variances.inverse import LEAST_ROUNDINGS, Inverse, fast_driver
+from distbp.gaussian.variances.kriging import Kriging
 from distbp.gaussian.variances.observations import Observations
 from distbp.gaussian.variances.options import VarianceOptions, Variances
-from distbp.gaussian.variances.variances import marginalise
+from distbp.gaussian.variances.ties import Ties
 from distbp.results import Reason
 from distbp.runtime.run import Run
+
+T = TypeVar("T")
 
 # At the default `rtol` or below: the mean's error in standard deviations, and a solve's relative error.
 _MEAN_ERROR, _SOLVE_ERROR = 0.01, 1e-5
@@ -33,34 +41,34 @@ _HEAVY = 1e6
 _PRECISE, _OUTWEIGHING = 1e10, 10.0
 # With such observations, variances need the matrix to be this many roundings from a singular one.
 _ROUNDINGS_FOR_VARIANCES = 1e3
-# Kriging lowers the variances but not their standard errors, so an estimate aims at this share of `accuracy`.
-_ACCURACY_SHARE = 0.7
-_CORRECTION_RTOL = 1e-6
+# Kriging lowers the variances but not their standard errors, so an estimate aims at this share of `accuracy`,
+# and is made again if that was not enough, but at most this much more accurately.
+_ACCURACY_SHARE, _MOST_TIGHTENING = 0.7, 5
+_GAIN_RTOL, _CORRECTION_RTOL = 1e-11, 1e-6
 _MOST_CORRECTIONS = 20
 
 
-def condition(
-    prior: Matrix,
-    observations: Observations,
-    options: SolveOptions,
-    wanted: VarianceOptions | None,
-    run: Run,
-) -> tuple[SolveResult, Variances | None]:
-    """Return the solve for the mean of a field with prior mean zero, and the variances if `wanted`."""
-    dense, heaviest = True, _PRECISE
+def with_field(problem: Problem, options: SolveOptions, run: Run, work: Callable[["Field"], T]) -> T:
+    """Do the `work`; and again with fewer observations in the matrix, if their weights make it fail."""
+    prior, heaviest = problem.prior, _PRECISE
     while True:
-        kept, later = observations.split(prior, run.memory(driver=True), dense, heaviest)
+        kept, later = problem.observations.split(prior, run.memory(driver=True), heaviest)
+        heaviness = kept.heaviness(prior)
         try:
-            return _Field(prior, kept, later, options, wanted, run).result()
-        except SingularError:
-            # The dense observations may be what makes the posterior proper.
-            if len(kept.values) == len(observations.values):
+            with Field(problem, kept, later, options, run) as field:
+                return work(field)
+        except (SingularError, IndefiniteError):
+            if heaviness.max(initial=0.0) <= _HEAVY:
                 raise
-            dense = False
+            # If a lighter matrix fails too, the weights are not to blame, and its error is the right one.
+            lighter = kept.reweighted(kept.weights / np.maximum(heaviness, 1.0))
+            with Field(problem, lighter, later, options, run) as field:
+                field.prepare(None)
         except _TooPreciseError:
-            if heaviest == _OUTWEIGHING:
-                raise
-            heaviest = _OUTWEIGHING
+            pass
+        if heaviest == _OUTWEIGHING:
+            raise _TooPreciseError
+        heaviest = _OUTWEIGHING
 
 
 class _TooPreciseError(InputError):
@@ -71,84 +79,124 @@ class _TooPreciseError(InputError):
         )
 
 
-class _Field:
-    """A prior with the observations that are `kept` in its matrix, and those to condition on `later`."""
+class Field(ExitStack):
+    """A problem whose matrix holds the `kept` observations. Constraints and the `later` ones are kriged.
+
+    `prepare` or `factorise` comes first. With `flat`, the field may be improper.
+    """
+
+    kriging: Kriging
 
     def __init__(
         self,
-        prior: Matrix,
+        problem: Problem,
         kept: Observations,
         later: Observations,
         options: SolveOptions,
-        wanted: VarianceOptions | None,
         run: Run,
+        flat: bool = False,
     ) -> None:
-        self.prior = prior
-        self.kept = kept
-        self.later = later
-        self.options = options
-        self.wanted = wanted
-        self.run = run
-        self.heaviness = float(kept.heaviness(prior).max(initial=0.0))
-        if len(later.values) and wanted is not None and wanted.method == "min-sum":
+        super().__init__()
+        self.problem = problem
+        self.factor: Factored | None = None
+        self._kept = kept
+        self._later = problem.constraints.rest.followed_by(later)
+        self._options = options
+        self._run = run
+        self._flat = flat
+        self._heavy = kept.heaviness(problem.prior).max(initial=0.0) > _HEAVY
+        self._kriged = flat or len(self._later.values) > 0
+
+    def _tie(self, zeros: bool, pairs: sp.csr_array | None = None) -> None:
+        matrix = self.problem.prior
+        if len(self._kept.values) or pairs is not None or matrix.profile.tally.zeros:
+            matrix = check_matrix(self._kept.precision(matrix, self._run, pairs), zeros=zeros)
+        self._ties = Ties(matrix, self._later, self._flat, self._run)
+
+    def prepare(self, wanted: VarianceOptions | None) -> None:
+        """Refuse an improper field, and get ready for the mean and any variances that are `wanted`."""
+        if self._kriged and wanted and wanted.method == "min-sum":
             raise InputError(
-                "min-sum's beliefs take no dense or very precise observations; use variances=True"
+                "min-sum's beliefs take no constraints, nor dense or very precise observations; use "
+                "another method for the variances"
             )
+        self._tie(zeros=bool(wanted and wanted.covariances))
+        least = _ROUNDINGS_FOR_VARIANCES if wanted and self._heavy else LEAST_ROUNDINGS
+        if wanted:
+            with self._run.nested(wanted, visible=True) as run:
+                self.factor = factor_for(self._ties.source, wanted, run, self)
+        # Every method for the variances refuses a singular matrix itself.
+        unchecked = (self._kriged or not wanted) and not self.factor
+        if not self.factor and (self._heavy or (unchecked and not self._plainly_proper())):
+            try:
+                self._inverse.require_definite(least)
+            except SingularError:
+                if not self._kriged:
+                    raise
+                self.close()
+                del self._inverse, self._driver
+                self._place(self._deploy(inverse=False), "observe the field where its prior is flat")
+        self._krige(least)
 
-    def result(self) -> tuple[SolveResult, Variances | None]:
-        try:
-            return self._result()
-        except (SingularError, IndefiniteError) as error:
-            # If a lighter matrix fails too, the weights are not to blame, and its error is the right one.
-            if self.heaviness > _HEAVY:
-                weights = self.kept.weights / np.maximum(self.kept.heaviness(self.prior), 1.0)
-                lighter = self.kept.reweighted(weights)
-                _Field(self.prior, lighter, self.later, self.options, None, self.run).result()
-                raise _TooPreciseError from error
-            raise
+    def factorise(self, remedy: str, pairs: sp.csr_array | None = None, flops: float = math.inf) -> bool:
+        """Get ready with a factor, whose pattern joins the nodes of each row of `pairs`.
 
-    def _result(self) -> tuple[SolveResult, Variances | None]:
-        run, wanted, count = self.run, self.wanted, len(self.later.values)
-        A = self.kept.precision(self.prior, run)
-        levels = Levels(check_matrix(A, zeros=bool(wanted and wanted.covariances)), self.later.rows)
-        source = InMemory(levels.matrix)
-        b = self.kept.force(np.zeros(source.size))
-        spread, x0 = self._variances(source, b)
-        with ExitStack() as exits:
-            driver = fast = exits.enter_context(closing(Driver(source, self.options, 1 + count)))
-            driver.resume(b, run)
-            if not driver.active.kind.scalable:
-                fast = exits.enter_context(fast_driver(source, self.options, 1 + count))
-            inverse = Inverse(fast, run)
-            if spread is None and (self.heaviness > _HEAVY or not self._plainly_proper(levels.matrix)):
-                inverse.require_definite()
-            outcome = driver.solve(b[:, None], None if x0 is None else x0[:, None], run)
-            solution = concluded(outcome._replace(x=outcome.x[:, 0]), driver, run)
-            if solution.reason == Reason.INTERRUPTED:
-                return solution, None if count else spread
-            kriging = Kriging(self.later, levels, inverse) if count else None
-            x = self._corrected(solution.x, inverse, kriging)
-            if kriging and wanted and spread:
-                spread = kriging.condition(spread, wanted.seed, wanted.accuracy)
-            return replace(solution, x=x, seconds=run.deadline.elapsed), spread
+        Say False instead if with those it takes more than `flops`, or does not fit.
+        """
+        self._tie(pairs is not None, pairs)
+        deployment = self._deploy(inverse=pairs is not None)
+        if pairs is not None and not (
+            deployment.analyse(self._run, flops).flops <= flops and deployment.fits(self._run)
+        ):
+            deployment.close()
+            return False
+        factor = self._place(deployment, remedy)
+        self._krige(_ROUNDINGS_FOR_VARIANCES if self._heavy else LEAST_ROUNDINGS)
+        if pairs is None:
+            caveat_at(factor.roundings())
+        return True
 
-    def _variances(self, source: InMemory, b: Vector) -> tuple[Variances | None, Vector | None]:
-        options = self.wanted
-        if options is None:
-            return None, None
-        if len(self.later.values):
-            options = replace(options, accuracy=max(_ACCURACY_SHARE * options.accuracy, 1e-4))
-        if self.heaviness > _HEAVY:
-            with fast_driver(source, options) as driver:
-                Inverse(driver, self.run).require_definite(_ROUNDINGS_FOR_VARIANCES)
-        with self.run.nested(options, visible=True) as run:
-            return marginalise(source, options, run, b)
+    def _deploy(self, inverse: bool) -> Deployment:
+        return self.enter_context(
+            closing(Deployment("exact", self._ties.source, self._options, 0.0, inverse))
+        )
 
-    def _plainly_proper(self, matrix: Matrix) -> bool:
+    def _place(self, deployment: Deployment, remedy: str) -> Factored:
+        deployment.place(self._run, remedy)
+        self.factor = Factored(deployment, self._run)
+        return self.factor
+
+    def _krige(self, least: float) -> None:
+        if self.factor and self._kriged:
+            self._ties.complete(self.factor)
+        self.kriging = Kriging(self._later, self._ties, self._solve, self._flat)
+        if self.kriging.roundings < least or (
+            self.factor and self._heavy and self.factor.roundings() < least
+        ):
+            raise SingularError
+
+    @cached_property
+    def _driver(self) -> Driver:
+        columns = 1 if self.factor else 1 + len(self._later.values)
+        return self.enter_context(closing(Driver(self._ties.source, self._options, columns)))
+
+    @cached_property
+    def _inverse(self) -> Inverse:
+        driver = self._driver
+        if not driver.active.kind.scalable:
+            driver = self.enter_context(
+                fast_driver(driver.source, self._options, 1 + len(self._later.values))
+            )
+        return Inverse(driver, self._run)
+
+    def _solve(self, b: Vector, rtol: float = _GAIN_RTOL) -> Vector:
+        return self.factor.solve(b) if self.factor else self._inverse(b, rtol)
+
+    def _plainly_proper(self) -> bool:
         """Say whether the matrix is definite by its structure, or a Laplacian's with every level observed."""
-        if _laplacian_like(matrix):
+        if _laplacian_like(self._ties.source.matrix):
             return True
-        prior, rows = self.prior, self.kept.rows
+        prior, rows = self.problem.prior, self._kept.rows
         if not _laplacian_like(prior):
             return bool((2 * prior.diagonal > (1 + 1e-9) * abs(prior.to_scipy()).sum(axis=1)).all())
         if prior.null_space is None:
@@ -161,32 +209,104 @@ class _Field:
         seen = (abs(rows @ indicators) > 0.5 * terms)[np.diff(terms.indptr) == 1]
         return bool(seen.sum(axis=0).all())
 
-    def _corrected(self, x: Vector, inverse: Inverse, kriging: Kriging | None) -> Vector:
-        """Refine the mean until its error in the energy norm, which bounds that in deviations, is small.
+    def log_det(self) -> float | None:
+        """Return that of the precision where the constraints leave the field free, if it is at hand."""
+        factor = self.factor
+        if not factor and "_driver" in vars(self):
+            active = self._driver.active
+            factor = Factored(active, self._run) if active.direct and active.description else None
+        if not factor or self.kriging.redundant:
+            return None
+        constraints, weights = self.problem.constraints, self._later.weights
+        fixed = self.problem.prior.diagonal[constraints.fixed]
+        rest = np.log(weights[np.isfinite(weights)]).sum() - np.log(fixed).sum() - constraints.log_gram
+        return factor.log_det() + self.kriging.log_det + float(rest)
 
-        The residual keeps the prior and the observations apart, so it has the digits that their sum lost.
-        """
-        looseness = max(1.0, self.options.rtol / SolveOptions.rtol)
+    def variances(self, options: VarianceOptions) -> Variances:
+        """Return the variances, with draws of mean zero."""
+        if not self._kriged:
+            return self._variances(options)
+        aim = max(_ACCURACY_SHARE * options.accuracy, 1e-4)
+        spread = self._variances(options, aim)
+        excess = _relative_error(spread) / options.accuracy
+        if spread.converged and 1 < excess < _MOST_TIGHTENING:
+            spread = self._variances(options, max(_ACCURACY_SHARE * aim / excess, 1e-4))
+        if not spread.exact:
+            reached = _relative_error(spread)
+            note = f"{spread.note} before the constraints and dense or precise rows, and {reached:.2g} after"
+            short = spread.converged and reached > options.accuracy
+            spread = replace(spread, note=note, reason=Reason.STALLED if short else spread.reason)
+        return spread
+
+    def _variances(self, options: VarianceOptions, accuracy: float | None = None) -> Variances:
+        factor = None if options.method == "estimate" else self.factor
+        if accuracy and not factor:
+            options = replace(options, accuracy=accuracy)
+        with self._run.nested(options, visible=True) as run:
+            spread = marginalise(self._ties.source, factor, options, run)
+        if self._kriged:
+            spread = self.kriging.condition(spread, options.seed)
+            spread = replace(spread, note=spread.note + caveat_at(self.kriging.roundings))
+        fixed = self.problem.constraints.fixed
+        for values in (spread.values, spread.stderr, spread.samples):
+            if values is not None:
+                values[..., fixed] = 0.0
+        if spread.covariances is not None and len(fixed):
+            spread.covariances.data[np.isin(spread.covariances.indices, fixed)] = 0.0
+        return replace(spread, log_det=self.log_det() if factor else None, seconds=self._run.deadline.elapsed)
+
+    def solution(self) -> SolveResult:
+        """Return the solve for the mean, by the method that the options name."""
+        run, driver, b = self._run, self._driver, self._residual(np.zeros(self.problem.prior.size))
+        driver.resume(b, run)
+        outcome = driver.solve(b[:, None], self.factor.solve(b[:, None]) if self.factor else None, run)
+        solution = concluded(outcome._replace(x=outcome.x[:, 0]), driver, run)
+        if solution.reason == Reason.INTERRUPTED:
+            return solution
+        return replace(solution, x=self.mean(solution.x), seconds=run.deadline.elapsed)
+
+    def _residual(self, x: Vector) -> Vector:
+        # It keeps the prior and the observations apart, so it has the digits that their sum lost.
+        problem = self.problem
+        return problem.force + self._kept.force(x) - problem.prior.to_scipy() @ x + self.kriging.force()
+
+    def mean(self, start: Vector | None = None) -> Vector:
+        """Refine the mean until its error in the energy norm, which bounds that in deviations, is small."""
+        x = np.zeros(self.problem.prior.size) if start is None else start
+        looseness = max(1.0, self._options.rtol / SolveOptions.rtol)
         allowed, before = _MEAN_ERROR * looseness / 2, math.inf
         for step in range(_MOST_CORRECTIONS):
-            r = self.kept.force(x) - self.prior.to_scipy() @ x + (kriging.force() if kriging else 0.0)
-            if not (step or kriging or self.heaviness > _HEAVY):
+            x[self.problem.constraints.fixed] = 0.0
+            r = self._residual(x)
+            if not (step or start is None or self._kriged or self._heavy):
                 bound = _SOLVE_ERROR * looseness * np.linalg.norm(x) * np.linalg.norm(r)
-                if bound <= allowed**2 or self.options.atol:
+                if bound <= allowed**2 or self._options.atol:
                     return x
-            change = inverse(r, _CORRECTION_RTOL)
-            x = kriging.correct(x + change, r) if kriging else x + change
-            if kriging and not step:
+            change = self._solve(r, _CORRECTION_RTOL)
+            x = self.kriging.correct(x + change, r)
+            if self._kriged and not step:
                 continue
-            if kriging:
-                kriging.check_consistent(x)
+            self.kriging.check_consistent(x)
             error = math.sqrt(abs(change @ r))
             if error <= allowed:
+                x[self.problem.constraints.fixed] = 0.0
                 return x
             if error > before:
                 break
             before = error
         raise _TooPreciseError
+
+    def energy(self, mean: Vector) -> float:
+        """Return the prior's energy and the weighted squared misfits at what `mean` returned."""
+        problem, kept = self.problem, self._kept
+        own = problem.energy + mean @ (problem.prior.to_scipy() @ mean - 2 * problem.force)
+        return float(own + kept.weights @ kept.misfit(mean) ** 2 + self.kriging.energy())
+
+
+def _relative_error(spread: Variances) -> float:
+    if spread.exact or spread.stderr is None:
+        return 0.0
+    return math.sqrt(np.mean((spread.stderr / np.maximum(spread.values, spread.stderr + 1e-300)) ** 2))
 
 
 def _laplacian_like(matrix: Matrix) -> bool:

@@ -1,7 +1,9 @@
 """The options and the result of `distbp.variances`."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
+import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError
@@ -73,11 +75,13 @@ class Variances(RunResult):
     iterations : int
         The samples behind an estimate, or the sweeps of min-sum.
     log_det : float or None
-        The natural logarithm of the determinant of A, if `exact`.
+        The natural logarithm of the determinant of A, if `exact`. Under constraints, that of A in an
+        orthonormal basis of the directions that they leave free.
     covariances : scipy.sparse.csr_array or None
         On request, the inverse of A at the stored entries of A.
     samples : numpy.ndarray or None
-        On request, independent draws from the field with mean zero, one in each row.
+        On request, independent draws from the field with mean zero, one in each row. Under constraints
+        C x = e they have the mean that those imply.
     """
 
     values: Vector
@@ -87,3 +91,6 @@ class Variances(RunResult):
     log_det: float | None = None
     covariances: sp.csr_array | None = None
     samples: Vector | None = None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Vector:
+        return np.array(self.values, dtype, copy=copy)

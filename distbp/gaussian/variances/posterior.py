@@ -1,7 +1,6 @@
 """Condition a Gaussian field on noisy linear observations."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,15 +8,16 @@ import numpy as np
 import scipy.sparse as sp
 
 from distbp.errors import InputError, Interrupted, NotConvergedError
-from distbp.gaussian.matrix.checks import Matrix, check_vectors, real_array
 from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.matrix.sources import whole_of
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.result import SolveResult
-from distbp.gaussian.variances.field import condition
-from distbp.gaussian.variances.observations import Observations
+from distbp.gaussian.variances.constraints import checked_constraints
+from distbp.gaussian.variances.field import Field, with_field
+from distbp.gaussian.variances.model import KEPT_OPTIONS, FieldModel, Integral
+from distbp.gaussian.variances.observations import Observations, observed_rows, per_row
 from distbp.gaussian.variances.options import VarianceOptions, Variances
-from distbp.results import RunResult
+from distbp.results import Reason, RunResult
 from distbp.runtime.run import Run
 
 _OF_VARIANCES = ("covariances", "samples", "accuracy")
@@ -54,12 +54,31 @@ class Posterior(RunResult):
     mean: Vector
     solution: SolveResult
     variances: Variances | None = None
-    _assemble: Callable[[], sp.csr_array] = field(kw_only=True, repr=False)
+    _model: FieldModel = field(kw_only=True, repr=False)
+    _integral: Integral | None = field(kw_only=True, repr=False)
 
     @cached_property
     def precision(self) -> sp.csr_array:
-        """The posterior precision, which can be the prior of a further call. It is formed on first use."""
-        return self._assemble()
+        """The posterior precision, formed on first use. It can be a prior, under the same constraints."""
+        return self._model.precision()
+
+    @cached_property
+    def log_likelihood(self) -> float:
+        """The log of the observations' density, log p(y), computed exactly on first use.
+
+        The prior is conditioned on the constraints. Along any directions in which it is then still flat, its
+        density counts as 1 per unit of length. For flat fixed effects that gives the restricted likelihood.
+        """
+        return self._model.log_likelihood(self._integral)
+
+    def predict(self, rows: Any) -> tuple[Vector, Vector]:
+        """Return the posterior mean and the exact standard deviation of H x, without any noise.
+
+        `rows` is any matrix H with a column for each node, or a list of nodes. A call costs about as much as
+        exact variances do, so give it all rows at once.
+        """
+        H = observed_rows(rows, len(self.mean), "rows")
+        return H @ self.mean, np.sqrt(self._model.variances_of(H))
 
     @property
     def std(self) -> Vector | None:
@@ -80,6 +99,7 @@ def posterior(
     *,
     noise_std: Any,
     mean: Any = 0.0,
+    constraints: Any = None,
     variances: bool | str = False,
     **options: Any,
 ) -> Posterior:
@@ -88,16 +108,18 @@ def posterior(
     Parameters
     ----------
     precision : sparse matrix or array
-        The prior precision. It may be singular, as a graph Laplacian is, if the observations make up for it.
-        A source of rows is read whole.
+        The prior precision. It may be singular, as a graph Laplacian is, if the observations and the
+        constraints make up for it. A source of rows is read whole.
     observed : sequence of int, or matrix
         The node of each observation, which may repeat; or H, with one row for each observation.
     values : array_like
         What was observed.
     noise_std : float or array_like
-        The standard deviation of the noise: one for all observations, or one each.
+        The standard deviation of the noise: one for all observations, or one each. Zero makes one exact.
     mean : float or array_like
         The prior mean.
+    constraints : matrix, or a tuple (matrix, values)
+        C for the condition C x = 0, or (C, e) for C x = e.
     variances : bool or str
         Whether to compute variances, or the name of a method of `distbp.variances`.
     **options
@@ -106,8 +128,8 @@ def posterior(
     Returns
     -------
     Posterior
-        With `mean`, and on request `std` and `variances`. By default the mean is within a hundredth of a
-        standard deviation at every node.
+        With `mean`, `predict` and `log_likelihood`, and on request `std` and `variances`. By default the mean
+        is within a hundredth of a standard deviation at every node.
 
     Raises
     ------
@@ -125,33 +147,45 @@ def posterior(
     with Run(for_mean) as run:
         # The prior is copied, because the result keeps it.
         prior = whole_of(precision, run, zeros=True, copy=True)
-        H = _observation_matrix(observed, prior.size)
-        weights = _precisions(_per_row(noise_std, H.shape[0], "noise_std", "observations"))
-        centre = _per_row(mean, prior.size, "mean", "nodes")
-        # Solving for the change from the prior mean keeps a large common offset out of the tolerance.
-        misfit = _per_row(values, H.shape[0], "values", "observations", False) - H @ centre
-        observations = Observations(H, weights, misfit)
-        assemble = partial(_precision, prior, observations, for_mean.memory_limit)
+        H = observed_rows(observed, prior.size, "observed")
+        weights = _precisions(per_row(noise_std, H.shape[0], "noise_std", "observations"))
+        centre = per_row(mean, prior.size, "mean", "nodes").copy()
+        observations = Observations(
+            H, weights, per_row(values, H.shape[0], "values", "observations", False).copy()
+        )
+        kept = {name: options.get(name) for name in KEPT_OPTIONS}
+        model = FieldModel(prior, centre, checked_constraints(constraints, prior.size), observations, kept)
+        problem = model.problem(run)
+        conclude = partial(_posterior, model, problem.constraints.start)
         try:
-            return _posterior(centre, assemble, *condition(prior, observations, for_mean, for_variances, run))
+            return conclude(*with_field(problem, for_mean, run, partial(_condition, for_variances)))
         except (NotConvergedError, Interrupted) as error:
             if isinstance(error.result, SolveResult):
-                error.result = _posterior(centre, assemble, error.result, None)
+                error.result = conclude(error.result)
             raise
 
 
+def _condition(
+    wanted: VarianceOptions | None, field: Field
+) -> tuple[SolveResult, Variances | None, Integral | None]:
+    field.prepare(wanted)
+    spread = field.variances(wanted) if wanted else None
+    solution = field.solution()
+    return solution, spread, None if solution.reason == Reason.INTERRUPTED else Integral.of(field, solution.x)
+
+
 def _posterior(
-    centre: Vector, assemble: Callable[[], sp.csr_array], solution: SolveResult, spread: Variances | None
+    model: FieldModel,
+    start: Vector,
+    solution: SolveResult,
+    spread: Variances | None = None,
+    integral: Integral | None = None,
 ) -> Posterior:
     account = {entry.name: getattr(solution, entry.name) for entry in fields(RunResult) if entry.init}
     if solution.converged and spread is not None and not spread.converged:
         account["reason"] = spread.reason
-    return Posterior(centre + solution.x, solution, spread, _assemble=assemble, **account)
-
-
-def _precision(prior: Matrix, observations: Observations, memory_limit: float | None) -> sp.csr_array:
-    with Run(SolveOptions(memory_limit=memory_limit)) as run:
-        return observations.precision(prior, run)
+    mean, solution = start + solution.x, replace(solution, x=solution.x + (start - model.centre))
+    return Posterior(mean, solution, spread, _model=model, _integral=integral, **account)
 
 
 def _sort_options(options: dict[str, Any], variances: Any) -> tuple[SolveOptions, VarianceOptions | None]:
@@ -170,55 +204,8 @@ def _sort_options(options: dict[str, Any], variances: Any) -> tuple[SolveOptions
     )
 
 
-def _observation_matrix(observed: Any, size: int) -> sp.csr_array:
-    array = real_array(observed, "observed")
-    if array.ndim == 2:
-        if array.shape[1] != size:
-            raise InputError(
-                f"as a matrix, observed must be real with a column for each of the {size} nodes, but is "
-                f"{array.shape[0]} x {array.shape[1]} of {array.dtype}. "
-                "np.ravel_multi_index turns positions on a grid into node numbers"
-            )
-        H = sp.csr_array(array, dtype=np.float64, copy=True)
-        H.sum_duplicates()
-        H.eliminate_zeros()
-        if not np.isfinite(H.data).all():
-            entries = H.tocoo()
-            k = int(np.argmin(np.isfinite(entries.data)))
-            raise InputError(
-                f"observed is not finite: H[{entries.row[k]}, {entries.col[k]}] = {entries.data[k]}"
-            )
-        return H
-    if sp.issparse(array) or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        advice = "; np.flatnonzero turns a mask into node numbers" if array.dtype == bool else ""
-        raise InputError(
-            f"observed must be a list of whole node numbers or a matrix, not {array.dtype}{advice}"
-        )
-    outside = np.flatnonzero((array < 0) | (array >= size))
-    if outside.size:
-        raise InputError(f"observed[{outside[0]}] = {array[outside[0]]}, but nodes run from 0 to {size - 1}")
-    count = len(array)
-    return sp.csr_array(
-        (np.ones(count), array.astype(np.int32), np.arange(count + 1, dtype=np.int32)), (count, size)
-    )
-
-
-def _per_row(values: Any, count: int, name: str, things: str, or_one: bool = True) -> Vector:
-    shape = real_array(values, name).shape
-    if shape == () and (or_one or count == 1):
-        return np.full(count, check_vectors([values], 1, name)[0])
-    if shape != (count,):
-        raise InputError(
-            f"{name} must have one entry for each of the {count} {things}, but has shape {shape}"
-        )
-    return check_vectors(values, count, name)
-
-
 def _precisions(deviations: Vector) -> Vector:
-    bad = np.flatnonzero(deviations < 1e-150)
-    if bad.size:
-        raise InputError(
-            f"noise_std must be positive, but is {deviations[bad[0]]:g} for observation {bad[0]}; "
-            "give an exact observation a small one"
-        )
-    return deviations**-2.0
+    for k in np.flatnonzero(deviations < 0)[:1]:
+        raise InputError(f"noise_std must be positive or zero, but is {deviations[k]:g} for observation {k}")
+    with np.errstate(divide="ignore"):
+        return np.where(deviations < 1e-150, 0.0, deviations) ** -2.0

@@ -1,33 +1,27 @@
 """Marginal variances of a Gaussian field: exact where that is affordable, and estimated elsewhere."""
 
-from contextlib import closing
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from distbp.gaussian.deployment import Deployment, resident
-from distbp.gaussian.matrix.equilibration import Form
-from distbp.gaussian.matrix.rows import Vector
-from distbp.gaussian.matrix.sources import Source, Streamed, source_of
-from distbp.gaussian.matrix.spectrum import is_dominant
-from distbp.gaussian.methods.base import FLOPS_PER_SECOND
-from distbp.gaussian.variances.exact import exact, substitute
+import numpy as np
+
+from distbp.gaussian.matrix.sources import source_of, whole_of
+from distbp.gaussian.variances.choice import factor_for, marginalise
 from distbp.gaussian.variances.options import VarianceOptions, Variances
-from distbp.gaussian.variances.proper import load_proper
-from distbp.runtime.block import Block, Step
 from distbp.runtime.run import Run
 
-# `auto` factors if that takes a few minutes of one core at most, or no longer than the estimator would, whose
-# draws are far slower and less informative where the matrix is not diagonally dominant.
-_AFFORDABLE_FLOPS = 1e12
-_CHEAP_PER_ENTRY, _DOMINANT_PER_ENTRY, _OTHER_PER_ENTRY = 5e3, 4e4, 1e6
 
-
-def variances(A: Any, **options: Any) -> Variances:
+def variances(A: Any, *, constraints: Any = None, **options: Any) -> Variances:
     """Return the marginal variances of the Gaussian field with precision matrix `A`.
 
     Parameters
     ----------
     A : sparse matrix or array
         Symmetric and positive definite. It may be a source of rows, as for `distbp.solve`.
+    constraints : matrix, or a tuple (matrix, values)
+        C for the condition C x = 0, or (C, e) for C x = e. `A` may then be singular, if the constraints
+        make up for it. A source of rows is read whole.
     method : {"auto", "exact", "estimate", "min-sum"}
         ``"auto"`` is exact unless that would not fit in memory or take many minutes. Then it estimates,
         without bias and with standard errors. ``"min-sum"`` gives the beliefs of message passing, which on
@@ -65,54 +59,23 @@ def variances(A: Any, **options: Any) -> Variances:
     0.3333
     """
     parsed = VarianceOptions.for_matrix(A, options)
-    with Run(parsed) as run:
-        return marginalise(source_of(A, run, zeros=parsed.covariances), parsed, run)[0]
+    with Run(parsed) as run, ExitStack() as exits:
+        if constraints is not None:
+            return _constrained(A, constraints, parsed, run)
+        source = source_of(A, run, zeros=parsed.covariances)
+        return marginalise(source, factor_for(source, parsed, run, exits), parsed, run)
 
 
-def marginalise(
-    source: Source, options: VarianceOptions, run: Run, b: Vector | None = None
-) -> tuple[Variances, Vector | None]:
-    """Return the variances, and A^-1 b if there is a `b` and a factor was made on the way."""
-    options.check_grid(source.size)
-    if options.samples:
-        what, remedy = f"drawing {options.samples:,} samples", "draw fewer at a time, with different seeds"
-        run.require_memory(24 * options.samples * source.size, what, remedy, driver=True)
-    if isinstance(source, Streamed):
-        run.require_memory(32 * source.size, "gathering the variances", driver=True)
-        source.check_ids()
-    if options.method == "min-sum":
-        from distbp.gaussian.variances.beliefs import beliefs
+def _constrained(A: Any, constraints: Any, options: VarianceOptions, run: Run) -> Variances:
+    from distbp.gaussian.variances.constraints import Problem, checked_constraints
+    from distbp.gaussian.variances.field import Field
 
-        return beliefs(source, options, run), None
-    if options.method != "estimate":
-        with closing(Deployment("exact", source, options.for_solver(), inverse=True)) as factor:
-            insisted = options.method == "exact" or options.covariances
-            if insisted or factor.may_fit(run):
-                load_proper(factor, run)
-            if insisted or _affordable(factor, run):
-                factor.place(run, "leave out covariances" if options.covariances else "use method='estimate'")
-                result = exact(factor, options, run)
-                return result, None if b is None else substitute(factor, b[:, None], run)[:, 0]
-    from distbp.gaussian.variances.estimator import estimate
-
-    return estimate(source, options, run), None
-
-
-def _affordable(factor: Deployment, run: Run) -> bool:
-    entries = factor.source.entries
-
-    def within(per_entry: float) -> bool:
-        # Inversion takes twice the factor's operations again. Even under a short time limit, a factor that is
-        # far cheaper than the estimator is the better bet.
-        in_time = max(run.deadline.remaining * FLOPS_PER_SECOND / 4, _CHEAP_PER_ENTRY * entries)
-        limit = min(max(_AFFORDABLE_FLOPS, per_entry * entries), in_time)
-        return factor.analyse(run, limit).flops <= limit and factor.fits(run)
-
-    return within(_DOMINANT_PER_ENTRY) or (
-        factor.may_fit(run) and not factor.run(_dominant, lambda _: None, run)[0] and within(_OTHER_PER_ENTRY)
-    )
-
-
-def _dominant(block: Block, _: None) -> Step[bool]:
-    matrix, _scale = yield from resident(block).operator.formed(block, Form.DEFINITE)
-    return (yield from is_dominant(block, matrix))
+    matrix = whole_of(A, run, zeros=options.covariances)
+    given = checked_constraints(constraints, matrix.size)
+    problem = Problem.of(matrix, np.zeros(matrix.size), given, run)
+    with Field(problem, problem.observations, problem.observations, options.for_solver(), run) as field:
+        field.prepare(options)
+        spread = field.variances(options)
+        if spread.samples is not None and given.values.any():
+            spread = replace(spread, samples=spread.samples + (problem.constraints.start + field.mean()))
+        return spread

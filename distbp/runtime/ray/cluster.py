@@ -58,6 +58,11 @@ class Cluster:
         return f"Cluster(workers={self._wanted}" + (f", address={self.address!r})" if self.address else ")")
 
     @property
+    def closed(self) -> bool:
+        """Whether `close` has ended it."""
+        return self._closed
+
+    @property
     def workers(self) -> int:
         """The number of actors asked for. After the loss of a node, fewer may do their work."""
         if self._wanted is None:

@@ -40,8 +40,8 @@ _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 128
 class Cholesky(Method):
     """A = L L'. Solving again from an answer is a step of iterative refinement.
 
-    In a singular matrix the nodes of the null pivots are held at zero. `null_row` is the caller's number of
-    one, and `log_det` is that of the operator's form.
+    In a singular matrix the nodes of the null pivots are held at zero. `null` lists the block's own,
+    `null_row` is the caller's number of one, and `log_det` is that of the operator's form.
     """
 
     form = Form.GROUNDED
@@ -92,11 +92,11 @@ class Cholesky(Method):
         own = yield from self.subtree.eliminate(block)
         null, pivots, self.log_det = yield from allreduce(block, own, type(own).plus)
         inside = (matrix.nodes.start <= null) & (null < matrix.nodes.stop)
-        self._null = null[inside] - matrix.nodes.start
+        self.null = null[inside] - matrix.nodes.start
         self.null_row: int | None = None
         if len(null):
             worst = np.arange(len(null)) == np.argmin(pivots)
-            self.null_row = yield from allreduce(block, int(operator.ids[self._null[worst[inside]]].sum()))
+            self.null_row = yield from allreduce(block, int(operator.ids[self.null[worst[inside]]].sum()))
             mixture = np.random.default_rng(0).uniform(1, 2, len(null))
             probes = [weights[inside] for weights in (mixture, 1.0 * worst)[: len(null)]]
             if not (pivots.min() > _PLAINLY_NEGATIVE and (yield from self._are_null(block, probes))):
@@ -107,16 +107,16 @@ class Cholesky(Method):
 
     def _are_null(self, block: Block, probes: list[Vector]) -> Step[bool]:
         """Tell a singular matrix from an indefinite one, by the energy of weights on the null pivots."""
-        matrix, root = self._matrix, np.sqrt(self._matrix.diagonal[self._null])
+        matrix, root = self._matrix, np.sqrt(self._matrix.diagonal[self.null])
         longest = sum(int(np.diff(rows.indptr).max(initial=0)) for rows in (matrix.own, matrix.coupling))
         # A long row's sum is rounded at each of its terms, and like terms round the same way.
         allowed = max(_NEGATIVE_ROUNDINGS, (yield from allreduce(block, longest, max)) / 4)
         for weights in probes:
             # The extension v of least energy has A v = S weights, with S these nodes' Schur complement.
             v = np.zeros(matrix.size)
-            v[self._null] = weights / root
+            v[self.null] = weights / root
             v -= yield from self.subtree.solve(block, (yield from matrix.times(block, v)))
-            force = (yield from matrix.times(block, v))[self._null] / root
+            force = (yield from matrix.times(block, v))[self.null] / root
             squares = (yield from dot(block, force, force)) * (yield from dot(block, weights, weights))
             if not math.sqrt(squares) <= allowed * (yield from rounding(block, matrix, v)):
                 return False
@@ -124,19 +124,15 @@ class Cholesky(Method):
 
     def solve(self, block: Block, goal: Goal) -> Step[Attempt]:
         if goal.x0 is None:
-            x = yield from self.substitute(block, goal.b)
+            x = yield from self.subtree.solve(block, goal.b)
         else:
-            x = yield from self.substitute(block, goal.b - (yield from self._matrix.times(block, goal.x0)))
+            x = yield from self.subtree.solve(block, goal.b - (yield from self._matrix.times(block, goal.x0)))
             x += goal.x0
         return Attempt(x, Reason.CONVERGED, goal.criteria.start + 1)
 
-    def substitute(self, block: Block, b: Vector, sample: bool = False) -> Step[Vector]:
-        """Return A^-1 b; or with `sample` L'^-1 b, whose columns have covariance A^-1 if b's are white."""
-        return (yield from self.subtree.solve(block, b, sample))
-
     def apply(self, block: Block, r: Vector) -> Step[Vector]:
-        x = yield from self.substitute(block, r)
-        x[self._null] = r[self._null] / self._matrix.diagonal[self._null, None]
+        x = yield from self.subtree.solve(block, r)
+        x[self.null] = r[self.null] / self._matrix.diagonal[self.null, None]
         return x
 
     def finds_singular(self, block: Block, operator: Operator, x: Vector) -> Step[bool]:

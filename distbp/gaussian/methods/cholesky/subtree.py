@@ -18,12 +18,16 @@ from distbp.gaussian.matrix.rows import Rows, Vector
 from distbp.gaussian.methods.base import Cost, CostLimit
 from distbp.gaussian.methods.cholesky.factor import NO_NODES, NO_ROWS, Factor, balancing
 from distbp.gaussian.methods.cholesky.inward import LEAST_PIVOT
+from distbp.gaussian.methods.cholesky.results import complete, restore_columns
 from distbp.gaussian.methods.cholesky.tree import SupernodeTree, analyse, separator_front
+from distbp.gaussian.methods.panels import WIDTH, aligned
 from distbp.runtime.block import Block, Step
+from partitioners._core.interruption import poll
 from partitioners._core.segments import spans
 from partitioners.ordering.fill_reducing import fill_reducing
 
 _ID_BITS = 32
+_DRAWS_AT_ONCE = 64
 
 
 class Pivots(NamedTuple):
@@ -107,7 +111,7 @@ class Subtree:
         for neighbour in sorted(halo.sent, reverse=True):
             if neighbour < block.index:
                 heights[halo.sent[neighbour]] = next(high for first, _, high in ranges if first <= neighbour)
-        heights = np.concatenate([heights, (yield from halo.exchange(block, heights))[self._higher]])
+        heights = yield from self.with_ghosts(block, heights)
         kept = np.flatnonzero(heights)
         keys = heights[kept].astype(np.int64) << _ID_BITS | self._ids()[kept]
         order = np.argsort(keys)
@@ -147,9 +151,7 @@ class Subtree:
         scale = balancing(self.matrix.diagonal)
         log_det = -2.0 * float(np.log(scale).sum())
         if len(self._kept):
-            scale = np.concatenate(
-                [scale, (yield from self.matrix.halo.exchange(block, scale))[self._higher]]
-            )
+            scale = yield from self.with_ghosts(block, scale)
         message = self._leaf.eliminate(self._rows, scale)
         if len(self._kept):
             entries, i, j = self._shared_entries()
@@ -169,13 +171,33 @@ class Subtree:
         nodes = np.concatenate([own, *(separator.eliminated for separator in self._separators)])
         return Pivots(nodes[~sound], pivots[~sound], -math.inf)
 
-    def solve(self, block: Block, b: Vector, sample: bool = False) -> Step[Vector]:
-        """Return the own rows of A^-1 b; or with `sample` of L'^-1 b, of covariance A^-1 if b is white."""
+    def solve(self, block: Block, b: Vector, white: bool = False) -> Step[Vector]:
+        """Return the own rows of A^-1 b; or of L'^-1 b, which has the covariance A^-1, if b is `white`."""
         shape = b.shape
         if ghosts := len(self._leaf.scale) - len(b):
             b = np.concatenate([b, np.zeros((ghosts, *b.shape[1:]))])
+        x = self._leaf.ranked(b, scaled=not white)
+        yield from self._substitute(block, x, white)
+        return self._leaf.restored(x, shape)
+
+    def sample(self, block: Block, rng: np.random.Generator, draws: Vector) -> Step[None]:
+        """Fill each row of `draws` with the own part of a vector of covariance A^-1."""
+        rank = self._leaf.tree.rank
+        panels = math.ceil(len(draws) / _DRAWS_AT_ONCE)
+        width = WIDTH * math.ceil(len(draws) / panels / WIDTH)
+        x = aligned((len(rank), width))
+        for first in range(0, len(draws), width):
+            poll()
+            # The numbers of a draw do not depend on how many draws there are.
+            for lane in range(0, width, WIDTH):
+                x[:, lane : lane + WIDTH] = rng.standard_normal((len(x), WIDTH))
+            x[rank[self.matrix.size :]] = 0.0
+            yield from self._substitute(block, x, white=True)
+            restore_columns(x, rank, self._leaf.scale, draws[first : first + width])
+
+    def _substitute(self, block: Block, x: Vector, white: bool) -> Step[None]:
         factors = [self._leaf, *(separator.factor for separator in self._separators)]
-        fronts = [self._leaf.ranked(b, scaled=not sample)]
+        fronts = [x]
         for level, factor in enumerate(factors):
             if level:
                 fronts.append(np.zeros((len(factor.scale), *fronts[0].shape[1:])))
@@ -183,7 +205,7 @@ class Subtree:
                 fronts[-1][factor.tree.places_of(1)] += yield from block.receive(
                     self._separators[level - 1].partner
                 )
-            if not sample:
+            if not white:
                 factor.forward(fronts[-1])
         if self._parent is not None:
             block.send(self._parent, fronts[-1][factors[-1].free :].copy())
@@ -194,26 +216,26 @@ class Subtree:
             block.send(partner, front[factor.tree.places_of(1)])
             fronts[-1][factors[-1].free :] = front[factor.tree.places_of(0)]
         self._leaf.backward(fronts[0])
-        return self._leaf.restored(fronts[0], shape)
 
-    def invert(self, block: Block, ids: np.ndarray | None) -> Step[tuple[Vector, tuple[np.ndarray, ...]]]:
-        """The outward pass. Return the own variances and, given `ids`, (i, j, covariance) by edge."""
+    def with_ghosts(self, block: Block, values: np.ndarray) -> Step[np.ndarray]:
+        """Extend values on the own nodes to all those of the local matrix."""
+        return np.append(values, (yield from self.matrix.halo.exchange(block, values))[self._higher])
+
+    def invert(self, block: Block, covariances: bool) -> Step[tuple[Vector, Rows | None]]:
+        """The outward pass. Return the own variances, and on request the inverse on the local pattern."""
         nothing = np.empty(0)
-        if ids is not None:
-            ids = np.append(ids, (yield from self.matrix.halo.exchange(block, ids))[self._higher])
         message = np.empty((0, 0)) if self._parent is None else (yield from block.receive(self._parent))
         for partner, factor, _ in reversed(self._separators):
             _, (message, other) = factor.invert(NO_ROWS, message, nothing)
             block.send(partner, other)
-        values = np.full(len(self._rows.data), np.nan) if ids is not None else nothing
-        variances = self._leaf.invert(self._rows, message, values)[0][: self.matrix.size]
-        if ids is None:
-            return variances, ()
+        values = np.zeros(len(self._rows.data)) if covariances else nothing
+        variances = self._leaf.invert(self._rows, message, values)[0]
+        if not covariances:
+            return variances[: self.matrix.size], None
         entries, i, j = self._shared_entries()
         values[entries[i < j]] = message[i[i < j], j[i < j]]
-        found, scale = ~np.isnan(values), self._leaf.scale
-        i, j = self._rows.entry_rows()[found], self._rows.indices[found]
-        return variances, (ids[i], ids[j], values[found] * scale[i] * scale[j])
+        complete(self._rows, self._leaf.scale, variances, values, np.empty(len(variances), np.uint32))
+        return variances[: self.matrix.size], self._rows.with_values(values)
 
 
 def _local_rows(matrix: BlockMatrix, first_ghost: int) -> Rows:
