@@ -93,7 +93,7 @@ class Inference(Reusable):
 
     Takes the arguments of `marginals`. Its `evidence` holds for every call, and simplifies the model; later
     evidence only changes tables. Use it in a ``with`` block, or `close` it, when it has workers.
-    Threads may share it: their calls take turns, and a `time_limit` counts from the turn.
+    Threads may share it: their calls take turns, and the wait counts towards a `time_limit`.
 
     Examples
     --------
