@@ -63,6 +63,12 @@ problem_flags = _together(
     click.option("--size", metavar="SHAPE", help="Its size, such as 1000x1000."),
 )
 
+node_flags = _together(
+    click.option("--block-size", type=int, help="Unknowns a node.  [default: found from the matrix]"),
+    click.option("--coordinates", metavar="FILE", help="The nodes' positions, one a row, for elasticity."),
+    click.option("--near-null-space", metavar="FILE", help="Vectors of little energy, one a column."),
+)
+
 model_flags = _together(
     click.option("--table-order", type=choice(*TABLE_ORDERS), help="Who ordered the tables of a .uai file."),
     click.option("-e", "--evidence", metavar="FILE", help="Evidence: UAI's format, or .json by name."),

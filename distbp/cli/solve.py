@@ -5,10 +5,18 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import choice, grid_flag, number_or_name, output_flag, problem_flags, run_flags
+from distbp.cli.flags import (
+    choice,
+    grid_flag,
+    node_flags,
+    number_or_name,
+    output_flag,
+    problem_flags,
+    run_flags,
+)
 from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.outputs import check_outside
-from distbp.cli.sources import generated, matrix_or_source, parsed_shape
+from distbp.cli.sources import generated, matrix_or_source, node_files, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import MATRIX, VECTOR, extension
 from distbp.gaussian.method_table import METHODS
@@ -27,6 +35,7 @@ _ONES = "all ones (no -b given)"
 @click.option("--c", metavar="NUMBER|FILE", help="Edge weight, or a matrix of them.  [default: auto]")
 @click.option("--x0", metavar="FILE", help="Where to start.  [default: zeros]")
 @grid_flag
+@node_flags
 @click.option("--atol", type=float, help="Absolute tolerance on the residual.  [default: 0]")
 @run_flags
 def command(matrix: str | None, rhs: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
@@ -41,10 +50,11 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
     c, x0, grid = flags.pop("c"), flags.pop("x0"), parsed_shape(flags.pop("grid"))
     shards = flags.pop("shards")
     weights = c if c is not None and extension(c) in MATRIX else None
-    call = Invocation(flags, inputs=[matrix, rhs, x0, weights], extensions=VECTOR)
+    tables = node_files(flags)
+    call = Invocation(flags, inputs=[matrix, rhs, x0, weights, *tables.values()], extensions=VECTOR)
     outputs = call.output, call.plot, flags["checkpoint"]
     check_outside(matrix, outputs)
-    check_outside(shards, [matrix, rhs, x0, weights, *outputs])
+    check_outside(shards, [matrix, rhs, x0, weights, *tables.values(), *outputs])
     recipe = generated(matrix, problem, size, flags["seed"])
     if c is not None:
         call.options["c"] = number_or_name(c) if weights is None else distbp.read_matrix(weights)
@@ -60,6 +70,7 @@ def command(matrix: str | None, rhs: str | None, problem: str | None, size: str 
             raise InputError("--shards needs --problem, or a folder of row shards as MATRIX; use -o")
         call.options["output"] = shards
     b, source = (distbp.read_vector(rhs), rhs) if rhs else (b, source)
+    call.options.update({name: distbp.read_vector(path) for name, path in tables.items()})
     call.options.update(grid=grid, x0=None if x0 is None else distbp.read_vector(x0))
     call.run(
         distbp.solve,

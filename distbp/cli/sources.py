@@ -42,6 +42,13 @@ def matrix_or_source(path: str | None, recipe: "LinearProblem | None") -> tuple[
     return A, A.shape[0], f"{A.shape[0]:,} unknowns, {A.nnz:,} entries"
 
 
+def node_files(flags: dict[str, Any]) -> dict[str, str]:
+    """Take the files that describe the nodes out of `flags`, by the name of their option."""
+    return {
+        name: path for name in ("coordinates", "near_null_space") if (path := flags.pop(name)) is not None
+    }
+
+
 def gathered_evidence(model: "Model", path: str | None, observations: Sequence[str]) -> dict[int, Any]:
     """Return the evidence of ``-e`` and ``--observe`` together, by index."""
     from distbp.formats.evidence import read_evidence

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 import distbp
-from distbp.cli.flags import choice, grid_flag, output_flag, problem_flags, run_flags
+from distbp.cli.flags import choice, grid_flag, node_flags, output_flag, problem_flags, run_flags
 from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.outputs import check_outside
-from distbp.cli.sources import generated, matrix_or_source, parsed_shape
+from distbp.cli.sources import generated, matrix_or_source, node_files, parsed_shape
 from distbp.errors import InputError
 from distbp.formats.extensions import VECTOR, checked_extension
 
@@ -32,6 +32,7 @@ _FURTHER_OUTPUTS = {"stderr": VECTOR, "covariances": (".mtx", ".mm", ".npz"), "s
 @click.option("--accuracy", type=float, help="Relative standard error of an estimate.  [default: 0.02]")
 @click.option("--c", type=float, help="Edge weight of min-sum.  [default: auto]")
 @grid_flag
+@node_flags
 @run_flags
 def command(matrix: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
     """Compute the marginal variances of the Gaussian field with the precision MATRIX: its inverse's diagonal.
@@ -48,11 +49,14 @@ def command(matrix: str | None, problem: str | None, size: str | None, **flags: 
     C, e = flags.pop("constraints"), flags.pop("constraint_values")
     if e is not None and C is None:
         raise InputError("--constraint-values needs --constraints")
-    call = Invocation(flags, inputs=[matrix, C, e], extensions=VECTOR, outputs=list(further.values()))
+    tables = node_files(flags)
+    inputs = [matrix, C, e, *tables.values()]
+    call = Invocation(flags, inputs=inputs, extensions=VECTOR, outputs=list(further.values()))
     recipe = generated(matrix, problem, size, flags["seed"])
     check_outside(matrix, [call.output, call.plot, *further.values()])
     A, unknowns, extent = matrix_or_source(matrix, recipe)
     grid = grid or (recipe.grid if recipe else None)
+    call.options.update({name: distbp.read_vector(path) for name, path in tables.items()})
     call.options.update(grid=grid, covariances="covariances" in further)
     if C is not None:
         call.options["constraints"] = distbp.read_matrix(C), 0.0 if e is None else distbp.read_vector(e)

@@ -3,6 +3,8 @@
 from distbp.gallery.families import (
     FAMILIES,
     aniso2d,
+    elastic2d,
+    elastic3d,
     jump2d,
     linear_problem,
     matern,
@@ -29,6 +31,8 @@ __all__ = [
     "LinearProblem",
     "aniso2d",
     "coding_network",
+    "elastic2d",
+    "elastic3d",
     "grid_network",
     "ising_grid",
     "jump2d",

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from distbp.errors import InputError, suggestion
+from distbp.gallery.elasticity import elastic_rows, positions
 from distbp.gallery.grids import dirichlet_rows, jump_rows, observed_rows, power_rows, shuffled_rows
 from distbp.gallery.irregular import mesh_rows, powerlaw_rows
 from distbp.gallery.problem import LinearProblem
@@ -70,6 +71,16 @@ def powerlaw(size: Size, seed: int = 0) -> LinearProblem:
     return LinearProblem("powerlaw", n, None, checked_seed(seed), 9, partial(powerlaw_rows, n, seed))
 
 
+def elastic2d(size: Size, seed: int = 0) -> LinearProblem:
+    """Plane strain on a grid of cells, with two unknowns a node, clamped at the start of the first axis."""
+    return _body("elastic2d", grid_shape(size, 2), seed, 13)
+
+
+def elastic3d(size: Size, seed: int = 0) -> LinearProblem:
+    """`elastic2d` with trilinear elements, and three unknowns a node."""
+    return _body("elastic3d", grid_shape(size, 3), seed, 51)
+
+
 def matern(
     size: Size, seed: int = 0, *, correlation_range: float = 10.0, variance: float = 1.0, alpha: int = 2
 ) -> LinearProblem:
@@ -110,7 +121,8 @@ def matern(
 FAMILIES: dict[str, Callable[..., LinearProblem]] = {
     family.__name__: family
     for family in (
-        poisson2d, poisson3d, aniso2d, jump2d, membrane, thinplate, powerlaw, mesh, shuffled2d, matern
+        poisson2d, poisson3d, aniso2d, jump2d, membrane, thinplate, powerlaw, mesh, shuffled2d, matern,
+        elastic2d, elastic3d,
     )
 }  # fmt: skip
 
@@ -128,6 +140,13 @@ def linear_problem(name: str, size: Size, seed: int = 0) -> LinearProblem:
             f"there is no problem {name!r}.{suggestion(name, FAMILIES)} Choose from {', '.join(FAMILIES)}."
         )
     return FAMILIES[name](size, seed)
+
+
+def _body(name: str, cells: Shape, seed: int, width: int) -> LinearProblem:
+    shape = (cells[0], *(side + 1 for side in cells[1:]))
+    (n,) = grid_shape(len(shape) * math.prod(shape), 1)
+    build, coordinates = partial(elastic_rows, shape), partial(positions, shape)
+    return LinearProblem(name, n, None, checked_seed(seed), width, build, len(shape), coordinates)
 
 
 def _on_grid(

@@ -25,6 +25,8 @@ class LinearProblem:
         The shape in which the unknowns form a grid in row-major order, or None.
     entries_per_row
         The typical number of non-zeros in a row.
+    block_size, coordinates
+        For a body, the unknowns of a node, and a function that gives the positions of an array of nodes.
 
     Examples
     --------
@@ -41,6 +43,8 @@ class LinearProblem:
     seed: int
     entries_per_row: int = field(repr=False)
     build: Callable[[int, int], csr_array] = field(repr=False, compare=False)
+    block_size: int | None = field(default=None, repr=False)
+    coordinates: Callable[[Any], Any] | None = field(default=None, repr=False, compare=False)
 
     def matrix(self, start: int = 0, stop: int | None = None) -> csr_array:
         """Return rows `start` to `stop` of A, by default all, with global and sorted column indices."""

@@ -47,6 +47,13 @@ def solve(
         an option asks for what only min-sum has.
     rtol, atol : float
         The tolerances; 1e-8 and 0 by default.
+    block_size : int
+        The unknowns of a node, which lie side by side. By default it is found from the matrix.
+    coordinates : array_like or callable
+        The position of each node, one a row, from which an elastic body's rotations follow. A function is
+        called on the blocks with an array of node numbers.
+    near_null_space : array_like
+        Instead, any vectors of little energy, one a column.
     c : float, sparse matrix or "auto"
         The edge weight of the reweighted messages. Min-sum takes any number but zero, or one for each edge.
     sweep : {"sequential", "parallel", "residual"}

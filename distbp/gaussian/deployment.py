@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Operator
 from distbp.gaussian.matrix.layout import Redistribution
+from distbp.gaussian.matrix.near_null_space import Hint
 from distbp.gaussian.matrix.rows import Vector, read_only
 from distbp.gaussian.matrix.sources import (
     Cutout,
@@ -78,15 +79,19 @@ class _Installation(NamedTuple):
     options: SolveOptions
     owns_rows: bool
     same_pattern: bool
+    hint: Hint
 
 
 def _install(block: Block, installation: _Installation) -> Step[tuple[Profile, int]]:
-    loader, kind, options, owns_rows, same_pattern = installation
+    loader, kind, options, owns_rows, same_pattern, hint = installation
     method = resident(block).method if same_pattern and block.store else kind(options)
     block.store.clear()
     matrix, nodes, b, redistribution, digest = yield from loader(block)
     operator = yield from Operator.of(block, matrix, nodes, kind.form)
-    block.store["resident"] = Resident(operator, method, b, redistribution, owns_rows)
+    kept = block.store["resident"] = Resident(operator, method, b, redistribution, owns_rows)
+    if hint.values is not None:
+        hint = hint._replace(values=(yield from kept.from_driver(block, hint.values)))
+    operator.hint = hint
     return matrix.profile, digest
 
 
@@ -181,7 +186,7 @@ class Deployment:
         source, what = self.source, f"method {self.name!r} on {self.source.size:,} unknowns"
         if not (self.direct and isinstance(source, InMemory)):
             run.require_memory(self.memory(), what)
-        options = self._options
+        options = replace(self._options, coordinates=None, near_null_space=None)
         if self.placement.workers:
             options = replace(options, callback=None, cluster=None, checkpoint=None)
         named = isinstance(options.partitioner, str)
@@ -217,7 +222,9 @@ class Deployment:
 
         def inputs(k: int) -> _Installation:
             loader = self.distribution.loader(k)
-            return _Installation(loader, self.kind, self._block_options, owns_rows, same_pattern)
+            tabled = self._options.given & {"coordinates", "near_null_space"}
+            hint = self._options.hint(self.source.size, self.distribution.nodes(k) if tabled else slice(0))
+            return _Installation(loader, self.kind, self._block_options, owns_rows, same_pattern, hint)
 
         profiles, digests = zip(*session.prepare(_install, inputs, run), strict=True)
         self.source.profile = profiles[0]

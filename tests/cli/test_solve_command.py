@@ -44,6 +44,23 @@ def test_flags_reach_the_solver(system, capsys):
     assert "x" not in found
 
 
+def test_the_nodes_are_described_by_files(system, capsys):
+    body = gallery.elastic2d((60, 6))
+    points = body.coordinates(np.arange(body.n // 2))
+    distbp.write_matrix("K.npz", body.matrix())
+    distbp.write_vector("xy.csv", points)
+    distbp.write_vector(
+        "B.npy", np.c_[np.tile(np.eye(2), (len(points), 1)), (points[:, ::-1] * [-1, 1]).ravel()]
+    )
+    counts = [
+        as_json(capsys, "solve", "K.npz", "--method", "multilevel", *flags.split())["iterations"]
+        for flags in ("--coordinates xy.csv", "--near-null-space B.npy --block-size 2", "")
+    ]
+    assert counts[0] == counts[1] < counts[2]
+    assert main(["variances", "K.npz", "--coordinates", "xy.csv", "--block-size", "3"]) == 2
+    assert "coordinates has shape" in capsys.readouterr().err
+
+
 def test_weights_and_a_start_come_from_files(system, capsys):
     distbp.write_matrix("c.npz", 2 * abs(system[0]))
     by_edge = as_json(capsys, "solve", "A.mtx.gz", "--c", "c.npz", "-o", "x.npy")

@@ -10,7 +10,11 @@ from scipy.spatial import Delaunay
 from distbp import InputError, gallery
 from distbp.gallery.counters import Stream, permute, uniform
 
-SIZES = dict.fromkeys(gallery.FAMILIES, (13, 17)) | {"poisson3d": (5, 6, 7), "powerlaw": 221}
+SIZES = dict.fromkeys(gallery.FAMILIES, (13, 17)) | {
+    "poisson3d": (5, 6, 7),
+    "powerlaw": 221,
+    "elastic3d": (4, 3, 3),
+}
 
 
 def path(n, ends):
@@ -92,6 +96,18 @@ def test_mesh_matches_assembly_on_a_delaunay_triangulation():
     assert np.allclose(dense(gallery.mesh((12, 14), 1)), K[np.ix_(inside, inside)], atol=1e-9)
 
 
+@pytest.mark.parametrize("cells", [(3, 2), (2, 1, 2)])
+def test_a_body_stores_the_energy_of_a_uniform_strain(cells):
+    d = len(cells)
+    problem = gallery.linear_problem(f"elastic{d}d", cells)
+    gradient = np.outer([0.3, -0.7, 0.2][:d], np.eye(d)[0])
+    u = ((problem.coordinates(np.arange(problem.n // d)) + np.eye(d)[0]) @ gradient.T).ravel()
+    strain = (gradient + gradient.T) / 2
+    assert u @ dense(problem) @ u == pytest.approx(
+        np.prod(cells) * (3 * strain.trace() ** 2 + 4 * (strain**2).sum())
+    )
+
+
 def test_powerlaw_has_hubs_and_four_edges_a_node():
     A = gallery.powerlaw(20_000).matrix()
     degrees, share = np.diff(A.indptr) - 1, (np.arange(20_000) + 10.0) ** -0.7
@@ -115,7 +131,7 @@ def test_right_hand_side_is_standard_normal_and_follows_the_seed():
 
 @pytest.mark.parametrize("name", sorted(set(gallery.FAMILIES) - {"powerlaw"}))
 def test_a_few_rows_of_a_huge_problem_take_little_memory(name):
-    problem = gallery.linear_problem(name, 465 if name == "poisson3d" else 10_000)
+    problem = gallery.linear_problem(name, 465 if name.endswith("3d") else 10_000)
     problem.rows(0, 1)
     tracemalloc.start()
     rows, _ = problem.rows(99_000_000, 99_001_000)

@@ -8,7 +8,7 @@ import distbp
 from distbp import gallery
 from distbp.gaussian.methods.multigrid import cycle, distribution
 
-SIZES = {"poisson3d": 17, "powerlaw": 12_000}
+SIZES = {"poisson3d": 17, "powerlaw": 12_000, "elastic2d": 50, "elastic3d": 11}
 FAMILIES = [name for name in gallery.FAMILIES if name != "matern"]
 
 

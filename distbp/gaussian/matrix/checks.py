@@ -16,6 +16,7 @@ from distbp.errors import InputError
 from distbp.gaussian.errors import AsymmetricError, IndefiniteError
 from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, alone, extended_rows
 from distbp.gaussian.matrix.layout import Layout, grouped
+from distbp.gaussian.matrix.mirror import symmetric_part
 from distbp.gaussian.matrix.null_space import NullSpace
 from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector, read_only, rows_of
 from distbp.gaussian.matrix.scan import Tally, first_oversized, scan
@@ -28,6 +29,8 @@ MAX_ENTRIES = 2**31 - 1
 # Assembly in another order moves an entry by a few hundred roundings of its row's scale, seldom more.
 _ASYMMETRY_FLOAT64 = 1e-11
 _ASYMMETRY_ROUNDINGS = 64
+# From this many entries on, a kernel that spares the copies of SciPy's route is worth its loading.
+_LARGE = 50_000
 
 
 class Profile(NamedTuple):
@@ -125,8 +128,13 @@ def check_entries(
             first += len(rows.indptr) - 1
         tally, found = yield from scan(block, pieces, layout, rounding)
     if tally.faults or tally.imbalance % 2**64:
-        given = yield from _symmetrise(block, pieces, layout, rounding)
-        yield from _check_diagonal(block, pieces[0], layout)
+        large = block.count == len(pieces) == 1 and tally.entries > _LARGE and not tally.faults
+        if large and (both := symmetric_part(pieces[0], found.diagonal, _allowed_asymmetry(rounding))):
+            given, pieces[0] = BlockMatrix.whole(both[0], read_only(found.diagonal, np.float64)), both[1]
+            given = None if np.array_equal(both[0].data, both[1].data) else given
+        else:
+            given = yield from _symmetrise(block, pieces, layout, rounding)
+            yield from _check_diagonal(block, pieces[0], layout)
         tally, found = yield from scan(block, pieces, layout, rounding)
     if block.count == 1 and len(pieces) == 1:
         local = BlockMatrix.whole(pieces.pop(), read_only(found.diagonal, np.float64))
@@ -252,6 +260,10 @@ def canonical(rows: Rows, first: int, columns: int, zeros: bool) -> sp.csr_array
     return copy
 
 
+def _allowed_asymmetry(rounding: float) -> float:
+    return max(_ASYMMETRY_FLOAT64, _ASYMMETRY_ROUNDINGS * rounding)
+
+
 def _symmetrise(
     block: Block, pieces: list[Rows], layout: Layout, rounding: float
 ) -> Step[BlockMatrix | None]:
@@ -286,7 +298,7 @@ def _symmetrise(
         row, at = layout.own.start + i[k], places[k]
         worst = gaps[k], f"{_entry(row, j[k], given.data[at])} but {_entry(j[k], row, mirror.data[at])}"
     gap, entries = yield from allreduce(block, worst, lambda a, b: b if b[0] > a[0] * (1 + 1e-9) else a)
-    if gap <= max(_ASYMMETRY_FLOAT64, _ASYMMETRY_ROUNDINGS * rounding):
+    if gap <= _allowed_asymmetry(rounding):
         return matrix
     sides = np.sign(given.indices - (layout.own.start + given.entry_rows()))[given.data != 0]
     triangles = yield from allreduce(block, np.array([(sides < 0).sum(), (sides > 0).sum()]))

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from distbp.errors import InputError
 from distbp.gaussian.matrix.blocks import BlockMatrix, UpperBlockMatrix
 from distbp.gaussian.matrix.checks import Matrix
+from distbp.gaussian.matrix.near_null_space import Hint
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allgather, allreduce
@@ -47,6 +48,7 @@ class Operator:
 
     form: BlockMatrix
     scale: Vector | None
+    hint = Hint()
 
     def __init__(self, matrix: Matrix, nodes: slice | NDArray[Any], extremes: tuple[float, float]) -> None:
         self.profile = matrix.profile

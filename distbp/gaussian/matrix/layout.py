@@ -28,6 +28,7 @@ class Layout:
 
     def __init__(self, starts: Any, index: int) -> None:
         self.starts = np.asarray(starts, np.int64)
+        self._index = index
         self.own = slice(int(starts[index]), int(starts[index + 1]))
         self.size = self.own.stop - self.own.start
         self.total = int(starts[-1])
@@ -36,6 +37,10 @@ class Layout:
     def agree(cls, block: Block, size: int) -> Step["Layout"]:
         """Number the nodes of all blocks, of which this one has `size`."""
         return cls(np.cumsum([0, *(yield from allgather(block, size))]), block.index)
+
+    def times(self, factor: int) -> "Layout":
+        """Return the layout in which each node has become this many."""
+        return Layout(self.starts * factor, self._index)
 
     def owner(self, ids: NDArray[Any]) -> NDArray[np.intp]:
         """Return the block of each id."""

@@ -15,7 +15,9 @@ from distbp.gaussian.methods.multigrid.aggregation import Aggregation, aggregate
 from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
 from distbp.gaussian.methods.multigrid.coarsest import Dense, positive
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
-from distbp.gaussian.methods.multigrid.interpolation import Interpolation
+from distbp.gaussian.methods.multigrid.fitted import Fitted
+from distbp.gaussian.methods.multigrid.interpolation import Averaged, Interpolation
+from distbp.gaussian.methods.multigrid.nodes import Modes, aggregate_nodes
 from distbp.gaussian.methods.panels import packed, unpacked
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
@@ -46,12 +48,14 @@ class Summary(NamedTuple):
 class Hierarchy:
     """The levels of one block. Only block 0 is sure to hold, and have `summaries` of, them all.
 
-    On a graph that expands, coarse levels are dense and seldom needed, so they wait for `deepen`.
+    On a graph that expands, coarse levels are dense and seldom needed, so they wait for `deepen`. With
+    `modes`, the interpolation is fitted to them on every level.
     """
 
     top: Level
 
-    def __init__(self, matrix: BlockMatrix, c: float) -> None:
+    def __init__(self, matrix: BlockMatrix, c: float, modes: Modes | None = None) -> None:
+        self._modes = modes
         self.nodes = matrix.nodes
         self._c = c
         self.summaries: list[Summary] = []
@@ -80,7 +84,7 @@ class Hierarchy:
             self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c or np.inf, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
-        if survey.scattered(matrix.own):
+        if self._modes is None and survey.scattered(matrix.own):
             self._waiting, self.order = survey.renumbered(matrix)
         del matrix
         yield from self.deepen(block)
@@ -92,7 +96,8 @@ class Hierarchy:
         self._waiting = None
         self.summaries = []
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
-        self.top = yield from self._level(block, matrix, matrix.diagonal, Summary(nodes, entries), 1)
+        modes, self._modes = self._modes, None
+        self.top = yield from self._level(block, matrix, matrix.diagonal, modes, Summary(nodes, entries), 1)
 
     def apply(self, block: Block, r: Vector) -> Step[Vector]:
         """Return one fixed cycle applied to up to a panel of columns."""
@@ -115,57 +120,68 @@ class Hierarchy:
         return restored
 
     def _level(
-        self, block: Block, matrix: BlockMatrix, mass: Vector, size: Summary, steps: int
+        self, block: Block, matrix: BlockMatrix, mass: Vector, modes: Modes | None, size: Summary, steps: int
     ) -> Step[Level]:
         """Build a level with its smoother, after all that lies below it."""
         poll()
         cut = yield from cut_weights(block, matrix)
         if size.nodes <= _DENSE:
+            modes = None
             aggregates = Aggregation(np.arange(matrix.size, dtype=np.uint32), matrix.size)
+        elif modes:
+            aggregates = aggregate_nodes(matrix, modes)
         else:
             aggregates = aggregate(matrix.own, matrix.diagonal, cut)
         layout = yield from Layout.agree(block, aggregates.size)
-        stuck = layout.total > max(_DENSE, _LEAST_SHRINKING * size.nodes)
+        unknowns = layout.total * (modes.vectors.shape[1] if modes else 1)
+        stuck = unknowns > max(_DENSE, _LEAST_SHRINKING * size.nodes)
         if not layout.total or (stuck and block.count == 1):
             self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))
             return Level(matrix, cut, self._c, steps)
 
         poll()
-        shrinks = layout.total <= _LEAST_SHRINKING * size.nodes
-        weights = (yield from self._smoothing(block, matrix, size)) if shrinks else ()
-        kind = "smoothed aggregates" if weights else "aggregates"
-        self.summaries.append(size._replace(blocks=block.count, kind=kind))
-        if not weights:
+        shrinks = unknowns <= _LEAST_SHRINKING * size.nodes
+        interpolation: Interpolation
+        if modes:
+            interpolation = Fitted(layout, aggregates, modes.vectors)
+            kind = f"smoothed aggregates of {modes.vectors.shape[1]} vectors"
+        elif shrinks and (weights := (yield from self._smoothing(block, matrix, size))):
+            interpolation, kind = Averaged(layout, aggregates, weights), "smoothed aggregates"
+        else:
+            self.summaries.append(size._replace(blocks=block.count, kind="aggregates"))
             coarse = yield from coarsen(block, matrix, mass, aggregates, layout)
             below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
             inherited = yield from distribution.inherited(block, matrix, aggregates.of, coarse[0])
             del coarse
             return Level(matrix, cut, self._c, steps, *aggregates, below, shrinks, inherited)
-        interpolation = Interpolation(layout, aggregates)
-        coarse = yield from interpolation.coarsen(block, matrix, mass, weights)
-        interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, False, twice=False)
+        self.summaries.append(size._replace(blocks=block.count, kind=kind))
+        twice = bool(modes) and shrinks
+        del aggregates, modes
+        coarse = yield from interpolation.coarsen(block, matrix, mass)
+        interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, stuck, twice)
         del coarse
         return Level(
             matrix, cut, self._c, steps, np.arange(matrix.size, dtype=np.uint32), matrix.size, interpolation
         )
 
     def _coarse_solver(
-        self, block: Block, matrix: BlockMatrix, mass: Vector, visits: int, gather: bool, twice: bool
+        self, block: Block, matrix: BlockMatrix, carried: Vector, visits: int, gather: bool, twice: bool
     ) -> Step[CoarseSolver]:
+        """Build the solver of a coarse level, which has `carried` down its mass, or else a table of modes."""
+        mass, modes = (carried, None) if carried.ndim == 1 else (np.ones(matrix.size), Modes.coarse(carried))
         matrix = replace(matrix, diagonal=positive(matrix.diagonal, mass, mass))
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
         holders = 1 if gather or nodes <= _DENSE else distribution.holders(block.count, nodes, entries)
         if holders < block.count:
             build = partial(self._coarse_solver, visits=visits, gather=False, twice=twice)
-            return (yield from distribution.moved(block, matrix, mass, holders, build))
+            return (yield from distribution.moved(block, matrix, carried, holders, build))
         if nodes <= _DENSE:
             self.summaries.append(Summary(nodes, entries, 1, visits, "dense"))
             return Dense(matrix, mass)
         finest, depth = self.summaries[0].entries, len(self.summaries)
         steps = 2 if twice and distribution.affords_two_steps(finest, depth, visits, entries) else 1
-        return (
-            yield from self._level(block, matrix, mass, Summary(nodes, entries, passes=steps * visits), steps)
-        )
+        size = Summary(nodes, entries, passes=steps * visits)
+        return (yield from self._level(block, matrix, mass, modes, size, steps))
 
     def _smoothing(self, block: Block, matrix: BlockMatrix, size: Summary) -> Step[tuple[float, ...]]:
         """Return the weights with which to smooth a level's interpolation; none leaves it constant."""

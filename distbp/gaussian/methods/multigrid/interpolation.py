@@ -1,9 +1,10 @@
 """Smoothed interpolation, for matrices on which a step between aggregates has too much energy.
 
-P starts constant on aggregates and is averaged over the negative links, across blocks too. Its columns are
-numbered locally: the block's own aggregates first, and then those of other blocks as they turn up.
+P reaches across blocks. Its columns are numbered locally: the block's own first, and then those of other
+blocks as they turn up.
 """
 
+from abc import ABC, abstractmethod
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,7 @@ from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
+from distbp.gaussian.methods.multigrid.products import multiply, numbered, transposed, triple_product
 from distbp.gaussian.methods.panels import aligned, by_row
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall, exchange
@@ -26,43 +28,32 @@ _ONE = np.uint64(1)
 _WEAK = 0.2
 
 
-class Interpolation:
+class Interpolation(ABC):
     """A block's rows of P. With `below` set, it is the coarse solver P B P' on the finer level's nodes."""
 
     below: CoarseSolver
 
-    def __init__(self, layout: Layout, aggregates: Aggregation) -> None:
-        self._numbering, self._count = layout, aggregates.size
+    def __init__(self, layout: Layout) -> None:
+        self._numbering = layout
         self._ids = np.arange(layout.own.start, layout.own.stop)
-        self._included = aggregates.of < aggregates.size
-        columns = aggregates.of[self._included]
-        self._rows = Rows.of(np.append(0, np.cumsum(self._included)), columns, np.ones(len(columns)))
         self._foreign: dict[int, NDArray[Any]] = {}
         self._lent: dict[int, NDArray[Any]] = {}
 
-    def coarsen(
-        self, block: Block, matrix: BlockMatrix, mass: Vector, weights: tuple[float, ...]
-    ) -> Step[tuple[BlockMatrix, Vector]]:
-        """Average P once with each of the `weights`; return the Galerkin product P'AP and P' mass."""
-        extended = extended_rows(matrix)
-        average = _average(extended, self._included, weights[0])
-        for before, weight in pairwise((weights[0], *weights)):
-            if weight != before:
-                _reweigh(average, weight / before)
-            rows = yield from self._with_ghosts(block, matrix)
-            self._rows = multiply(Rows.of(*average), rows, len(self._ids))
-        rows = yield from self._with_ghosts(block, matrix)
-        # Only P' is kept. Its rows are long, so both products with it run without waiting on their own sums.
-        self._transpose = rows_of(self._rows.to_scipy(len(self._ids)).T.tocsr())
-        del average, self._rows, self._included
-        product = multiply(self._transpose, extended, matrix.size + len(matrix.halo.ghosts))
-        rows = multiply(product, rows, len(self._ids))
-        del product, extended
-        if block.count == 1:
-            coarse = BlockMatrix.whole(rows, rows.to_scipy().diagonal())
-        else:
-            coarse = yield from self._sum_over_blocks(block, rows.to_scipy())
-        return coarse, read_only((yield from self._restricted(block, mass))[: self._count], np.float64)
+    @abstractmethod
+    def coarsen(self, block: Block, matrix: BlockMatrix, mass: Vector) -> Step[tuple[BlockMatrix, Vector]]:
+        """Build P; return the Galerkin product P'AP, and what its own coarsening needs."""
+
+    @abstractmethod
+    def _restrict(self, fine: Vector, coarse: Vector) -> None:
+        """Write P' fine."""
+
+    @abstractmethod
+    def _prolong(self, coarse: Vector, fine: Vector) -> None:
+        """Write P coarse."""
+
+    @property
+    def _count(self) -> int:
+        return self._numbering.size
 
     def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[None]:
         """Act as a `CoarseSolver`."""
@@ -72,32 +63,32 @@ class Interpolation:
             block.send(borrower, coarse[places])
         for owner, places in self._foreign.items():
             coarse[places] = yield from block.receive(owner)
-        values.fill(0.0)
-        _prolong(self._transpose, coarse, values)
+        self._prolong(coarse, values)
 
     def _restricted(self, block: Block, values: Vector) -> Step[Vector]:
         coarse = aligned((len(self._ids), *values.shape[1:]))
-        _restrict(self._transpose, read_only(values, np.float64), coarse)
+        self._restrict(values, coarse)
         for owner, places in self._foreign.items():
             block.send(owner, coarse[places])
         for borrower, places in self._lent.items():
             coarse[places] += yield from block.receive(borrower)
         return coarse
 
-    def _with_ghosts(self, block: Block, matrix: BlockMatrix) -> Step[Rows]:
-        """Return the rows of P for the own nodes and then for the ghosts, which their owners send."""
-        rows = self._rows
-        if matrix.halo.sent:
-            own = rows.to_scipy(len(self._ids))
-            outgoing = {neighbour: self._packed(own[nodes]) for neighbour, nodes in matrix.halo.sent.items()}
-            incoming = yield from exchange(block, outgoing)
-            lengths, ids, data = map(np.concatenate, zip(*incoming.values(), strict=True))
-            rows = Rows.of(
-                np.concatenate([own.indptr, own.nnz + np.cumsum(lengths)]),
-                np.concatenate([rows.indices, self._local(ids)]),
-                np.concatenate([rows.data, data]),
-            )
-        return rows
+    def _with_ghosts(self, block: Block, matrix: BlockMatrix, rows: Rows) -> Step[Rows]:
+        """Return the own `rows` of P, and then those of the ghosts, which their owners send."""
+        if not matrix.halo.sent:
+            return rows
+        own, outgoing = numbered(rows, len(self._ids)), {}
+        for neighbour, nodes in matrix.halo.sent.items():
+            lengths, ids, places = self._packed(own[nodes])
+            outgoing[neighbour] = lengths, ids, rows.data[places]
+        incoming = yield from exchange(block, outgoing)
+        lengths, ids, data = map(np.concatenate, zip(*incoming.values(), strict=True))
+        return Rows.of(
+            np.concatenate([own.indptr, own.nnz + np.cumsum(lengths)]),
+            np.concatenate([rows.indices, self._local(ids)]),
+            np.concatenate([rows.data, data]),
+        )
 
     def _packed(self, rows: sp.csr_array) -> tuple[NDArray[Any], ...]:
         return np.diff(rows.indptr), self._ids[rows.indices], rows.data
@@ -114,6 +105,8 @@ class Interpolation:
 
     def _sum_over_blocks(self, block: Block, partial: sp.csr_array) -> Step[BlockMatrix]:
         """Send the rows of other blocks' aggregates to their owners, and note who shares which."""
+        if block.count == 1:
+            return BlockMatrix.whole(rows_of(partial), partial.diagonal())
         layout = self._numbering
         touched = self._count + np.flatnonzero(np.diff(partial.indptr[self._count :]))
         owners = layout.owner(self._ids[touched])
@@ -128,26 +121,41 @@ class Interpolation:
         return layout.block([rows_of(total)])
 
 
-def multiply(left: Rows, right: Rows, columns: int) -> Rows:
-    """Return the product with unsorted columns. Sums of zero stay stored, so P'AP has a symmetric pattern."""
-    size = len(left.indptr) - 1
-    indptr, ends = np.zeros(size + 1, np.uint32), np.zeros(columns, np.uint32)
-    indices, data, done = np.empty(0, np.uint32), np.empty(0), 0
-    while done < size:
-        # The rows so far tell how much room the rest will need.
-        filled = int(indptr[done])
-        expected = max(filled + size, int(1.1 * filled * size / done)) if done else len(left.data) // 8
-        room = expected + columns + 1
-        indices = _grown(indices[:filled], room)
-        data = _grown(data[:filled], room)
-        done = _multiply(left, right, done, Rows(indptr, indices, data), ends)
-    return Rows.of(indptr, indices[: indptr[-1]], data[: indptr[-1]])
+class Averaged(Interpolation):
+    """P starts constant on aggregates, and is averaged over the negative links with each of the `weights`."""
 
+    def __init__(self, layout: Layout, aggregates: Aggregation, weights: tuple[float, ...]) -> None:
+        super().__init__(layout)
+        self._aggregates, self._weights = aggregates, weights
 
-def _grown(values: NDArray[Any], room: int) -> NDArray[Any]:
-    grown = np.empty(room, values.dtype)
-    grown[: len(values)] = values
-    return grown
+    def coarsen(self, block: Block, matrix: BlockMatrix, mass: Vector) -> Step[tuple[BlockMatrix, Vector]]:
+        """Return the Galerkin product P'AP and P' mass."""
+        weights, (of, count) = self._weights, self._aggregates
+        included = of < count
+        own = Rows.of(np.append(0, np.cumsum(included)), of[included], np.ones(included.sum()))
+        del self._aggregates, of
+        extended = extended_rows(matrix)
+        average = _average(extended, included, weights[0])
+        for before, weight in pairwise((weights[0], *weights)):
+            if weight != before:
+                _reweigh(average, weight / before)
+            own = yield from self._with_ghosts(block, matrix, own)
+            own = Rows.of(*multiply(Rows.of(*average), own, len(self._ids)))
+        del average
+        rows = yield from self._with_ghosts(block, matrix, own)
+        # Only P' is kept. Its rows are long, so both products with it run without waiting on their own sums.
+        self._transpose = transposed(own, len(self._ids))
+        product = Rows.of(*triple_product(self._transpose, extended, rows))
+        del own, rows, extended
+        coarse = yield from self._sum_over_blocks(block, product.to_scipy())
+        return coarse, read_only((yield from self._restricted(block, mass))[: self._count], np.float64)
+
+    def _restrict(self, fine: Vector, coarse: Vector) -> None:
+        _restrict(self._transpose, read_only(fine, np.float64), coarse)
+
+    def _prolong(self, coarse: Vector, fine: Vector) -> None:
+        fine.fill(0.0)
+        _prolong(self._transpose, coarse, fine)
 
 
 def _average(rows: Rows, included: NDArray[np.bool_], weight: float) -> Rows:
@@ -210,29 +218,3 @@ def _fill_average(rows: Rows, included: Any, weight: float, out: Rows) -> None:
             out_indices[filled], out_data[filled] = i, 1.0 - weight
             filled += _ONE
         out_indptr[i + 1] = filled
-
-
-@kernel(allocates=False)
-def _multiply(left: Rows, right: Rows, start: int, out: Rows, ends: Indices) -> int:
-    # C_ib = sum_j A_ij B_jb, from row `start` for as long as a full row would fit. Returns the row reached.
-    # Column b was last written just before `ends[b]`, which tells whether this row holds it yet.
-    indptr, indices, data = left
-    right_indptr, right_indices, right_data = right
-    out_indptr, out_indices, out_data = out
-    filled = np.uint64(out_indptr[start])
-    for row in range(start, len(indptr) - 1):
-        if np.int64(filled) + len(ends) >= len(out_data):
-            return row
-        i, first = np.uint64(row), filled
-        for k in range(indptr[i], indptr[i + _ONE]):
-            j, value = np.uint64(indices[k]), data[k]
-            for m in range(right_indptr[j], right_indptr[j + _ONE]):
-                b = right_indices[m]
-                if ends[b] > first:
-                    out_data[ends[b] - _ONE] += value * right_data[m]
-                else:
-                    out_indices[filled], out_data[filled] = b, value * right_data[m]
-                    filled += _ONE
-                    ends[b] = filled
-        out_indptr[i + _ONE] = filled
-    return len(indptr) - 1

@@ -19,6 +19,7 @@ from distbp.gaussian.methods.base import Attempt, Goal, Method
 from distbp.gaussian.methods.krylov import conjugate_gradients
 from distbp.gaussian.methods.multigrid import survey
 from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
+from distbp.gaussian.methods.multigrid.nodes import finest_modes
 from distbp.gaussian.methods.panels import WIDTH
 from distbp.gaussian.options import SolveOptions
 from distbp.runtime.block import Block, Step
@@ -57,7 +58,9 @@ class Multigrid(Method):
     def set_up(self, block: Block, operator: Operator) -> Step[None]:
         # Conjugate gradients has long plateaus, which a small problem can sit out.
         self._grace = min(max(int(2e9 / max(operator.profile.entries, 1)), 200), 5000)
-        self._hierarchy = Hierarchy(operator.form, float(self.options.c or 0))
+        self._hierarchy = Hierarchy(
+            operator.form, float(self.options.c or 0), (yield from finest_modes(block, operator))
+        )
         yield from self._hierarchy.build(block)
         self.complete = not self._hierarchy.shallow
 

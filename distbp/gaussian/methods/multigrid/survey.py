@@ -18,7 +18,7 @@ _BALLS, _BALL = 4, 1000
 
 def smoothing_votes(rows: Rows, diagonal: Vector) -> Vector:
     """Return the counts from which `calls_for_smoothing` decides; they add up over blocks."""
-    sample = _windows(len(diagonal)).ravel()
+    sample = windows(len(diagonal)).ravel()
     return np.array([*_count_votes(rows.indptr, rows.data, diagonal, sample), len(sample)])
 
 
@@ -34,7 +34,7 @@ def calls_for_smoothing(votes: Any) -> bool:
 
 def band(rows: Rows, first: int = 0) -> int:
     """Return how far a sampled row's columns lie from its diagonal at most; the rows begin at `first`."""
-    sample = _windows(len(rows.indptr) - 1).ravel()
+    sample = windows(len(rows.indptr) - 1).ravel()
     sample = sample[rows.indptr[sample] < rows.indptr[sample + 1]]
     ends = rows.indices[rows.indptr[sample]], rows.indices[rows.indptr[sample + 1] - 1]
     return int(np.abs(np.array(ends, np.int64) - sample - first).max(initial=0))
@@ -55,11 +55,9 @@ def scattered(rows: Rows) -> bool:
     size = len(rows.indptr) - 1
     if size < 2 * _WINDOWS * _WINDOW:
         return False
-    windows = [
-        rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in _windows(size)[:, [0, -1]]
-    ]
-    lines = sum(np.count_nonzero(np.diff(np.sort(columns >> 3))) for columns in windows)
-    return bool(lines > 0.35 * sum(map(len, windows)))
+    runs = [rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in windows(size)[:, [0, -1]]]
+    lines = sum(np.count_nonzero(np.diff(np.sort(columns >> 3))) for columns in runs)
+    return bool(lines > 0.35 * sum(map(len, runs)))
 
 
 def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
@@ -83,9 +81,9 @@ def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
     return moved, order
 
 
-def _windows(size: int) -> Any:
+def windows(size: int, width: int = _WINDOW) -> Any:
     """Return runs of consecutive rows, spread evenly."""
-    width = min(size, _WINDOW)
+    width = min(size, width)
     starts = np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)
     return starts[:, None] + np.arange(width)
 

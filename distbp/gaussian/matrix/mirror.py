@@ -1,0 +1,61 @@
+"""The symmetric part of a whole matrix that assembly has left symmetric only to rounding."""
+
+from typing import Any
+
+import numpy as np
+
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector
+from partitioners._core.jit import kernel
+
+_ONE = np.uint64(1)
+
+
+def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> tuple[Rows, Rows] | None:
+    """Return sorted `rows` and their symmetric part, on one pattern.
+
+    Returns None if an entry and its mirror image differ by more than `tolerance`, at a unit diagonal.
+    """
+    roots, mean = np.sqrt(diagonal), np.empty(len(rows.data))
+    lacking = np.empty((len(rows.data), 2), np.uint32)
+    count = _average(rows, roots, tolerance, rows.indptr.copy(), mean, lacking)
+    if count < 0:
+        return None
+    if not count:
+        return rows, rows.with_values(mean)
+    # An entry that cancelled exactly on one side was not stored there.
+    places, alone = lacking[:count].T.astype(np.intp)
+    i, j = rows.indices[alone], np.searchsorted(rows.indptr, alone, side="right") - 1
+    order = np.lexsort((j, i))
+    places = places[order]
+    indptr = rows.indptr + np.cumsum(np.bincount(i + 1, minlength=len(rows.indptr)))
+    given = Rows.of(indptr, np.insert(rows.indices, places, j[order]), np.insert(rows.data, places, 0.0))
+    return given, given.with_values(np.insert(mean, places, mean[alone[order]]))
+
+
+@kernel(fastmath=False, allocates=False)
+def _average(
+    rows: Rows, roots: Vector, tolerance: float, cursors: Indices, mean: Vector, lacking: Any
+) -> int:
+    # Row j meets its mirror images in the order of its columns, so a cursor finds them without a search.
+    # `lacking` gets the place where one is missing, and that of the entry. Returns their number, or -1.
+    indptr, indices, data = rows
+    count = 0
+    for i in range(len(roots)):
+        limit = tolerance * roots[i]
+        for k in range(indptr[i], indptr[i + 1]):
+            j = np.uint64(indices[k])
+            place, stop = np.uint64(cursors[j]), indptr[j + _ONE]
+            while place < stop and indices[place] < i:
+                place += _ONE
+            mirror = 0.0
+            if place < stop and indices[place] == i:
+                mirror = data[place]
+                place += _ONE
+            else:
+                lacking[count, 0], lacking[count, 1] = place, k
+                count += 1
+            cursors[j] = place
+            if not abs(data[k] - mirror) <= limit * roots[j]:
+                return -1
+            mean[k] = data[k] * 0.5 + mirror * 0.5
+    return count
