@@ -2,11 +2,13 @@
 
 Usage: linear_peer.py PEER FOLDER LIMIT. It needs only SciPy and the peer, so that it runs in the peers' own
 environment, and under mpiexec. The process ends by SIGALRM once the peer has used LIMIT seconds.
+With coordinates.npy there, GAMG gets the rigid motions, and hypre the block size.
 Selected inversion takes the saved vector as the inverse's expected diagonal, and reports its relative error.
 For a likelihood the matrix has the prior's and the posterior's precision on its diagonal, and b fits one.
 """
 
 import json
+import resource
 import signal
 import sys
 import tempfile
@@ -33,6 +35,12 @@ _HYPRE = {
 PETSC = {
     "hypre": _HYPRE,
     "hypre-aggressive": {**_HYPRE, "pc_hypre_boomeramg_agg_nl": 1},
+    "gamg": {
+        "pc_type": "gamg",
+        "mg_levels_ksp_type": "richardson",
+        "mg_levels_ksp_max_it": 1,
+        "mg_levels_pc_type": "sor",
+    },
     "petsc-icc": {"pc_type": "icc"},
     "petsc-jacobi": {"pc_type": "jacobi"},
 }
@@ -63,7 +71,9 @@ def timed(work: Callable[[], Any], limit: float) -> tuple[float, Any]:
     return seconds, result
 
 
-def run_petsc(peer: str, matrix: sp.csr_array, b: np.ndarray, limit: float) -> dict[str, float] | None:
+def run_petsc(
+    peer: str, matrix: sp.csr_array, b: np.ndarray, limit: float, points: Any = None
+) -> dict[str, float] | None:
     from petsc4py import PETSc
 
     indptr, indices, data = matrix.indptr, matrix.indices, matrix.data
@@ -71,10 +81,12 @@ def run_petsc(peer: str, matrix: sp.csr_array, b: np.ndarray, limit: float) -> d
     start, stop = (len(b) * rank // world.size for rank in (world.rank, world.rank + 1))
     entries, sizes = slice(indptr[start], indptr[stop]), (stop - start, len(b))
     rows = indptr[start : stop + 1] - indptr[start], indices[entries], data[entries]
-    A = PETSc.Mat().createAIJ((sizes, sizes), csr=rows)
+    A = PETSc.Mat().createAIJ((sizes, sizes), bsize=1 if points is None else len(b) // len(points), csr=rows)
+    if points is not None and peer == "gamg":
+        positions = PETSc.Vec().createWithArray(points.ravel(), bsize=points.shape[1])
+        A.setNearNullSpace(PETSc.NullSpace().createRigidBody(positions))
     A.setOption(PETSc.Mat.Option.SPD, True)
     x, rhs = A.createVecs()
-    rhs.array[:] = b[start:stop]
     for key, value in PETSC[peer].items():
         PETSc.Options()[key] = value
     ksp = PETSc.KSP().create()
@@ -83,10 +95,16 @@ def run_petsc(peer: str, matrix: sp.csr_array, b: np.ndarray, limit: float) -> d
     ksp.setNormType(PETSc.KSP.NormType.UNPRECONDITIONED)
     ksp.setTolerances(rtol=RTOL, max_it=100_000)
     ksp.setFromOptions()
+
+    def solve() -> None:
+        for column in b.reshape(len(b), -1).T:
+            rhs.array[:] = column[start:stop]
+            ksp.solve(rhs, x)
+
     world.barrier()
-    seconds, _ = timed(lambda: ksp.solve(rhs, x), limit)
+    seconds, _ = timed(solve, limit)
     residual = (rhs - A * x).norm() / rhs.norm()
-    return None if world.rank else {"seconds": seconds, "error": residual}
+    return None if world.rank else {"seconds": seconds, "error": residual, "iterations": ksp.its}
 
 
 def solved(A: sp.csr_array, b: np.ndarray, seconds: float, x: np.ndarray) -> dict[str, float]:
@@ -176,9 +194,18 @@ RUNNERS = {
 
 def main(peer: str, folder: str, limit: str) -> dict[str, Any] | None:
     run, modules = RUNNERS[peer]
-    if not all(map(find_spec, modules)):
+    A, b, points = (
+        sp.load_npz(Path(folder, "A.npz")),
+        np.load(Path(folder, "b.npy")),
+        Path(folder, "coordinates.npy"),
+    )
+    if not all(map(find_spec, modules)) or (b.ndim > 1 and peer not in PETSC | CHOLMOD):
         return {}
-    return run(peer, sp.load_npz(Path(folder, "A.npz")), np.load(Path(folder, "b.npy")), float(limit))
+    further = [np.load(points)] if points.exists() and peer in PETSC else []
+    A.sum_duplicates()
+    A = sp.csr_array((A.data, A.indices.astype(np.int32), A.indptr.astype(np.int32)), shape=A.shape)
+    figures = run(peer, A, b, float(limit), *further)
+    return figures and figures | {"peak": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 
 if __name__ == "__main__":
