@@ -48,7 +48,9 @@ def aggregate(rows: Rows, diagonal: Vector, cut: Vector) -> Aggregation:
     strongest, weights = np.empty((2, len(diagonal)))
     _measure(rows, diagonal, cut, of, strongest, weights)
     nodes, depths = np.empty((2, _MOST_CANDIDATES), np.uint32)
-    count = _grow(rows, weights, strongest, of, _Candidates(nodes, depths, np.empty(_MOST_CANDIDATES)))
+    count = _grow(
+        rows, diagonal, weights, strongest, of, _Candidates(nodes, depths, np.empty(_MOST_CANDIDATES))
+    )
     return Aggregation(np.minimum(of, np.uint32(count), out=of), count)
 
 
@@ -80,7 +82,9 @@ def _measure(
 
 
 @kernel(allocates=False)
-def _grow(rows: Rows, weights: Vector, strongest: Vector, of: Indices, candidates: _Candidates) -> int:
+def _grow(
+    rows: Rows, diagonal: Vector, weights: Vector, strongest: Vector, of: Indices, candidates: _Candidates
+) -> int:
     # From each free seed, add the candidate j with the largest sum of -A_ij over the members i. Taking the
     # first of equals keeps a regular grid regular.
     indptr, indices, data = rows
@@ -112,7 +116,8 @@ def _grow(rows: Rows, weights: Vector, strongest: Vector, of: Indices, candidate
             for place in range(found):
                 if links[place] > link:
                     j, total = nodes[place], links[place]
-                    share = _LINE if depths[place] > 2 else _PLANE
+                    # Positive links mark a wide stencil, in which no single link is a large share.
+                    share = _LINE if depths[place] > 2 else 0.0 if weights[j] > diagonal[j] else _PLANE
                     compact = depths[place] == 1 or total >= min(_CORNER * scale, share * weights[j])
                     if compact and total >= _STRONG * min(scale, strongest[j]):
                         best, link = np.uint64(place), total * 1.01
