@@ -20,7 +20,7 @@ from distbp.gaussian import refinement
 from distbp.gaussian.deployment import Deployment
 from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.readers import Output
-from distbp.gaussian.matrix.rows import Vector
+from distbp.gaussian.matrix.rows import Vector, read_only
 from distbp.gaussian.matrix.sources import InMemory, Ranges, Source, Streamed
 from distbp.gaussian.method_table import first_taking
 from distbp.gaussian.methods.base import FLOPS_PER_SECOND, Method
@@ -347,7 +347,7 @@ class _Passes:
             x0, equilibrated, done = self._start()
             nodes = None if task.b is None and x0 is None else distribution.nodes(k)
             return task._replace(
-                b=None if task.b is None else task.b[nodes],
+                b=None if task.b is None else read_only(task.b[nodes], float),
                 x0=None if x0 is None else x0[nodes],
                 equilibrated=equilibrated,
                 criteria=replace(task.criteria, start=done) if done else task.criteria,

@@ -3,8 +3,10 @@ import pytest
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components, laplacian
 
+from distbp import gallery
 from distbp.gaussian.matrix.blocks import UpperBlockMatrix
 from distbp.gaussian.matrix.checks import check_matrix
+from distbp.gaussian.matrix.partitioning import narrowest_cuts
 from distbp.gaussian.matrix.rows import rows_of
 from distbp.gaussian.matrix.sources import Cutout
 from distbp.runtime.block import Placement
@@ -79,3 +81,11 @@ def test_one_block_shares_the_callers_memory():
     A = random_matrix(30, 0)
     assert np.shares_memory(check_matrix(A).local.own.data, A.data)
     assert A.data.flags.writeable
+
+
+def test_ranges_of_a_grid_end_between_its_layers():
+    rows = check_matrix(gallery.poisson3d((301, 5, 7)).matrix()).rows
+    starts = np.array([0, 3490, 7017, 10535])
+    assert narrowest_cuts(rows, starts).tolist() == [0, 3500, 7000, 10535]
+    chain = check_matrix(sp.diags_array([-1.0, 3, -1], offsets=[-1, 0, 1], shape=(999, 999))).rows
+    assert narrowest_cuts(chain, np.array([0, 0, 1, 500, 999])).tolist() == [0, 0, 1, 500, 999]

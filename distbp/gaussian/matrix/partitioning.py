@@ -29,6 +29,26 @@ THIN_BOUNDARY = 0.02
 
 _CELLS, _CELLS_PER_BLOCK = 4000, 50
 _MOST_ROUNDS = 2000
+# The share of a block by which a cut between ranges may move.
+_SHIFT = 0.01
+
+
+def narrowest_cuts(rows: Rows, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Move each inner one of the `starts` a little, to where the fewest links cross it.
+
+    On a grid that is between two layers. A cut within a layer would leave ragged aggregates all along it.
+    """
+    matrix, moved = rows.to_scipy(), starts.copy()
+    for k in range(1, len(starts) - 1):
+        band = np.abs(matrix[starts[k] : starts[k] + 1].indices - starts[k]).max(initial=0)
+        reach = min((band + 1) // 2, int(_SHIFT * np.diff(starts[k - 1 : k + 2]).min()))
+        window = rows_of(matrix[starts[k] - reach : starts[k] + reach])
+        # The links that leave a row for later ones begin to cross there, and the others cease to.
+        own = window.entry_rows()
+        change = np.bincount(own, np.sign(window.indices - (starts[k] - reach + own)), 2 * reach)
+        crossing = np.append(0, np.cumsum(change))
+        moved[k] += min(np.flatnonzero(crossing == crossing.min()) - reach, key=abs)
+    return moved
 
 
 def by_whole_graph(

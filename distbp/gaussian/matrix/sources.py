@@ -22,7 +22,13 @@ from distbp.gaussian.matrix.checks import (
     with_null_space,
 )
 from distbp.gaussian.matrix.layout import Layout, Redistribution, renumbered
-from distbp.gaussian.matrix.partitioning import THIN_BOUNDARY, Partitioner, by_cells, by_whole_graph
+from distbp.gaussian.matrix.partitioning import (
+    THIN_BOUNDARY,
+    Partitioner,
+    by_cells,
+    by_whole_graph,
+    narrowest_cuts,
+)
 from distbp.gaussian.matrix.readers import (
     RowReader,
     SolutionDraft,
@@ -139,9 +145,10 @@ class Cutout(Distribution):
     def __init__(self, matrix: Matrix, speeds: Sequence[float], assignment: NDArray[Any] | None) -> None:
         self.matrix = matrix
         self.count = len(speeds)
-        self._starts = shares.starts(matrix.size, speeds)
         self._members = self._places = None
-        if assignment is not None:
+        if assignment is None:
+            self._starts = narrowest_cuts(matrix.rows, shares.starts(matrix.size, speeds))
+        else:
             self._starts, members = group_by(assignment, self.count)
             if (np.diff(assignment) < 0).any():
                 self._members = members

@@ -152,7 +152,8 @@ class Level:
             weights[0] = 1.0
             self.advance(values, weights)
             sums = np.concatenate([sums, (yield from self.precondition(block, fixed))])
-        if fixed:
+        # A single cycle that is not over-corrected is best taken as it is, which also spares a reduction.
+        if fixed or (self._steps == 1 and self._below and not self._over_corrected):
             weights[1] = 1.0 if self._steps > 1 else 1 / self._over_correction(fixed)
         else:
             sums = yield from allreduce(block, sums)
