@@ -114,13 +114,13 @@ def pass_messages(algorithm: type[Algorithm], graph: Any, *data: Any, **options:
         placement = settings.placement(nodes=edges.shape[0])
         shares = _shares(edges, settings.partition(edges, placement.blocks), placement.blocks)
 
-        def inputs(k: int) -> _Task:
+        def inputs(k: int) -> _BlockInput:
             share, saved = shares[k], run.saved
             start = saved.iteration if saved else 0
             criteria = settings.criteria(start=start, patience=_PATIENCE, grace=_GRACE, spaced=True)
             messages = saved.arrays["messages"][share.ids] if saved else None
             rows = [values[share.graph.nodes] for values in arrays]
-            return _Task(algorithm, share, rows, messages, criteria, settings.damping or 0.0)
+            return _BlockInput(algorithm, share, rows, messages, criteria, settings.damping or 0.0)
 
         with Session(settings, placement) as session:
             pieces, statuses = zip(*session.run(_relax, inputs, run), strict=True)
@@ -143,7 +143,7 @@ def pass_messages(algorithm: type[Algorithm], graph: Any, *data: Any, **options:
     )
 
 
-class _Share(NamedTuple):
+class _Routes(NamedTuple):
     """A block's edges with their global `ids`, and by neighbouring block those that cross to it.
 
     `sent` lists them in the order of their ids, and `received` in that of the opposite edges' ids. Of the
@@ -158,9 +158,9 @@ class _Share(NamedTuple):
     received: dict[int, np.ndarray]
 
 
-class _Task(NamedTuple):
+class _BlockInput(NamedTuple):
     algorithm: type[Algorithm]
-    share: _Share
+    share: _Routes
     data: list[np.ndarray]
     messages: np.ndarray | None
     criteria: Criteria
@@ -185,7 +185,7 @@ def _per_node(values: Any, nodes: int) -> np.ndarray:
     return array
 
 
-def _shares(edges: sp.csr_array, owners: np.ndarray, blocks: int) -> list[_Share]:
+def _shares(edges: sp.csr_array, owners: np.ndarray, blocks: int) -> list[_Routes]:
     numbered = sp.csr_array((np.arange(edges.nnz), edges.indices, edges.indptr), edges.shape)
     opposite_ids = numbered.tocsc().data
     members = np.split(np.argsort(owners, kind="stable"), np.bincount(owners, minlength=blocks).cumsum()[:-1])
@@ -198,11 +198,11 @@ def _shares(edges: sp.csr_array, owners: np.ndarray, blocks: int) -> list[_Share
         received = {q: at[np.argsort(opposite_ids[ids[at]])] for q, at in sent.items()}
         opposite = np.searchsorted(ids, opposite_ids[ids[inner]])
         graph = Subgraph(nodes, rows.row, rows.col, edges.data[ids])
-        shares.append(_Share(graph, ids, inner, opposite, sent, received))
+        shares.append(_Routes(graph, ids, inner, opposite, sent, received))
     return shares
 
 
-def _relax(block: Block, task: _Task) -> Step[tuple[np.ndarray, Status]]:
+def _relax(block: Block, task: _BlockInput) -> Step[tuple[np.ndarray, Status]]:
     sweeps = _Sweeps(task)
     sweeps.incoming = yield from sweeps.delivered(block, sweeps.messages)
     status = yield from iterate(block, sweeps, task.criteria)
@@ -218,7 +218,7 @@ class _Sweeps:
     incoming: np.ndarray
     measured_incoming: np.ndarray
 
-    def __init__(self, task: _Task) -> None:
+    def __init__(self, task: _BlockInput) -> None:
         self._task = task
         self._share = task.share
         self._quiet = 0.0

@@ -174,3 +174,9 @@ def test_what_only_the_driver_holds_must_fit_on_the_driver(cluster, monkeypatch)
     monkeypatch.setattr(type(cluster), "memory", 1e20, raising=False)
     with pytest.raises(InputError, match="samples need"):
         distbp.variances(sp.eye_array(1000), samples=10**11, cluster=cluster)
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-3])
+def test_an_error_in_one_corner_does_not_vanish_in_the_mean(noise):
+    A, b, truth = normal_equations(200, noise)
+    assert abs(distbp.solve(A, b, method="multilevel").x - truth).max() < 1e-5 * abs(truth).max()

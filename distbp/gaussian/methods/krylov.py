@@ -67,7 +67,7 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
         yield Request.SWEPT
 
 
-class _Column:
+class _Recurrence:
     """One right-hand side's coefficients and tests."""
 
     def __init__(self, rule: StopRule, lightest: float) -> None:
@@ -133,7 +133,7 @@ class _Iteration:
     def __init__(self, block: Block, hierarchy: "Hierarchy", goal: Goal) -> None:
         self._block = block
         self._hierarchy = hierarchy
-        self._columns = [_Column(rule, hierarchy.lightest) for rule in goal.rules]
+        self._columns = [_Recurrence(rule, hierarchy.lightest) for rule in goal.rules]
         self._b = packed(goal.b)
         self._x = aligned(self._b.shape)
         self._x[:] = 0.0 if goal.x0 is None else hierarchy.inside(packed(goal.x0))

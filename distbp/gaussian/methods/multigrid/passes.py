@@ -16,6 +16,7 @@ import numpy as np
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector
 from distbp.gaussian.methods.panels import by_row
 from partitioners._core.jit import kernel
+from partitioners._core.lanes import least
 
 _ONE = np.uint64(1)
 _LEAST_PIVOT = 0.7
@@ -98,6 +99,7 @@ def inward(smoother: Smoother, state: State, scale: Vector, weights: Vector, x: 
     """Move x by alpha along p = z + beta p, where `weights` holds alpha and beta, and restrict the residual.
 
     `sums` gets `BlockMatrix.squares` of r, and the squares of the step and of x in the caller's units.
+    An error may sit in a few nodes, so the step's is raised to its share of x in the maximum norm.
     """
     # A z = (E + U) z + s, so q = z + (E + U)^-1 s + beta q. Then x += alpha p, y -= alpha q, r = (E + U) y.
     indptr, indices, data, diagonal, inverse, aggregate = smoother
@@ -106,6 +108,7 @@ def inward(smoother: Smoother, state: State, scale: Vector, weights: Vector, x: 
     alpha, beta = weights[0], weights[1]
     restrict = len(aggregate) > 0
     plain = scaled = moved = size = 0.0
+    peak_move = peak_size = -1e-300  # minus the largest squares
     for step in range(len(diagonal)):
         i = np.uint64(len(diagonal) - 1 - step)
         start, stop = indptr[i], indptr[i + _ONE]
@@ -134,12 +137,15 @@ def inward(smoother: Smoother, state: State, scale: Vector, weights: Vector, x: 
             position *= scale[i]
         moved += move * move
         size += position * position
+        peak_move = least(0.0 - move * move, peak_move)
+        peak_size = least(0.0 - position * position, peak_size)
         plain += residual * residual
         scaled += relative * relative
         if restrict:
             coarse[aggregate[i]] += own - diagonal[i] * value
             for k in range(start, stop):
                 coarse[aggregate[indices[k]]] -= data[k] * value
+    moved = 0.0 - least(0.0 - size * (peak_move / peak_size), 0.0 - moved)
     sums[0], sums[1], sums[2], sums[3] = plain, scaled, moved, size
 
 
