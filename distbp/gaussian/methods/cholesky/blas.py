@@ -77,7 +77,6 @@ def _triangular_shapes(side: int, half: int, form: int, unit: int, m: int, n: in
 gemm = _routine("blas", "dgemm", _product_shapes)
 symm = _routine("blas", "dsymm", lambda side, _, m, n: ((m, m) if side == LEFT else (n, n), (m, n), (m, n)))
 syrk = _routine("blas", "dsyrk", lambda _, form, n, k: ((n, k) if form == PLAIN else (k, n), (n, n)))
-trmm = _routine("blas", "dtrmm", _triangular_shapes)
 trsm = _routine("blas", "dtrsm", _triangular_shapes)
 lauum = _routine("lapack", "dlauum", lambda _, n: ((n, n),))
 trtri = _routine("lapack", "dtrtri", lambda _, unit, n: ((n, n),))

@@ -8,22 +8,14 @@ See Erisman and Tinney (1975), "On computing certain elements of the inverse of 
 from typing import Any
 
 from distbp.gaussian.matrix.rows import Rows
-from distbp.gaussian.methods.cholesky.blas import (
-    LOWER,
-    NON_UNIT,
-    PLAIN,
-    RIGHT,
-    TRANSPOSED,
-    lauum,
-    trmm,
-    trtri,
-)
+from distbp.gaussian.methods.cholesky.blas import LOWER, NON_UNIT, PLAIN, TRANSPOSED, lauum, trtri
 from distbp.gaussian.methods.cholesky.tiles import TILE, negated_symmetric_product, subtract_product
 from distbp.gaussian.methods.cholesky.tree import Storage, SupernodeTree
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
 
 _STRIP = 8
+_BAND = 64
 _BLAS_FROM = 400
 _NEGLIGIBLE = 1e-100
 
@@ -73,14 +65,11 @@ def _invert_tile(
     r, below = p + b, at(front, w)
     for j in range(w):
         for i in range(w):
-            front[j * m + i] = panel[j * m + i] if i >= j else 0.0
-        for i in range(r):
-            gain[j * r + i] = panel[j * m + w + i]
+            front[j * m + i] = -panel[j * m + i] if i >= j else 0.0
     trtri(LOWER, NON_UNIT, w, front, m, info)
-    for i in range(0, r, TILE):
-        if halt[0]:
-            return
-        trmm(RIGHT, LOWER, PLAIN, NON_UNIT, min(TILE, r - i), w, 1.0, front, m, at(gain, i), r)
+    for j in range(0, w, _BAND):
+        left, right, target = at(panel, j * m + w), at(front, j * m + j), at(gain, j * r)
+        subtract_product(halt, PLAIN, PLAIN, r, min(_BAND, w - j), w - j, left, m, right, m, 0.0, target, r)
     lauum(LOWER, w, front, m, info)
     outer_gain, outer = at(gain, p), at(below, p)
     negated_symmetric_product(halt, b, w, message, b, outer_gain, r, outer, m)
@@ -89,10 +78,10 @@ def _invert_tile(
         negated_symmetric_product(halt, p, w, later, m, gain, r, below, m)
         subtract_product(halt, TRANSPOSED, PLAIN, p, w, b, across, m, outer_gain, r, 1.0, below, m)
         subtract_product(halt, PLAIN, PLAIN, b, w, p, across, m, gain, r, 1.0, outer, m)
-    for j in range(0, w, 128):
+    for j in range(0, w, _BAND):
         left, right, target = at(gain, j * r), at(below, j * m), at(front, j * m + j)
         subtract_product(
-            halt, TRANSPOSED, PLAIN, w - j, min(128, w - j), r, left, r, right, m, 1.0, target, m
+            halt, TRANSPOSED, PLAIN, w - j, min(_BAND, w - j), r, left, r, right, m, 1.0, target, m
         )
 
 

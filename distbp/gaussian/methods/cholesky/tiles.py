@@ -7,6 +7,7 @@ call of BLAS. Once `halt[0]` is set, the functions return with the product unfin
 from typing import Any
 
 from distbp.gaussian.methods.cholesky.blas import LEFT, LOWER, PLAIN, TRANSPOSED, gemm, symm, syrk
+from distbp.gaussian.methods.cholesky.registers import AS_STORED, SYMMETRIC, TRANSPOSE, WIDE, subtract
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at
 
@@ -19,6 +20,11 @@ def subtract_product(
     A: Any, lda: int, B: Any, ldb: int, beta: float, C: Any, ldc: int,
 ) -> None:  # fmt: skip
     """C <- beta C - A B, where C is m by n, and each factor is in `PLAIN` or `TRANSPOSED` form."""
+    if WIDE:
+        form = AS_STORED if form_a == PLAIN else TRANSPOSE
+        down, across = (1, ldb) if form_b == PLAIN else (ldb, 1)
+        subtract(halt, form, False, m, n, k, A, lda, B, down, across, beta != 0, C, ldc)
+        return
     for j in range(0, n, TILE):
         for i in range(0, m, TILE):
             for p in range(0, k, TILE):
@@ -34,6 +40,9 @@ def subtract_product(
 @kernel(internal=True)
 def subtract_square(halt: Any, n: int, k: int, A: Any, lda: int, beta: float, C: Any, ldc: int) -> None:
     """C <- beta C - A A' in the lower triangle, where A is n by k."""
+    if WIDE:
+        subtract(halt, AS_STORED, True, n, n, k, A, lda, A, lda, 1, beta != 0, C, ldc)
+        return
     for j in range(0, n, TILE):
         width, corner = min(TILE, n - j), at(C, j * ldc + j)
         for p in range(0, k, TILE):
@@ -54,6 +63,9 @@ def negated_symmetric_product(
     halt: Any, m: int, n: int, S: Any, lds: int, B: Any, ldb: int, C: Any, ldc: int
 ) -> None:
     """C <- -S B, where the lower triangle of the symmetric S is stored, and B is m by n <= `TILE`."""
+    if WIDE:
+        subtract(halt, SYMMETRIC, False, m, n, m, S, lds, B, 1, ldb, False, C, ldc)
+        return
     for i in range(0, m, TILE):
         if halt[0]:
             return
