@@ -81,7 +81,7 @@ def spatial_model(nodes: int) -> tuple[distbp.Mesh, sp.csr_array, sp.csr_array, 
     mesh = distbp.Mesh((grid + rng.uniform(-0.3, 0.3, grid.shape) * (grid % (side - 1) > 0)) / (side - 1))
     prior, H = mesh.precision(0.1), mesh.projector(rng.random((nodes // 5, 2)))
     b = H.T @ rng.standard_normal(H.shape[0])
-    return mesh, prior, mesh.precision_derivative(0.1), (prior + 10 * H.T @ H).tocsr().sorted_indices(), b
+    return mesh, prior, mesh.precision_derivative(0.1), (prior + 10 * (H.T @ H)).tocsr().sorted_indices(), b
 
 
 def fitting(nodes: int, repeats: int, peers: Peers) -> None:

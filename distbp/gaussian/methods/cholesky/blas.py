@@ -14,7 +14,7 @@ from numba.extending import get_cython_function_address, intrinsic
 
 from partitioners._core.pointers import CHECKED, address
 
-LOWER, LEFT, RIGHT, PLAIN, TRANSPOSED, NON_UNIT = map(ord, "LLRNTN")
+LOWER, LEFT, PLAIN, TRANSPOSED, NON_UNIT = map(ord, "LLNTN")
 
 
 def _extents(context: Any, builder: Any, shapes: Any, kinds: Any, values: Any) -> list[Any]:
@@ -70,13 +70,8 @@ def _product_shapes(form_a: int, form_b: int, m: int, n: int, k: int) -> Any:
     return (m, k) if form_a == PLAIN else (k, m), (k, n) if form_b == PLAIN else (n, k), (m, n)
 
 
-def _triangular_shapes(side: int, half: int, form: int, unit: int, m: int, n: int) -> Any:
-    return (m, m) if side == LEFT else (n, n), (m, n)
-
-
 gemm = _routine("blas", "dgemm", _product_shapes)
 symm = _routine("blas", "dsymm", lambda side, _, m, n: ((m, m) if side == LEFT else (n, n), (m, n), (m, n)))
 syrk = _routine("blas", "dsyrk", lambda _, form, n, k: ((n, k) if form == PLAIN else (k, n), (n, n)))
-trsm = _routine("blas", "dtrsm", _triangular_shapes)
 lauum = _routine("lapack", "dlauum", lambda _, n: ((n, n),))
 trtri = _routine("lapack", "dtrtri", lambda _, unit, n: ((n, n),))

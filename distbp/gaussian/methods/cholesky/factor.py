@@ -123,4 +123,8 @@ class Factor:
 
     def _substitute(self, sweep: Callable[..., None], x: Vector) -> None:
         scratch = aligned((self.tree.widest, *x.shape[1:]))
-        sweep(self.tree.supernodes, self.tree.rows, self._panels, x, scratch)
+        arguments = self.tree.supernodes, self.tree.rows, self._panels, x, scratch
+        if x.ndim == 1:
+            sweep(*arguments)
+        else:
+            haltable(sweep, *arguments, long=2 * self.tree.entries * x.shape[1] > 10 * LONG_WORK)

@@ -14,7 +14,9 @@ from numba.extending import intrinsic
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import CHECKED, address, at
 
-WIDE = config.CPU_NAME is None and "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
+WIDE = config.CPU_NAME is None and "+avx512f" in (
+    config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+)
 AS_STORED, TRANSPOSE, SYMMETRIC = range(3)
 """How the left factor is read. Of a symmetric one, the lower triangle is stored."""
 
@@ -47,7 +49,9 @@ class _Emitter:
     def spread(self, value: Any) -> Any:
         blank = ir.Constant(ir.VectorType(value.type, _LANES), ir.Undefined)
         zeros = ir.Constant(ir.VectorType(cgutils.int32_t, _LANES), None)
-        return self._builder.shuffle_vector(self._builder.insert_element(blank, value, cgutils.int32_t(0)), blank, zeros)
+        return self._builder.shuffle_vector(
+            self._builder.insert_element(blank, value, cgutils.int32_t(0)), blank, zeros
+        )
 
     def item(self, base: Any, index: Any, count: Any = 1) -> Any:
         return address(self._context, self._builder, self._kind, base, index, count)
@@ -56,20 +60,33 @@ class _Emitter:
         builder, lanes = self._builder, count.type(_LANES)
         places = ir.Constant(ir.VectorType(count.type, _LANES), list(range(_LANES)))
         first = self.item(base, index, builder.select(builder.icmp_signed("<", count, lanes), count, lanes))
-        return builder.bitcast(first, _VECTOR.as_pointer()), builder.icmp_signed("<", places, self.spread(count))
+        return builder.bitcast(first, _VECTOR.as_pointer()), builder.icmp_signed(
+            "<", places, self.spread(count)
+        )
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         prototype = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self._builder.call(cgutils.get_or_insert_function(self._builder.module, prototype, name), arguments)
+        return self._builder.call(
+            cgutils.get_or_insert_function(self._builder.module, prototype, name), arguments
+        )
 
     def prefetch(self, base: Any, index: Any) -> None:
         for_writing, into_first_level, as_data = map(cgutils.int32_t, (1, 3, 1))
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.item(base, index, 0), for_writing, into_first_level, as_data)
+        self.call(
+            "llvm.prefetch.p0",
+            ir.VoidType(),
+            self.item(base, index, 0),
+            for_writing,
+            into_first_level,
+            as_data,
+        )
 
     def load(self, base: Any, index: Any, count: Any) -> Any:
         """Read at most `count` numbers, with zeros for the rest."""
         pointer, mask = self._vector(base, index, count)
-        return self.call("llvm.masked.load.v8f64.p0", _VECTOR, pointer, cgutils.int32_t(8), mask, _VECTOR(None))
+        return self.call(
+            "llvm.masked.load.v8f64.p0", _VECTOR, pointer, cgutils.int32_t(8), mask, _VECTOR(None)
+        )
 
     def store(self, base: Any, index: Any, count: Any, vector: Any) -> None:
         pointer, mask = self._vector(base, index, count)
@@ -102,7 +119,9 @@ def _subtract_tile(_: Any, sizes: Any, strip: Any, B: Any, steps: Any, keep: Any
         firsts = [number(first) for first in range(0, _ROWS, _LANES)]
         inside = [builder.icmp_signed("<", number(j), columns) for j in range(_COLUMNS)]
         # A column beyond the edge reads the first one again, and is not stored.
-        offsets = [builder.select(inside[j], builder.mul(number(j), across), number(0)) for j in range(_COLUMNS)]
+        offsets = [
+            builder.select(inside[j], builder.mul(number(j), across), number(0)) for j in range(_COLUMNS)
+        ]
         for j in range(_COLUMNS):
             for first in (*firsts, number(_ROWS - 1)):
                 emit.prefetch(target, builder.add(builder.mul(number(j), lead), first))
@@ -113,7 +132,9 @@ def _subtract_tile(_: Any, sizes: Any, strip: Any, B: Any, steps: Any, keep: Any
             for offset, column in zip(offsets, sums, strict=True):
                 factor = emit.spread(builder.load(emit.item(right, builder.add(row, offset))))
                 for part, total in zip(parts, column, strict=True):
-                    builder.store(emit.call("llvm.fma.v8f64", _VECTOR, part, factor, builder.load(total)), total)
+                    builder.store(
+                        emit.call("llvm.fma.v8f64", _VECTOR, part, factor, builder.load(total)), total
+                    )
         for j, column in enumerate(sums):
             with builder.if_then(inside[j], likely=True):
                 for first, total in zip(firsts, column, strict=True):
@@ -167,4 +188,6 @@ def subtract(
                     if copied:
                         right, steps = at(band, (j - first - j % _ROWS) * depth + j % _ROWS), (_ROWS, 1)
                     corner = at(C, j * ldc + i)
-                    _subtract_tile((rows, stop - j, depth), strip, right, steps, keep or start > 0, corner, ldc)
+                    _subtract_tile(
+                        (rows, stop - j, depth), strip, right, steps, keep or start > 0, corner, ldc
+                    )

@@ -1,19 +1,22 @@
 """The messages that carry the means: forward and backward substitution along the supernode tree.
 
 `x` is numbered by rank. It is a vector, or has a row for each node and a whole number of panels' columns.
-A supernode with few pivots takes these as SIMD vectors, since a call of BLAS would cost more than its work.
+A supernode with few pivots takes these as SIMD vectors, since a dense product would cost more than its work.
 """
 
 from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.methods.cholesky.blas import LOWER, NON_UNIT, PLAIN, RIGHT, TRANSPOSED, gemm, trsm
+from distbp.gaussian.methods.cholesky.blas import PLAIN, TRANSPOSED
+from distbp.gaussian.methods.cholesky.registers import WIDE
+from distbp.gaussian.methods.cholesky.tiles import subtract_product
 from distbp.gaussian.methods.panels import WIDTH, by_row
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
 
-_GEMM_FROM, _TRSM_FROM = 16, 96
+_STRIP = 16
+_PRODUCT_FROM = 4 if WIDE else 16
 
 
 @kernel(allocates=False)
@@ -55,81 +58,78 @@ def backward(supernode_array: Any, rows: Any, panels: Any, x: Any, scratch: Any)
 
 
 @kernel(allocates=False)
-def forward_many(supernode_array: Any, rows: Any, panels: Any, x: Any, scratch: Any) -> None:
-    """`forward` for many columns. BLAS reads the row-major `x` as its transpose."""
+def forward_many(halt_array: Any, supernode_array: Any, rows: Any, panels: Any, x: Any, scratch: Any) -> None:
+    """`forward` for many columns. Dense products read the row-major `x` as its transpose."""
     values, front = by_row((x, scratch))
-    r = x.shape[1]
+    halt, updates, r = at(halt_array, 0), at(scratch, 0), x.shape[1]
     lanes = r // WIDTH
     for s in range(len(supernode_array)):
+        if halt[0]:
+            return
         supernode = record(at(supernode_array, 0), s)
         k, b = supernode.pivots + 0, supernode.updates + 0
         m = k + b
         own = supernode.first * lanes
-        panel = at(panels, supernode.panel)
+        panel, pivots = at(panels, supernode.panel), at(x, own * WIDTH)
         update_rows = at(rows, supernode.listed)
-        if k >= _TRSM_FROM:
-            trsm(RIGHT, LOWER, TRANSPOSED, NON_UNIT, r, k, 1.0, panel, m, at(x, own * WIDTH), r)
-        else:
-            for i in range(k):
-                inverse = 1.0 / panel[i * m + i]
-                for c in range(own, own + lanes):
-                    total = _dot(at(panel, i), m, values, c, lanes, i)
+        for first in range(0, k, _STRIP):
+            count = min(_STRIP, k - first)
+            if first:
+                left, target = at(panel, first), at(pivots, first * r)
+                subtract_product(halt, PLAIN, TRANSPOSED, r, count, first, pivots, r, left, m, 1.0, target, r)
+            for i in range(count):
+                row = at(panel, first * m + first + i)
+                inverse = 1.0 / row[i * m]
+                for c in range(own + first * lanes, own + (first + 1) * lanes):
+                    total = _dot(row, m, values, c, lanes, i)
                     values[c + i * lanes] = (values[c + i * lanes] - total) * inverse
-        if k >= _GEMM_FROM:
-            gemm(
-                PLAIN,
-                TRANSPOSED,
-                r,
-                b,
-                k,
-                1.0,
-                at(x, own * WIDTH),
-                r,
-                at(panel, k),
-                m,
-                0.0,
-                at(scratch, 0),
-                r,
-            )
+        if k >= _PRODUCT_FROM:
+            subtract_product(halt, PLAIN, TRANSPOSED, r, b, k, pivots, r, at(panel, k), m, 0.0, updates, r)
         for i in range(b):
-            target = update_rows[i] * lanes
+            place = update_rows[i] * lanes
             for c in range(lanes):
-                if k >= _GEMM_FROM:
-                    values[target + c] -= front[i * lanes + c]
+                if k >= _PRODUCT_FROM:
+                    values[place + c] += front[i * lanes + c]
                 else:
-                    values[target + c] -= _dot(at(panel, k + i), m, values, own + c, lanes, k)
+                    values[place + c] -= _dot(at(panel, k + i), m, values, own + c, lanes, k)
 
 
 @kernel(allocates=False)
-def backward_many(supernode_array: Any, rows: Any, panels: Any, x: Any, scratch: Any) -> None:
+def backward_many(
+    halt_array: Any, supernode_array: Any, rows: Any, panels: Any, x: Any, scratch: Any
+) -> None:
     """`backward` for many columns."""
     values, front = by_row((x, scratch))
-    r = x.shape[1]
+    halt, updates, r = at(halt_array, 0), at(scratch, 0), x.shape[1]
     lanes = r // WIDTH
     for s in range(len(supernode_array) - 1, -1, -1):
+        if halt[0]:
+            return
         supernode = record(at(supernode_array, 0), s)
         k, b = supernode.pivots + 0, supernode.updates + 0
         m = k + b
         own = supernode.first * lanes
-        panel = at(panels, supernode.panel)
+        panel, pivots = at(panels, supernode.panel), at(x, own * WIDTH)
         update_rows = at(rows, supernode.listed)
         for i in range(b):
             for c in range(lanes):
                 front[i * lanes + c] = values[update_rows[i] * lanes + c]
-        if k >= _GEMM_FROM:
-            gemm(PLAIN, PLAIN, r, k, b, -1.0, at(scratch, 0), r, at(panel, k), m, 1.0, at(x, own * WIDTH), r)
-        if k >= _TRSM_FROM:
-            trsm(RIGHT, LOWER, PLAIN, NON_UNIT, r, k, 1.0, panel, m, at(x, own * WIDTH), r)
-            continue
-        for j in range(k - 1, -1, -1):
-            column = at(panel, j * m)
-            inverse = 1.0 / column[j]
-            for c in range(lanes):
-                place = own + j * lanes + c
-                total = _dot(at(column, j + 1), 1, values, place + lanes, lanes, k - j - 1)
-                if k < _GEMM_FROM:
-                    total += _dot(at(column, k), 1, front, c, lanes, b)
-                values[place] = (values[place] - total) * inverse
+        if k >= _PRODUCT_FROM and b:
+            subtract_product(halt, PLAIN, PLAIN, r, k, b, updates, r, at(panel, k), m, 1.0, pivots, r)
+        for first in range((k - 1) // _STRIP * _STRIP, -1, -_STRIP):
+            stop = min(first + _STRIP, k)
+            if stop < k:
+                done, below, target = at(pivots, stop * r), at(panel, first * m + stop), at(pivots, first * r)
+                subtract_product(halt, PLAIN, PLAIN, r, _STRIP, k - stop, done, r, below, m, 1.0, target, r)
+            for j in range(stop - 1, first - 1, -1):
+                column = at(panel, j * m)
+                inverse = 1.0 / column[j]
+                for c in range(lanes):
+                    place = own + j * lanes + c
+                    total = _dot(at(column, j + 1), 1, values, place + lanes, lanes, stop - j - 1)
+                    if k < _PRODUCT_FROM:
+                        total += _dot(at(column, k), 1, front, c, lanes, b)
+                    values[place] = (values[place] - total) * inverse
 
 
 @kernel(inline=True, internal=True, allocates=False)
