@@ -143,7 +143,8 @@ class Solver(Reusable):
             with self._run(self.options) as run:
                 source = source_of(A, run, zeros=True, copy=True)
                 self.shape = (source.size, source.size)
-                self._driver = self._exits.enter_context(closing(Driver(source, self.options)))
+                driver = Driver(source, self.options, reused=self.options.method == "exact")
+                self._driver = self._exits.enter_context(closing(driver))
                 self._driver.set_up(run)
         except BaseException:
             self.close()

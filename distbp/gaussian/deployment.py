@@ -132,14 +132,20 @@ class Deployment:
     """The method `name` on blocks that hold `source`. Each step is taken when it is first needed.
 
     `description` is None until the method is set up. `seconds` replaces the method's own guess of one core's
-    time, and `inverse` says that a direct method will invert the matrix too.
+    time. `inverse` says that a direct method will invert the matrix too, and `reused` that updates will come.
     """
 
     distribution: Distribution
     digest: int
 
     def __init__(
-        self, name: str, source: Source, options: SolveOptions, seconds: float = 0.0, inverse: bool = False
+        self,
+        name: str,
+        source: Source,
+        options: SolveOptions,
+        seconds: float = 0.0,
+        inverse: bool = False,
+        reused: bool = False,
     ) -> None:
         self.name = name
         self.kind = method_class(name)
@@ -151,6 +157,7 @@ class Deployment:
         self.placement = options.placement(self._seconds, source.size)
         self._options = options
         self._inverse = inverse
+        self._reused = reused
         self._session: Session | None = None
         self._loaded = False
         self._robust = False
@@ -257,7 +264,7 @@ class Deployment:
         if not self.may_fit(run):
             self.cost = Cost(math.inf, self.memory(), complete=False)
         else:
-            limit = CostLimit(flops, run.memory(), self._inverse)
+            limit = CostLimit(flops, run.memory(), self._inverse, self._reused)
             self.cost = self.run(_analyse, lambda _: limit, run)[0]
         return self.cost
 

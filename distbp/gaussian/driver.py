@@ -50,14 +50,15 @@ _MODERATE = 60_000
 class Driver:
     """Solves with `source` by the `active` method, while a direct one may stand by.
 
-    `columns` is the number of right-hand sides to expect at first.
+    `columns` is the number of right-hand sides to expect at first, and `reused` says to expect updates.
     """
 
-    def __init__(self, source: Source, options: SolveOptions, columns: int = 1) -> None:
+    def __init__(self, source: Source, options: SolveOptions, columns: int = 1, reused: bool = False) -> None:
         options.check_grid(source.size)
         self.source = source
         self.options = options
         self._columns = columns
+        self._reused = reused
         self._iterative = options.method
         self._direct = None
         if options.method == "auto":
@@ -81,7 +82,7 @@ class Driver:
         self.active = self._deploy(self._direct if self._direct and promising else self._iterative)
 
     def _deploy(self, name: str) -> Deployment:
-        return Deployment(name, self.source, self.options)
+        return Deployment(name, self.source, self.options, reused=self._reused)
 
     def close(self) -> None:
         """Free every method's blocks."""

@@ -15,8 +15,7 @@ from distbp.gaussian.matrix.checks import check_matrix
 from distbp.gaussian.matrix.sources import InMemory
 from distbp.gaussian.methods.cholesky.factor import Factor
 from distbp.gaussian.options import SolveOptions
-from distbp.gaussian.variances.exact import exact, substitute
-from distbp.gaussian.variances.options import VarianceOptions
+from distbp.gaussian.variances.exact import Factored
 from distbp.runtime.run import Run
 from partitioners.ordering import dissection
 
@@ -67,17 +66,32 @@ def roundings_from_singular(block, _):
     return resident(block).method.roundings_from_singular(block)
 
 
+def exponent(block, _):
+    return resident(block).operator.exponent
+
+
+def solved(block, payload):
+    return resident(block).method.subtree.solve(block, *payload)
+
+
+def substitute(factor, b, run, sample=False):
+    factor.set_up(run)
+    parts = factor.run(solved, lambda k: (b[factor.distribution.nodes(k)], sample), run)
+    return factor.distribution.assemble(parts)
+
+
 def check_against_dense(A, **keywords):
     dense = sp.csr_array(A).toarray()
     inverse, size = np.linalg.inv(dense), len(dense)
     b = np.random.default_rng(0).standard_normal((size, 3))
     with factorised(A, **keywords) as (factor, run):
-        found = exact(factor, VarianceOptions(covariances=True), run)
+        found = Factored(factor, run).invert(covariances=True)
         variances, covariances = found.values, found.covariances
-        root = substitute(factor, np.eye(size), run, sample=True)
+        unit = 2.0 ** (-factor.run(exponent, lambda _: None, run)[0] / 2)
+        root = unit * substitute(factor, np.eye(size), run, sample=True)
         close = {"rtol": 1e-9, "atol": 1e-11 * inverse.max()}
-        np.testing.assert_allclose(substitute(factor, b, run), inverse @ b, **close)
-        np.testing.assert_allclose(substitute(factor, b[:, :1], run), inverse @ b[:, :1], **close)
+        np.testing.assert_allclose(Factored(factor, run).solve(b), inverse @ b, **close)
+        np.testing.assert_allclose(Factored(factor, run).solve(b[:, :1]), inverse @ b[:, :1], **close)
     np.testing.assert_allclose(variances, inverse.diagonal(), rtol=1e-9)
     np.testing.assert_allclose(covariances.toarray(), inverse * (dense != 0), **close)
     np.testing.assert_allclose(root @ root.T, inverse, **close)
@@ -157,7 +171,7 @@ def test_the_forecast_covers_what_is_allocated():
     for _ in range(2):
         tracemalloc.start()
         with factorised(A) as (factor, run):
-            exact(factor, VarianceOptions(), run)
+            Factored(factor, run).invert(covariances=False)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert 0.75 * factor.cost.memory < peak < 1.05 * factor.cost.memory

@@ -84,6 +84,8 @@ class CostLimit(NamedTuple):
     flops: float = math.inf
     memory: float = math.inf
     inverse: bool = False
+    reused: bool = False
+    """Whether the analysis will serve several sets of values."""
 
 
 class Method(ABC):

@@ -14,9 +14,8 @@ from numba.extending import intrinsic
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import CHECKED, address, at
 
-WIDE = config.CPU_NAME is None and "+avx512f" in (
-    config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
-)
+_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+WIDE = bool(config.ENABLE_AVX) and config.CPU_NAME is None and "+avx512f" in _FEATURES
 AS_STORED, TRANSPOSE, SYMMETRIC = range(3)
 """How the left factor is read. Of a symmetric one, the lower triangle is stored."""
 

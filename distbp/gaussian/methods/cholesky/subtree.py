@@ -121,7 +121,7 @@ class Subtree:
         indptr, indices, _ = self._rows
         # No factor that fits takes more work than the dense one that just fits.
         flops = min(limit.flops, (limit.memory / 4) ** 1.5 / 3 + 1e9)
-        passes = 3.0 if limit.inverse else 1.0
+        passes = 3.0 if limit.inverse or limit.reused else 1.0
         elimination = fill_reducing(indptr, indices, self._kept, passes=passes, work_limit=flops)
         if elimination is None:
             return [], Cost(flops, complete=False)

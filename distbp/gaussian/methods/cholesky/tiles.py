@@ -1,7 +1,8 @@
 """Dense products in tiles, so that work on a large front can stop within a few hundredths of a second.
 
 Matrices are column-major, each given by a pointer and its leading dimension. One that fits a tile takes one
-call of BLAS, and with `WIDE` none does. Once `halt[0]` is set, the functions return with the product unfinished.
+call of BLAS; with `WIDE`, the kernels of `registers` do all the work instead. Once `halt[0]` is set, the
+functions return with the product unfinished.
 """
 
 from typing import Any
