@@ -1,5 +1,6 @@
-"""Time `most_probable` on images beside PyMaxflow: max-flow for two labels, alpha-expansion for stereo.
+"""Time `most_probable` on images beside PyMaxflow for two labels and for stereo, and gco for eight labels.
 
+A heading gives its target in brackets.
 Targets on stereo: within 1% of the energy of three expansion cycles in a tenth of their time, and at or below
 it in half; two workers 1.6 times as fast an iteration; peak memory at most 4 float32 cost volumes.
 """
@@ -22,7 +23,7 @@ import numpy as np
 import distbp
 
 SMOOTHNESS = ((6, 3), (20, 2), (2, 8), (10, 10))
-PARTS = ("binary", "expansion", "defaults", "workers")
+PARTS = ("binary", "colours", "expansion", "defaults", "workers")
 
 
 def stereo_costs(disparities: int = 64) -> np.ndarray:
@@ -107,61 +108,119 @@ def two_workers(costs: np.ndarray) -> None:
     print_table(("44 iterations", "s an iteration", "speed-up (1.6)", "whole call s", "energy"), rows)
 
 
-def binary_problems() -> dict[str, tuple[np.ndarray, tuple[np.ndarray, ...]]]:
-    """Return the costs, and the Potts weights along each axis, of two labellings of a photograph."""
+Problem = tuple[np.ndarray, tuple[np.ndarray, ...]]
+
+
+def contrast(image: np.ndarray, axes: int, scale: float = 1.0) -> tuple[np.ndarray, ...]:
+    """Return Potts weights along each axis that fall where the image has an edge."""
+    steps = [np.diff(image, axis=axis) ** 2 for axis in range(axes)]
+    steps = [step.sum(axis=-1) if image.ndim > axes else step for step in steps]
+    return tuple(scale * (np.exp(-step / sum(each.mean() for each in steps)) + 0.01) for step in steps)
+
+
+def denoising(truth: np.ndarray, weight: float) -> Problem:
+    noisy = truth + np.random.default_rng(0).normal(0, 0.7, truth.shape)
+    weights = tuple(np.full(np.diff(noisy, axis=axis).shape, weight) for axis in range(truth.ndim))
+    return np.stack([noisy, noisy - 1], -1) ** 2, weights
+
+
+def binary_problems(side: int) -> dict[str, Problem]:
+    """Return the costs, and the Potts weights along each axis, for a photograph and for a cube of blobs."""
+    from scipy.ndimage import gaussian_filter
     from skimage.data import camera
 
     image = camera() / 255
-    steps = [np.diff(image, axis=axis) for axis in (0, 1)]
-    noisy = (image > 0.4) + np.random.default_rng(0).normal(0, 0.7, image.shape)
     strokes = np.zeros((*image.shape, 2))
-    strokes[220:400, 60:80, 0] = 1000
-    strokes[10:25, 10:500, 1] = strokes[250:500, 480:495, 1] = 1000
+    strokes[220:400, 60:80, 0] = strokes[10:25, 10:500, 1] = strokes[250:500, 480:495, 1] = 1000
+    random = np.random.default_rng(1)
+    field = gaussian_filter(random.normal(size=(side,) * 3), side / 16)
+    seeds = 1000.0 * np.stack([field > 2 * field.std(), field < -2 * field.std()], -1)
     return {
-        "denoising": (np.stack([noisy, noisy - 1], -1) ** 2, tuple(np.ones_like(step) for step in steps)),
-        "strokes": (strokes, tuple(0.02 + np.exp(-((step / 0.03) ** 2)) for step in steps)),
+        "denoising, 2-D": denoising(image > 0.4, 1.0),
+        "strokes, 2-D": (strokes, contrast(image, 2)),
+        "denoising, 3-D": denoising(field > 0, 0.5),
+        "seeds, 3-D": (seeds, contrast((field > 0) + random.normal(0, 0.1, field.shape), 3)),
     }
 
 
 def minimum_cut(costs: np.ndarray, weights: tuple[np.ndarray, ...]) -> np.ndarray:
     from maxflow import GraphFloat
 
-    graph = GraphFloat(costs.size // 2, costs.size)
-    nodes = graph.add_grid_nodes(costs.shape[:2])
-    for tails, heads, weight in (
-        (nodes[:-1], nodes[1:], weights[0]),
-        (nodes[:, :-1], nodes[:, 1:], weights[1]),
-    ):
-        graph.add_edges(tails.ravel(), heads.ravel(), weight.ravel(), weight.ravel())
+    graph = GraphFloat(costs.size // 2, sum(weight.size for weight in weights))
+    nodes = graph.add_grid_nodes(costs.shape[:-1])
+    for axis, weight in enumerate(weights):
+        tails, heads = (np.delete(nodes, end, axis).ravel() for end in (-1, 0))
+        graph.add_edges(tails, heads, weight.ravel(), weight.ravel())
     graph.add_grid_tedges(nodes, costs[..., 1], costs[..., 0])
     graph.maxflow()
     return graph.get_grid_segments(nodes).astype(int)
 
 
-def against_max_flow(limit: float) -> None:
-    def solve(costs: np.ndarray, weights: tuple[np.ndarray, ...], **options: Any) -> Any:
-        return distbp.most_probable(distbp.grid_model(costs, distbp.Potts(weights)), workers=0, **options)
+def segment(costs: np.ndarray, weights: tuple[np.ndarray, ...], **options: Any) -> Any:
+    return distbp.most_probable(distbp.grid_model(costs, distbp.Potts(weights)), workers=0, **options)
 
+
+def against_max_flow(side: int) -> None:
     rows = []
-    for name, (costs, weights) in binary_problems().items():
-        solve(costs, weights, maxiter=2)
-        peer, labels = timed(partial(minimum_cut, costs, weights))
-        optimum = distbp.grid_model(costs, distbp.Potts(weights)).energy(labels)
-        seconds, result = timed(partial(solve, costs, weights, time_limit=limit))
-        rows.append((name, peer, f"{optimum:.3f}", seconds, f"{result.energy:.3f}", result.reason))
-    print_table(("two labels", "max-flow s", "optimum", "distbp s", "energy", "end"), rows)
+    for name, problem in binary_problems(side).items():
+        segment(*denoising(np.zeros((9,) * len(problem[1])), 1.0))
+        peer, labels = timed(partial(minimum_cut, *problem))
+        optimum = distbp.grid_model(problem[0], distbp.Potts(problem[1])).energy(labels)
+        seconds, result = timed(partial(segment, *problem))
+        rows.append(
+            (name, peer, f"{optimum:.3f}", seconds, f"{result.energy:.3f}", result.reason, seconds / peer)
+        )
+    print_table(("two labels", "max-flow s", "optimum", "distbp s", "energy", "end", "share (1)"), rows)
+
+
+def colour_problems(labels: int = 8) -> dict[str, Problem]:
+    """Return two segmentations of a photograph, in whole numbers as gco takes them."""
+    from scipy.cluster.vq import kmeans2
+    from skimage.data import astronaut
+
+    image, random = astronaut() / 255, np.random.default_rng(0)
+    weights = tuple(np.rint(weight) for weight in contrast(image, 2, 100))
+    strokes = np.zeros((*image.shape[:2], labels))
+    for k, (row, column) in enumerate(random.integers(20, 420, (labels, 2))):
+        strokes[row : row + 10, column : column + 70] = 10_000 * (np.arange(labels) != k)
+    colours = kmeans2(image[::4, ::4].reshape(-1, 3), labels, minit="++", seed=0)[0]
+    distances = np.rint(300 * ((image[:, :, None] - colours) ** 2).sum(axis=-1))
+    return {"strokes": (strokes, weights), "colours": (distances, weights)}
+
+
+def expansion_by_gco(costs: np.ndarray, weights: tuple[np.ndarray, ...]) -> np.ndarray:
+    from gco import cut_grid_graph
+
+    arrays = (array.astype(np.int32) for array in (costs, 1 - np.eye(costs.shape[-1]), *weights))
+    return cut_grid_graph(*arrays, n_iter=-1, algorithm="expansion").reshape(costs.shape[:2])
+
+
+def against_gco() -> None:
+    rows = []
+    for name, (costs, weights) in colour_problems().items():
+        segment(costs, weights, time_limit=1)
+        peer, labels = timed(partial(expansion_by_gco, costs, weights))
+        energy = distbp.grid_model(costs, distbp.Potts(weights)).energy(labels)
+        options = {"time_limit": peer, "callback": lambda step, goal=energy: step.details["energy"] <= goal}
+        seconds, result = timed(partial(segment, costs, weights, **options))
+        rows.append((name, peer, f"{energy:.0f}", seconds, f"{result.energy:.0f}", seconds / peer))
+    print_table(("eight labels", "gco s", "its energy", "distbp s", "energy", "share (0.5)"), rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--settings", type=int, default=3, help="how many weights and caps, up to 4")
-    parser.add_argument("--seconds", type=float, default=10, help="distbp's time limit on two labels")
+    parser.add_argument("--side", type=int, default=100, help="of the cube with two labels")
     arguments = parser.parse_args()
-    if not (find_spec("skimage") and find_spec("maxflow")):
-        raise SystemExit('This needs scikit-image and PyMaxflow: pip install -e ".[bench]"')
+    if not (find_spec("skimage") and find_spec("maxflow") and find_spec("gco")):
+        raise SystemExit('This needs scikit-image, PyMaxflow and gco: pip install -e ".[bench]"')
     if "binary" in arguments.parts:
-        against_max_flow(arguments.seconds)
+        against_max_flow(arguments.side)
+    if "colours" in arguments.parts:
+        against_gco()
+    if set(arguments.parts) <= {"binary", "colours"}:
+        return
     costs = stereo_costs()
     warm_up(costs)
     if "expansion" in arguments.parts:

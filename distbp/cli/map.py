@@ -1,6 +1,8 @@
 """``distbp map``."""
 
 import math
+import os
+from functools import partial
 from typing import Any
 
 import click
@@ -23,6 +25,13 @@ _TERMS = {"potts": "Potts", "linear": "TruncatedLinear", "quadratic": "Truncated
 @click.option("--pairwise", metavar="TERM", help="For costs: potts, linear, quadratic, or a table in a .npy.")
 @click.option("--weight", type=float, help="The term's weight.  [default: 1]")
 @click.option("--cap", type=float, help="Where linear and quadratic are truncated.  [default: nowhere]")
+@click.option(
+    "--query",
+    multiple=True,
+    metavar="NAMES",
+    help="For marginal MAP: a variable, several with commas, or a UAI query file. Repeatable.",
+)
+@click.option("--start", metavar="FILE", help="A .npy with an assignment to improve on.")
 @output_flag("the assignment", ASSIGNMENT)
 @click.option("--method", help="auto, min-sum or join-graph.  [default: auto]")
 @click.option(
@@ -40,12 +49,22 @@ def command(
 
     MODEL is a Bayesian or Markov network, or a .npy array of a grid's costs with the labels on its last axis.
     """
+    from distbp.formats.answers import check_task
+    from distbp.formats.numpy_files import read_npy
+
     term = {name: value for name in ("pairwise", "weight", "cap") if (value := flags.pop(name)) is not None}
-    call = Invocation(flags, [path, evidence, term.get("pairwise")], ASSIGNMENT)
+    query, start = flags.pop("query"), flags.pop("start")
+    call = Invocation(
+        flags, [path, evidence, term.get("pairwise"), start, *filter(os.path.isfile, query)], ASSIGNMENT
+    )
+    if call.output:
+        check_task(call.output, bool(query))
     network, given = None, None
     if checked_extension(path, (*MODEL, ".npy")) == ".npy":
         if evidence is not None or observe:
             raise InputError("a cost volume takes no evidence: give a point's other labels the cost inf")
+        if query:
+            raise InputError("--query applies only to a network")
         if table_order:
             raise InputError("--table-order applies only to a .uai file")
         model = _grid(path, **term)
@@ -55,7 +74,7 @@ def command(
         model = network = distbp.read_model(path, table_order=table_order)
         given = gathered_evidence(network, evidence, observe)
     call.run(
-        distbp.most_probable,
+        partial(distbp.most_probable, query=_queried(network, query), start=start and read_npy(start)),
         model,
         given,
         summary=lambda result: _summary(result, network),
@@ -63,6 +82,20 @@ def command(
         draw=lambda result, ax: distbp.plots.labelling(result.assignment, ax=ax),
         details=None if network is None or call.output else lambda result: _print_states(network, result),
     )
+
+
+def _queried(network: Any, items: tuple[str, ...]) -> list[Any] | None:
+    from distbp.formats.evidence import read_query
+
+    query: list[Any] = []
+    for item in items:
+        if item in (network.names or ()):
+            query.append(item)
+        elif os.path.isfile(item) or item.endswith(".query"):
+            query += read_query(item, network)
+        else:
+            query += item.split(",")
+    return query if items else None
 
 
 def _grid(path: str, pairwise: str | None = None, **settings: float) -> Any:
@@ -81,16 +114,18 @@ def _grid(path: str, pairwise: str | None = None, **settings: float) -> Any:
 
 
 def _print_states(network: Any, result: Any) -> None:
-    shown = result.assignment[:_MOST_SHOWN].tolist()
-    print_table((network.name(v), network.state_names(v)[state]) for v, state in enumerate(shown))
-    hidden = network.n_variables - len(shown)
+    variables = result.query or range(network.n_variables)
+    print_table(
+        (network.name(v), network.state_names(v)[result.assignment[v]]) for v in variables[:_MOST_SHOWN]
+    )
+    hidden = len(variables[_MOST_SHOWN:])
     click.echo(f"... and {hidden:,} more; -o writes them all\n" if hidden else "")
 
 
 def _summary(result: Any, network: Any) -> dict[str, Any]:
     return {
         "method": result.method,
-        "energy": f"{result.energy:.10g}",
+        "energy": f"{result.energy:.10g}" + " (estimated)" * result.estimated,
         "lower bound": f"{result.lower_bound:.10g}",
         "log10 probability": network and f"{-result.energy / math.log(10):.10g} (unnormalised)",
         "optimal": "yes" if result.optimal else f"not proved ({result.reason})",

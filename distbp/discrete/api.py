@@ -147,10 +147,12 @@ class Inference(Reusable):
         return timely(beliefs)
 
 
-def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling:
+def most_probable(
+    model: Any, evidence: Any = None, *, query: Any = None, start: Any = None, **options: Any
+) -> Labelling:
     """Find the assignment of least energy, and a lower bound that shows how good it is.
 
-    The run is anytime: it ends when energy and bound meet, when both stall, or at a limit.
+    The run is anytime: it ends when energy and bound meet, at a limit, or without one after some seconds.
 
     Parameters
     ----------
@@ -158,9 +160,13 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
         From `read_model`, `grid_model` or `graph_model`; or a pgmpy or pyAgrum network.
     evidence : mapping, optional
         For a `Model`, as in `marginals`. Otherwise a label for some nodes, or points such as ``(3, 4)``.
+    query : list, optional
+        For marginal MAP on a `Model`: the variables to maximise over. All others are summed out.
+    start : array or mapping, optional
+        An assignment, as the model's ``energy`` takes it. The answer is no worse.
     method : {"auto", "min-sum", "join-graph"}
         Min-sum takes pairwise models. Max-product on join-graphs takes any `Model`, and is
-        exact if that fits. ``"auto"`` uses it for larger factors and for small pairwise models.
+        exact if that fits. ``"auto"`` uses both, with graph cuts and a search of neighbourhoods.
     c : {"auto", "tree-reweighted", "convex", "plain"}, float, or one per edge
         The reweighting of min-sum. ``"auto"`` is tree-reweighted, and starts a grid from coarser grids.
     min_marginals : bool
@@ -199,8 +205,14 @@ def most_probable(model: Any, evidence: Any = None, **options: Any) -> Labelling
         model = as_model(model)
         evidence = resolve_evidence(model, evidence)
     with Run(settings) as run:
-        best = minimise(model, evidence, settings, run)
-        result = run.result(Labelling, **best._asdict(), optimal=best.reason == Reason.OPTIMAL, _model=model)
+        if query is None:
+            best = minimise(model, evidence, start, settings, run)
+        else:
+            from distbp.discrete.marginal_map import marginal_map
+
+            best, query = marginal_map(model, evidence, query, start, settings, run)
+        optimal = best.reason == Reason.OPTIMAL
+        result = run.result(Labelling, **best._asdict(), optimal=optimal, query=query, _model=model)
     if result.lower_bound == math.inf:
         if isinstance(model, Model) and evidence:
             raise InputError("the evidence is impossible: it has probability zero")

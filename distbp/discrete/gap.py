@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distbp.discrete.model.factors import Factors
 from distbp.results import Reason
 from partitioners._core.segments import lengths, pointers, spans
 
 _SAMPLED_ENTRIES, _FEWEST_SAMPLED = 1 << 16, 32
+# A cost of this many ordinary steps is huge: its rounding errors come near the default tolerance.
+HUGE = 1e5
 
 
 class Minimum(NamedTuple):
@@ -23,6 +26,7 @@ class Minimum(NamedTuple):
     ibound: int | None = None
     min_marginals: np.ndarray | None = None
     unique: bool | None = None
+    estimated: bool = False
 
 
 class Yardstick(NamedTuple):
@@ -34,6 +38,14 @@ class Yardstick(NamedTuple):
     step: float
     terms: int
     offset: float = 0.0
+
+    @classmethod
+    def of(cls, factors: Factors, unit: float = 1.0) -> "Yardstick":
+        """Measure tables of probabilities, whose costs are minus their logs times `unit`."""
+        ptr, values = sample_tables(factors.table_ptr, factors.values)
+        with np.errstate(divide="ignore"):
+            step = ordinary_step(ptr, -np.log(values)) if len(values) else math.inf
+        return cls(unit * step if step < math.inf else 1.0, max(1, factors.factor_count))
 
     def gap(self, energy: float, bound: float) -> float:
         """Return the gap over the size of the energy, which counts as at most one step for each term."""

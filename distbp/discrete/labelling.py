@@ -1,53 +1,130 @@
-"""The routes to the most probable assignment: min-sum on pairwise costs, and max-product on join-graphs."""
+"""The routes to the most probable assignment: graph cuts, min-sum, join-graphs, and the anytime search."""
 
 import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from distbp.discrete.gap import Minimum, Yardstick
-from distbp.discrete.joingraph.budget import MEMORY_SHARE
+from distbp.discrete.joingraph.budget import MEMORY_SHARE, SECONDS
 from distbp.discrete.joingraph.driver import JoinGraphDriver
+from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND
 from distbp.discrete.joingraph.planner import Planner
 from distbp.discrete.model.evidence import Evidence, resolve_evidence
+from distbp.discrete.model.factors import Factors
 from distbp.discrete.model.network import Model
-from distbp.discrete.model.simplify import Impossible, reduce_model
-from distbp.discrete.options import MapOptions
-from distbp.discrete.pairwise.conversion import from_model, to_model, with_evidence
+from distbp.discrete.model.simplify import Impossible, Reduced, reduce_model
+from distbp.discrete.options import JoinGraphOptions, MapOptions
+from distbp.discrete.pairwise import cuts
+from distbp.discrete.pairwise.conversion import cost_tables, from_model, to_model, with_evidence
 from distbp.discrete.pairwise.model import PairwiseModel
-from distbp.discrete.pairwise.scales import levelled
+from distbp.discrete.pairwise.scales import has_weak_data, levelled
+from distbp.discrete.search.costs import Costs, Recoding
+from distbp.discrete.search.driver import Search, affordable
 from distbp.errors import InputError, Interrupted
 from distbp.results import Reason
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 from partitioners._core.segments import lengths
 
-# Elimination over this many table entries takes about as long as min-sum needs to give up; once it has
-# given up, a proof is worth a few seconds.
-_CHEAP_ENTRIES, _AFFORDABLE_ENTRIES = 1e7, 3e8
+Settings = TypeVar("Settings", bound=JoinGraphOptions)
+
+# Elimination over this many table entries, or so many for each of the model's own, comes before all else.
+_CHEAP_ENTRIES, _CHEAP_PER_ENTRY = 1e7, 50
 _ENTRIES_PER_SECOND, _BYTES_PER_ENTRY = 5e7, 8
-# The largest model that is converted and ordered for `_CHEAP_ENTRIES`; a larger budget raises both alike.
+# The largest pairwise model that is converted and ordered for that.
 _MOST_NODES, _MOST_PAIR_COSTS = 1500, 2e5
 # Exponentials keep about eight digits of a cost that is this many times smaller than the largest.
 _MOST_CONTRAST = 1e8
+# With up to so many labels, expansion is quicker than min-sum. With more, it follows if this gap is left.
+_FEW_LABELS, _WIDE_GAP = 16, 0.01
+_ENDLESS = 10**9
 
 
-def minimise(model: Model | PairwiseModel, evidence: Any, options: MapOptions, run: Run) -> Minimum:
+def minimise(
+    model: Model | PairwiseModel, evidence: Any, start: Any, options: MapOptions, run: Run
+) -> Minimum:
     """Return the best that the model's route finds, with infinite energy if it finds nothing feasible."""
     if isinstance(model, PairwiseModel):
         if options.method == "join-graph":
             raise InputError('method="join-graph" takes a Model; "auto" solves small pairwise models exactly')
         options.reject("ibound", because="to a model from grid_model or graph_model")
-        return _minimise_pairwise(model if evidence is None else with_evidence(model, evidence), options, run)
+        return _minimise_pairwise(model if evidence is None else with_evidence(model, evidence), start, run)
+    if evidence.soft:
+        model.require_probabilities("soft evidence")
+    if start is not None:
+        start = np.where(evidence.observed < 0, model.indices(start), evidence.observed)
     if _suits_min_sum(model, options, run):
-        return _minimise_pairwise(from_model(model, evidence), options, run)
+        return _minimise_pairwise(from_model(model, evidence), start, run)
     run.resume(
         lambda: fingerprint("max-product", *model.arrays, *evidence.arrays, options.ibound, options.seed)
     )
-    return _max_product(model, evidence, options, run)
+    score = partial(_energy, model, evidence)
+    first = _first(np.maximum(evidence.observed, 0), start, score, run, "join-graph")
+    if run.saved and "labels" in run.saved.arrays:
+        run.saved = None
+    return _no_worse(_minimise_network(model, evidence, first, run), first, score)
+
+
+def in_process(options: Settings) -> Settings:
+    """Return the options for a short piece of work on the side, which the driver does itself."""
+    place: dict[str, Any] = {
+        "workers": 0,
+        "cluster": None,
+        "blocks": None,
+        "partitioner": "auto",
+        "delays": None,
+    }
+    return replace(options, time_limit=None, checkpoint=None, callback=None, **place)
+
+
+def costs_of(reduced: Reduced, unit: float) -> Costs:
+    """Return minus the logs of a model's tables, times `unit`."""
+    with np.errstate(divide="ignore"):
+        factors = reduced.factors._replace(values=-unit * np.log(reduced.factors.values))
+    factors = factors.renumbered(np.arange(factors.variable_count))
+    return Costs.of(factors, -unit * reduced.log_scale, Recoding.keeping(reduced.state_ptr, reduced.allowed))
+
+
+def _is_free(options: MapOptions) -> bool:
+    """Say whether the caller has left the choice of methods open."""
+    unnamed = options.method == "auto" and not options.for_min_sum and options.auto_partition
+    return unnamed and options.maxiter is None and options.ibound is None
+
+
+def _energy(model: Model, evidence: Evidence, states: np.ndarray) -> float:
+    with np.errstate(divide="ignore"):
+        soft = sum(float(np.log(likelihood[states[v]])) for v, likelihood in evidence.soft.items())
+    return model.energy(states) - soft
+
+
+def _first(nothing: np.ndarray, start: Any, score: Any, run: Run, method: str) -> Minimum:
+    """Return the better of the caller's start and the checkpoint's labels, if there is either."""
+    best = Minimum(nothing, math.inf, -math.inf, Reason.BUDGET, method)
+    if start is not None:
+        best = best._replace(energy=score(start), assignment=np.array(start, np.int64))
+    if run.saved and "labels" in run.saved.arrays:
+        labels = run.saved.arrays["labels"].astype(np.int64).reshape(nothing.shape)
+        best = best._replace(iterations=run.saved.iteration, lower_bound=float(run.saved.arrays["bound"][0]))
+        if (energy := score(labels)) < best.energy:
+            best = best._replace(assignment=labels, energy=energy)
+    return best
+
+
+def _no_worse(best: Minimum, first: Minimum, score: Any) -> Minimum:
+    """Score the answer on the caller's own model, and fall back on the start if that is better."""
+    energy = score(best.assignment) if best.energy < math.inf else math.inf
+    bound = energy if best.lower_bound >= best.energy else min(best.lower_bound, energy)
+    if first.energy < energy:
+        return best._replace(
+            assignment=first.assignment, energy=first.energy, lower_bound=min(bound, first.energy)
+        )
+    return best._replace(energy=energy, lower_bound=bound)
 
 
 def _suits_min_sum(model: Model, options: MapOptions, run: Run) -> bool:
@@ -66,11 +143,37 @@ def _suits_min_sum(model: Model, options: MapOptions, run: Run) -> bool:
     return False
 
 
+def _minimise_network(model: Model, evidence: Evidence, best: Minimum, run: Run) -> Minimum:
+    options = _options(run)
+    placement = options.placement()
+    if not (_is_free(options) and affordable(len(model.values), model.n_factors, placement.blocks, run)):
+        return _max_product(model, evidence, best, run)
+    # While this session is open, all others of the call share its actors.
+    with Session(options, placement) as session:
+        best = _max_product(
+            model, evidence, best, run, max(_CHEAP_ENTRIES, _CHEAP_PER_ENTRY * len(model.values))
+        )
+        if best.reason in (Reason.OPTIMAL, Reason.INFEASIBLE):
+            return best
+        reduced = reduce_model(model, evidence)
+        yardstick = Yardstick.of(reduced.factors, model.unit)
+        search = Search(costs_of(reduced, model.unit), best, yardstick, options, run, session)
+        return search.minimum(partial(_prove, run))
+
+
+def _options(run: Run) -> MapOptions:
+    assert isinstance(run.options, MapOptions)
+    return run.options
+
+
 def _max_product(
-    model: Model, evidence: Evidence, options: MapOptions, run: Run, entries: float | None = None
+    model: Model, evidence: Evidence, best: Minimum | None, run: Run, entries: float | None = None
 ) -> Minimum:
     """Run the schedule of i-bounds; or with `entries`, only an exact plan of at most so many."""
-    nothing = Minimum(np.maximum(evidence.observed, 0), math.inf, -math.inf, Reason.BUDGET, "join-graph")
+    options = _options(run)
+    best = best or Minimum(np.maximum(evidence.observed, 0), math.inf, -math.inf, Reason.BUDGET, "join-graph")
+    if model.unit != 1:
+        return _in_units(model, evidence, best, run, entries)
     try:
         reduced = reduce_model(model, evidence)
         if not len(reduced.variables):
@@ -83,48 +186,131 @@ def _max_product(
             planner = Planner(model, reduced, options, run.deadline, maximizes=True)
             driver = JoinGraphDriver(planner, options, run, exits)
             if entries is None:
-                return driver.minimum(nothing)
+                return driver.minimum(best)
             exact = driver.schedule.exact(entries)
-            return driver.minimum(nothing, [exact]) if exact else nothing
+            return driver.minimum(best, [exact]) if exact else best
     except Impossible:
-        return nothing._replace(lower_bound=math.inf, reason=Reason.INFEASIBLE)
+        return best._replace(lower_bound=math.inf, reason=Reason.INFEASIBLE)
 
 
-def _minimise_pairwise(given: PairwiseModel, options: MapOptions, run: Run) -> Minimum:
+def _in_units(model: Model, evidence: Evidence, best: Minimum, run: Run, entries: float | None) -> Minimum:
+    """Run max-product on tables whose logs are on another scale, which the history must not see."""
+    with run.nested() as inner:
+        found = _max_product(Model.from_flat(*model.arrays), evidence, None, inner, entries)
+    if found.lower_bound == -math.inf:
+        return best
+    figures = {"energy": model.in_units(found.energy), "lower_bound": model.in_units(found.lower_bound)}
+    run.report(
+        found.iterations, inner.history[-1].residual if inner.history else 0.0, found.reason, **figures
+    )
+    return found._replace(**figures)
+
+
+def _prove(run: Run, costs: Factors, exact_seconds: float, seconds: float) -> tuple[float, np.ndarray | None]:
+    """Bound the least of some costs on join-graphs, and decode them. Each table's least cost is 0."""
+    tables = to_model(costs)
+    options = replace(in_process(_options(run)), rtol=0.0)
+    best = Minimum(np.zeros(costs.variable_count, np.int64), math.inf, -math.inf, Reason.BUDGET, "join-graph")
+    reduced = reduce_model(tables.model, resolve_evidence(tables.model, None))
+    placement, blocks = run.account.placement, run.account.blocks
+    with run.nested(options) as inner, ExitStack() as exits:
+        exits.callback(vars(run.account).update, placement=placement, blocks=blocks)
+        planner = Planner(tables.model, reduced, options, run.deadline, maximizes=True)
+        driver = JoinGraphDriver(planner, options, inner, exits)
+        schedule, budget = driver.schedule, driver.schedule.budget
+        budget.total = min(exact_seconds, SECONDS / 5) * OPERATIONS_PER_SECOND
+        if exact := schedule.exact():
+            best = driver.minimum(best, [exact])
+        else:
+            budget.total = budget.spent + seconds * OPERATIONS_PER_SECOND
+            best = driver.minimum(best, schedule.bounding())
+    return tables.unit * best.lower_bound, best.assignment if best.energy < math.inf else None
+
+
+def _minimise_pairwise(given: PairwiseModel, start: Any, run: Run) -> Minimum:
     run.resume(
         lambda: fingerprint("map", given.shape, given.label_ptr, given.costs, given.edges, *given.coupling)
     )
+    first = _first(np.zeros(given.shape, np.int64), start, given.energy, run, "min-sum")
     model, yardstick = levelled(given)
-    free = options.method == "auto" and not options.for_min_sum
-    free &= options.maxiter is None and options.auto_partition
-    best = _eliminate(_CHEAP_ENTRIES, model, yardstick, options, run) if free else None
-    if best is None:
-        from distbp.discrete.pairwise.driver import run_min_sum
-
-        best = run_min_sum(model, yardstick, options, run)
-        if free and best.reason == Reason.STALLED:
-            with suppress(Interrupted, LimitReached):
-                best = _eliminate(_AFFORDABLE_ENTRIES, model, yardstick, options, run) or best
-    if model is given:
-        return best
-    energy = given.energy(best.assignment)
-    return best._replace(energy=energy, lower_bound=min(best.lower_bound, energy))
+    if _is_free(_options(run)):
+        best = _by_all_means(model, yardstick, first, run)
+    else:
+        best = _min_sum(model, yardstick, first, _options(run), run)
+    plain = model is given and first.energy == math.inf and best.method != "search"
+    return best if plain else _no_worse(best, first, given.energy)
 
 
-def _eliminate(
-    entries: float, model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run
-) -> Minimum | None:
-    """Return the optimum of a pairwise model, or None if that takes more `entries` or breaks a limit."""
+def _min_sum(
+    model: PairwiseModel,
+    yardstick: Yardstick,
+    best: Minimum,
+    options: MapOptions,
+    run: Run,
+    brief: bool = False,
+) -> Minimum:
+    from distbp.discrete.pairwise.driver import run_min_sum
+
+    return run_min_sum(model, yardstick, best, options, run, brief)
+
+
+def _by_all_means(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run: Run) -> Minimum:
+    """Try the methods in the order of their speed, each from the best so far, until one proves it."""
+    options, labels = _options(run), model.label_ptr[1]
+    metric = cuts.suits_cuts(model, yardstick, run)
+    if metric and labels == 2 and (exact := cuts.cut_exactly(model, yardstick, run)):
+        return exact
+    metric &= labels > 2
+    if exact := _eliminate(model, yardstick, options, run):
+        return exact
+    placement = options.placement()
+    try:
+        # While this session is open, all others of the call share its actors.
+        with Session(options, placement) as session:
+            if metric and not run.saved and (labels <= _FEW_LABELS or has_weak_data(model)):
+                best = cuts.expand(model, yardstick, best, run)
+            if best.energy < math.inf and (limit := run.spent()):
+                return best._replace(reason=limit)
+            counts = lengths(model.label_ptr)
+            entries = counts[model.edges].prod(axis=1).sum() if model.ragged else len(model.edges) * labels**2
+            searches = affordable(entries + len(model.costs), yardstick.terms, placement.blocks, run)
+            best = _min_sum(model, yardstick, best, options, run, searches)
+            timed = options.time_limit is not None
+            wide = timed or best.energy - best.lower_bound > _WIDE_GAP * abs(best.energy - yardstick.offset)
+            if metric and wide and best.reason == Reason.STALLED:
+                best = cuts.expand(model, yardstick, best, run)
+            if best.reason != Reason.STALLED or run.spent():
+                return best._replace(reason=(best.reason == Reason.STALLED and run.spent()) or best.reason)
+            if searches:
+                search = Search(_pair_costs(model), best, yardstick, options, run, session)
+                return search.minimum(partial(_prove, run))
+            return (
+                _min_sum(model, yardstick, best, replace(options, maxiter=_ENDLESS), run) if timed else best
+            )
+    except (Interrupted, LimitReached):
+        if best.energy == math.inf:
+            raise
+        return best._replace(reason=run.spent() or Reason.TIME_LIMIT)
+
+
+def _pair_costs(model: PairwiseModel) -> Costs:
+    factors = cost_tables(model).renumbered(np.arange(model.n_variables))
+    return Costs.of(factors, 0.0, Recoding.identity(factors.cardinalities))
+
+
+def _eliminate(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run) -> Minimum | None:
+    """Return the optimum of a pairwise model, or None if that takes long or breaks a limit."""
     room = run.memory(share=MEMORY_SHARE) / _BYTES_PER_ENTRY
-    entries = min(entries, room, run.deadline.remaining * _ENTRIES_PER_SECOND)
+    entries = min(_CHEAP_ENTRIES, room, run.deadline.remaining * _ENTRIES_PER_SECOND)
     if not _may_fit(model, entries):
         return None
     # The tables' energies are on another scale, so the caller's history must not see them.
-    tables = to_model(model)
+    costs = cost_tables(model)
+    tables = to_model(costs)
     quiet = replace(options, rtol=0.0, checkpoint=None, callback=None)
     while True:
         with run.nested(quiet) as inner:
-            found = _max_product(tables.model, resolve_evidence(tables.model, None), quiet, inner, entries)
+            found = _max_product(tables.model, resolve_evidence(tables.model, None), None, inner, entries)
         if found.energy > found.lower_bound:
             return None
         if found.reason == Reason.INFEASIBLE or tables.most <= _MOST_CONTRAST * tables.least:
@@ -132,7 +318,7 @@ def _eliminate(
         # Small costs were blurred. No optimum pays a cost above this energy, so without those they show.
         ceiling = 2 * found.energy * tables.unit + tables.most / _MOST_CONTRAST
         if ceiling < tables.most / 10:
-            tables = to_model(model, ceiling)
+            tables = to_model(costs, ceiling)
         elif tables.most <= _MOST_CONTRAST * yardstick.step:
             break
         else:
@@ -145,12 +331,11 @@ def _eliminate(
 
 
 def _may_fit(model: PairwiseModel, entries: float) -> bool:
-    allowance = max(1.0, entries / _CHEAP_ENTRIES)
-    if model.n_variables > min(allowance * _MOST_NODES, entries):
+    if model.n_variables > min(_MOST_NODES, entries):
         return False
     counts = lengths(model.label_ptr).astype(np.float64)
     if model.is_grid:
         cluster = model.n_variables // max(model.shape) + 1
         if cluster * math.log(counts[0]) > math.log(2 * entries / model.n_variables):
             return False
-    return counts[model.edges].prod(axis=1).sum() <= allowance * _MOST_PAIR_COSTS
+    return counts[model.edges].prod(axis=1).sum() <= _MOST_PAIR_COSTS

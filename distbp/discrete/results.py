@@ -125,9 +125,13 @@ class Labelling(RunResult):
     Attributes
     ----------
     assignment : ndarray of int
-        In the grid's shape, or else one state index per variable or node.
+        In the grid's shape, or else one state index per variable or node; -1 for one that is summed out.
     energy : float
         The assignment's total cost: minus the natural log of its unnormalised probability.
+    query : tuple of int, or None
+        The variables of a marginal MAP.
+    estimated : bool
+        Whether the sum over the others, and so `energy`, is an estimate.
     lower_bound : float
         No assignment has less energy.
     optimal : bool
@@ -145,9 +149,23 @@ class Labelling(RunResult):
     ibound: int | None = None
     min_marginals: np.ndarray | None = None
     unique: bool | None = None
+    query: tuple[int, ...] | None = None
+    estimated: bool = False
     _model: Any = None
 
     def __getitem__(self, variable: Any) -> int:
-        return int(self.assignment.reshape(-1)[self._model.index(variable)])
+        state = int(self.assignment.reshape(-1)[self._model.index(variable)])
+        if state < 0:
+            raise InputError(f"{variable!r} was summed out; add it to the query")
+        return state
+
+    @property
+    def states(self) -> dict[Any, Any]:
+        """The name of each variable's state, by the variable's name; or each node's label."""
+        model, states = self._model, self.assignment.reshape(-1).tolist()
+        if isinstance(model, Model):
+            return {model.name(v): model.state_names(v)[states[v]] for v in self.query or range(len(states))}
+        points = np.ndindex(model.shape) if len(model.shape) > 1 else range(len(states))
+        return dict(zip(model.nodes or points, states, strict=True))
 
     __iter__ = None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from distbp.discrete.model.network import Model
 from distbp.errors import InputError
-from distbp.formats.extensions import ASSIGNMENT, MARGINALS, PathLike, checked_extension
+from distbp.formats.extensions import ASSIGNMENT, MARGINALS, PathLike, checked_extension, extension
 from distbp.formats.files import write_text, writing
 from distbp.formats.json_files import write_json
 from distbp.formats.numbers import number_lines, number_rows
@@ -49,17 +49,22 @@ def write_marginals(path: PathLike, result: Any) -> None:
 def write_assignment(path: PathLike, result: Any, model: Model | None = None) -> None:
     """Write a result of `distbp.most_probable` as ``.MAP``, ``.MPE``, ``.npy``, ``.json`` or ``.csv``.
 
-    JSON and CSV use the names of `model`, if it is given and has any.
+    A marginal MAP goes to ``.MMAP`` in place of the first two. JSON and CSV use the names of `model`, if it
+    is given and has any.
     """
-    kind, states = checked_extension(path, ASSIGNMENT), result.assignment.ravel()
+    kind = checked_extension(path, ASSIGNMENT)
+    states, query = result.assignment.ravel(), getattr(result, "query", None)
+    check_task(path, query is not None)
+    variables = query or range(len(states))
     if kind == ".npy":
         write_npy(path, result.assignment)
-    elif kind in (".map", ".mpe"):
+    elif kind in (".map", ".mpe", ".mmap"):
+        words = np.c_[query, states[list(query)]].ravel() if query else states
         with writing(path) as stream:
             stream.write(f"{kind[1:].upper()}\n".encode())
-            stream.write(number_rows(np.append(len(states), states), np.array([len(states) + 1]), " "))
+            stream.write(number_rows(np.append(len(variables), words), np.array([len(words) + 1]), " "))
     elif model is not None and model.names:
-        chosen = {model.name(v): model.state_names(v)[s] for v, s in enumerate(states.tolist())}
+        chosen = {model.name(v): model.state_names(v)[states[v]] for v in variables}
         if kind == ".json":
             write_json(path, {**result.to_dict(vectors=False), "assignment": chosen})
         else:
@@ -67,7 +72,15 @@ def write_assignment(path: PathLike, result: Any, model: Model | None = None) ->
     elif kind == ".json":
         write_json(path, {**result.to_dict(vectors=False), "assignment": result.assignment})
     else:
-        write_csv(path, ("variable", "state"), enumerate(states.tolist()))
+        write_csv(path, ("variable", "state"), zip(variables, states[list(variables)].tolist(), strict=True))
+
+
+def check_task(path: PathLike, marginal: bool) -> None:
+    """Refuse a UAI answer file of the other task: MAP for a `marginal` MAP, or the reverse."""
+    kind = extension(path)
+    if kind in ((".map", ".mpe") if marginal else (".mmap",)):
+        remedy = "write a marginal MAP to .MMAP" if marginal else "give a query, or write to .MAP"
+        raise InputError(f"{path} is for the answer of another task; {remedy}")
 
 
 def _cells(model: Model, probabilities: NDArray[np.float64]) -> Iterator[tuple[str, str, str]]:

@@ -46,6 +46,17 @@ def read_evidence(path: PathLike, model: Model | None = None) -> dict[Any, Any]:
     return evidence
 
 
+def read_query(path: PathLike, model: Model) -> list[Index]:
+    """Read a UAI query file: a count, and then the indices of as many variables."""
+    numbers = parse_numbers(read_whole(path), path)
+    words = numbers.whole(slice(None), "a count or an index").tolist()
+    if not words or words[0] != len(words) - 1:
+        raise InputError(f"{path} must hold a count, and then as many variables")
+    for at in (at for at in range(1, len(words)) if words[at] >= model.n_variables):
+        raise numbers.fault(at, f"the variables are 0 to {model.n_variables - 1}, not {words[at]}")
+    return [*map(Index, words[1:])]
+
+
 def write_evidence(path: PathLike, evidence: Mapping[Any, Any]) -> None:
     """Write evidence in UAI's format, which holds indices only, or as ``.json``."""
     if extension(path) == ".json":

@@ -10,9 +10,9 @@ PathLike = str | os.PathLike[str]
 
 MATRIX = (".mtx", ".mm", ".npz", ".npy")
 VECTOR = (".mtx", ".mm", ".npy", ".txt", ".csv", ".tsv", ".dat", ".json")
-MODEL = (".uai", ".bif", ".xmlbif", ".bifxml", ".xml")
+MODEL = (".uai", ".wcsp", ".bif", ".xmlbif", ".bifxml", ".xml")
 MARGINALS = (".MAR", ".PR", ".json", ".csv")
-ASSIGNMENT = (".MAP", ".MPE", ".npy", ".json", ".csv")
+ASSIGNMENT = (".MAP", ".MPE", ".MMAP", ".npy", ".json", ".csv")
 PICTURE = (".png", ".svg", ".pdf")
 
 _BINARY = (".npy", ".npz", *PICTURE)

@@ -5,6 +5,7 @@ from distbp.errors import InputError
 from distbp.formats.bif import read_bif
 from distbp.formats.extensions import MODEL, TABLE_ORDERS, PathLike, checked_extension
 from distbp.formats.uai import read_uai, write_uai
+from distbp.formats.wcsp import read_wcsp
 from distbp.formats.xmlbif import read_xmlbif
 from distbp.options import check_choice
 
@@ -13,6 +14,7 @@ def read_model(path: PathLike, *, table_order: str | None = None) -> Model:
     """Read a model from ``.uai``, ``.bif``, or XMLBIF (``.xmlbif``, ``.bifxml``, ``.xml``), plain or ``.gz``.
 
     Variables and states are numbered in the order of their declaration. Tables are never renormalised.
+    A ``.wcsp`` file of plain tables gives a model whose energy is its cost.
 
     Parameters
     ----------
@@ -38,6 +40,8 @@ def read_model(path: PathLike, *, table_order: str | None = None) -> Model:
         check_choice("table_order", table_order, TABLE_ORDERS)
         if kind != ".uai":
             raise InputError(f"{path}: a table order applies only to a .uai file")
+    if kind == ".wcsp":
+        return read_wcsp(path)
     if kind == ".uai":
         return read_uai(path, table_order)
     return read_bif(path) if kind == ".bif" else read_xmlbif(path)
@@ -46,4 +50,5 @@ def read_model(path: PathLike, *, table_order: str | None = None) -> Model:
 def write_model(path: PathLike, model: Model) -> None:
     """Write a model as ``.uai`` or ``.uai.gz``, atomically and at full precision. UAI has no names."""
     checked_extension(path, (".uai",))
+    model.require_probabilities("a UAI file")
     write_uai(path, model)

@@ -17,8 +17,6 @@ from distbp.runtime.block import Block, Control, Step
 from distbp.runtime.collectives import broadcast, reduce
 from distbp.runtime.deadline import GRACE_SECONDS
 
-_WIDEST_GAP = 200
-
 
 class Measurement(NamedTuple):
     """A method's judgement of one consistent state.
@@ -65,7 +63,8 @@ class Criteria:
     A run has diverged when its distance is NaN or `divergence` times the best. It has stalled when, after
     `grace` iterations, the rate over the later half of the run forecasts more than `patience` further ones;
     `maxiter` turns that off. `start` is the iteration that a resumed run has reached. `first_check` is 1 for
-    a method with nothing to measure before a sweep. `spaced` skips checks while the end is far.
+    a method with nothing to measure before a sweep. `spaced` skips checks while the end is far, and no two
+    lie more than `widest_gap` iterations apart.
     """
 
     target: float = 1e-8
@@ -78,6 +77,7 @@ class Criteria:
     start: int = 0
     first_check: int = 0
     spaced: bool = False
+    widest_gap: int = 200
 
 
 def limit_reached(
@@ -189,7 +189,7 @@ class Coordinator:
         criteria = self._criteria
         if not (criteria.spaced or criteria.schedule == "async"):
             return 1
-        gap = min((iteration - self._iterations[0]) / 3, _WIDEST_GAP, forecast)
+        gap = min((iteration - self._iterations[0]) / 3, criteria.widest_gap, forecast)
         if criteria.maxiter is not None:
             gap = min(gap, criteria.maxiter - iteration)
         # Timing moves a check only to meet a time limit, so that runs without one repeat exactly.

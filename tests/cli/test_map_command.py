@@ -62,3 +62,19 @@ def test_plot(files):
 def test_failures(files, capsys, line, code, cause):
     assert main(["map", *line.split()]) == code
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("query", ["grass", "garden.query"])
+def test_marginal_map(files, capsys, query):
+    (files / "garden.query").write_text("1 1\n")
+    assert main(f"map garden.bif --query {query} -o answer.MMAP --json".split()) == 0
+    assert json.loads(capsys.readouterr().out)["energy"] == pytest.approx(-np.log(0.8 * 0.9 + 0.2 * 0.05))
+    assert (files / "answer.MMAP").read_text().split() == ["MMAP", "1", "1", "0"]
+    assert main(f"map garden.bif --query {query} -o answer.MAP".split()) != 0
+    assert "write a marginal MAP to .MMAP" in capsys.readouterr().err
+
+
+def test_a_start_is_improved_on(files):
+    np.save("start.npy", np.ones((2, 3), int))
+    assert main(["map", "costs.npy", "--pairwise", "potts", "--start", "start.npy", "-o", "labels.npy"]) == 0
+    assert np.load("labels.npy").tolist() == [[0, 0, 0], [0, 0, 1]]

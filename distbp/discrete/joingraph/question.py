@@ -24,6 +24,7 @@ class Question:
     """
 
     def __init__(self, model: Model, evidence: Evidence, joint: Any, open_to_evidence: bool = False) -> None:
+        model.require_probabilities("marginals")
         self._model = model
         self.scopes = _checked_joints(model, joint)
         reduced = reduce_model(model, evidence)

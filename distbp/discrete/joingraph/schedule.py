@@ -76,6 +76,11 @@ class IboundSchedule:
             yield exact
         yield from (step for step in self._rising(reorder=True) if step.plan.ibound >= resumed)
 
+    def bounding(self) -> Iterator[IboundStep]:
+        """Yield only the last of the rising steps of max-product, for its bound. `exact` must come first."""
+        for step in [*self._rising(reorder=True)][-1:]:
+            yield step._replace(maxiter=_at_most(2 * ITERATIONS, step.maxiter), searches=False)
+
     def single(self, exact: bool = True) -> IboundStep:
         """Return the one step to keep for many calls, which gets all of the budget."""
         if not self.automatic:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distbp.arrays import as_array
+from distbp.discrete.model.factors import Factors
 from distbp.discrete.model.names import Index, Names
 from distbp.errors import InputError
 from partitioners._core.segments import owners, pointers
@@ -70,6 +71,8 @@ class Model:
     names: tuple[str, ...] | None
     states: tuple[tuple[str, ...], ...] | None
     bayesian: bool
+    # The energy is minus the log of the tables' product, times this.
+    unit = 1.0
 
     def __init__(
         self,
@@ -196,6 +199,45 @@ class Model:
         names = self.states[v] if self.states else ()
         count = int(self.cardinalities[v])
         return Names(names, count, f"variable {self.name(v)!r}", "state").find(state)
+
+    def energy(self, assignment: Mapping[Key, Key] | ArrayLike) -> float:
+        """Return minus the log of the product of the tables, for a state of each variable.
+
+        Examples
+        --------
+        >>> Model({"coin": ["head", "tail"]}, [("coin", [1, 0])]).energy({"coin": "tail"})
+        inf
+        """
+        factors = Factors(self.cardinalities, self.scope_ptr, self.scope_vars, self.table_ptr, self.values)
+        return 0.0 - float(self.in_units(factors.log_value(self.indices(assignment))))
+
+    def require_probabilities(self, purpose: str) -> None:
+        """Refuse a model whose tables are on another scale than its energy."""
+        if self.unit != 1:
+            raise InputError(
+                f"this model's costs are too large for {purpose}; divide them by {self.unit:.0f}"
+            )
+
+    def in_units(self, logs: Any) -> Any:
+        """Return logs of table entries, or sums of them, in the units of the energy."""
+        return logs
+
+    def indices(self, assignment: Mapping[Key, Key] | ArrayLike) -> Indices:
+        """Return the state indices of an assignment: a mapping of every variable, or indices in order."""
+        if isinstance(assignment, Mapping):
+            states = np.full(self.n_variables, -1)
+            for variable, state in assignment.items():
+                states[self.index(variable)] = self.state_index(variable, state)
+            for v in np.flatnonzero(states < 0)[:1]:
+                raise InputError(f"the assignment gives no state of {self.name(v)!r}")
+            return states
+        states = _integers(assignment, "the assignment")
+        if states.shape != (self.n_variables,):
+            raise InputError(f"the assignment must be {self.n_variables} states, not of shape {states.shape}")
+        for v in np.flatnonzero((states < 0) | (states >= self.cardinalities))[:1]:
+            last = self.cardinalities[v] - 1
+            raise InputError(f"variable {self.name(v)!r} has the states 0 to {last}, not {states[v]}")
+        return states
 
     def __repr__(self) -> str:
         kind = "Bayesian" if self.bayesian else "Markov"

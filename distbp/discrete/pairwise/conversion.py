@@ -9,6 +9,7 @@ import numpy as np
 
 from distbp.discrete.gap import least_costs
 from distbp.discrete.model.evidence import Evidence
+from distbp.discrete.model.factors import Factors
 from distbp.discrete.model.network import Model
 from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.discrete.pairwise.terms import TABLE, Coupling
@@ -48,6 +49,8 @@ def from_model(model: Model, evidence: Evidence) -> PairwiseModel:
     observed = np.flatnonzero(evidence.observed >= 0)
     _clamp(costs, label_ptr, observed, evidence.observed[observed])
     edges, coupling = _merged_pairs(model, np.flatnonzero(arities == 2))
+    if model.unit != 1:
+        costs, coupling = model.in_units(costs), coupling._replace(tables=model.in_units(coupling.tables))
     return PairwiseModel((len(counts),), label_ptr, costs, edges, coupling)
 
 
@@ -109,11 +112,10 @@ def _clamp(costs: np.ndarray, label_ptr: np.ndarray, nodes: np.ndarray, labels: 
     costs[label_ptr[nodes] + labels] = kept
 
 
-def to_model(model: PairwiseModel, ceiling: float = math.inf) -> Exponentiated:
-    """Return tables with the same best assignments, less any cost over `ceiling` above its term's least."""
+def cost_tables(model: PairwiseModel) -> Factors:
+    """Return a table of costs for each node, and then for each edge."""
     kind, _, weights, tables, starts = model.coupling
     counts = lengths(model.label_ptr)
-    n = model.n_variables
     sizes = counts[model.edges].prod(axis=1)
     edge = owners(pointers(sizes))
     entry = spans(np.zeros_like(sizes), sizes)
@@ -122,13 +124,21 @@ def to_model(model: PairwiseModel, ceiling: float = math.inf) -> Exponentiated:
     entries = tables[np.broadcast_to(starts[:, 0], len(sizes))[edge] + entry]
     weights = weights[edge]
     pairs = np.multiply(weights, entries, out=np.zeros(len(edge)), where=(weights != 0) & (entries != 0))
-    costs = np.concatenate([model.costs, pairs])
-    ptr = pointers(np.concatenate([counts, sizes]))
-    costs -= least_costs(ptr, costs).repeat(lengths(ptr))
+    return Factors(
+        counts,
+        pointers(np.repeat([1, 2], [len(counts), len(sizes)])),
+        np.concatenate([np.arange(len(counts)), model.edges.reshape(-1)]),
+        pointers(np.concatenate([counts, sizes])),
+        np.concatenate([model.costs, pairs]),
+    )
+
+
+def to_model(factors: Factors, ceiling: float = math.inf) -> Exponentiated:
+    """Return tables with the same best assignments, less any cost over `ceiling` above its term's least."""
+    ptr = factors.table_ptr
+    costs = factors.values - least_costs(ptr, factors.values).repeat(lengths(ptr))
     costs[costs > ceiling] = np.inf
     rises = costs[(costs > 0) & (costs < np.inf)]
     least, most = (float(rises.min()), float(rises.max())) if len(rises) else (1.0, 1.0)
     unit = most / _EXPONENT_RANGE
-    scope_ptr = pointers(np.repeat([1, 2], [n, len(sizes)]))
-    scopes = np.concatenate([np.arange(n), model.edges.reshape(-1)])
-    return Exponentiated(Model.from_flat(counts, scope_ptr, scopes, np.exp(-costs / unit)), unit, least, most)
+    return Exponentiated(Model.from_flat(*factors[:3], np.exp(-costs / unit)), unit, least, most)

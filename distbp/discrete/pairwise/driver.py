@@ -27,14 +27,17 @@ _COARSE_START_ABOVE = 2000
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 110, 110
 
 
-def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions, run: Run) -> Minimum:
-    """Return the best labelling that reweighted min-sum finds, feasible or not."""
+def run_min_sum(
+    model: PairwiseModel, yardstick: Yardstick, best: Minimum, options: MapOptions, run: Run, brief: bool
+) -> Minimum:
+    """Return what reweighted min-sum makes of `best`, feasible or not. A `brief` run searches little."""
     order = None if model.is_grid else _leaves_first(model)
     poll_before(len(model.edges))
     earlier = _earlier_ends(model, order)
     forest = np.bincount(earlier, minlength=1).max() <= 1
     c = _reweighting(model, options.c, forest)
     settings = _settings(model, scales_of(model, yardstick), options, forest)
+    settings = settings._replace(search_rounds=0) if brief else settings
     seconds = _SECONDS_PER_WORK * _work(model)
     placement = options.placement(seconds, model.n_variables)
     _check_memory(model, settings, run, placement.blocks)
@@ -49,10 +52,10 @@ def run_min_sum(model: PairwiseModel, yardstick: Yardstick, options: MapOptions,
 
         def inputs(block: int) -> tuple[ModelPiece, TrwsSettings, SavedLabels]:
             poll_before(len(model.edges))
-            piece, start = pieces[block], run.saved.iteration if run.saved else 0
+            piece, start = pieces[block], max(best.iterations, run.saved.iteration if run.saved else 0)
             first_check = int(options.maxiter is None or options.maxiter > start)
             criteria = replace(settings.criteria, start=start, first_check=first_check)
-            return piece, settings._replace(criteria=criteria), _saved(piece, rows, run)
+            return piece, settings._replace(criteria=criteria), _saved(piece, rows, best, run)
 
         answers = session.run(label_block, inputs, run)
     return _assembled(model, answers, settings.scales)
@@ -172,15 +175,19 @@ def _blocks(model: PairwiseModel, options: MapOptions, speeds: list[float]) -> n
     return options.partition(_adjacency(model), count, speeds)
 
 
-def _saved(piece: ModelPiece, rows: np.ndarray | None, run: Run) -> SavedLabels:
-    saved = SavedLabels(None if rows is None else rows[piece.edges])
+def _saved(piece: ModelPiece, rows: np.ndarray | None, best: Minimum, run: Run) -> SavedLabels:
+    saved = SavedLabels(None if rows is None else rows[piece.edges], bound=best.lower_bound)
+    if best.energy < np.inf:
+        saved = saved._replace(labels=best.assignment.reshape(-1)[piece.nodes])
     if run.saved is None:
         return saved
     arrays = run.saved.arrays
-    if rows is not None:
+    if rows is not None and "messages" in arrays:
         places = spans(rows[piece.edges], rows[piece.edges + 1] - rows[piece.edges])
         saved = saved._replace(messages=arrays["messages"][places])
-    return saved._replace(labels=arrays["labels"][piece.nodes], bound=float(arrays["bound"][0]))
+    if saved.labels is None or run.saved.iteration > best.iterations:
+        saved = saved._replace(labels=arrays["labels"][piece.nodes])
+    return saved._replace(bound=max(saved.bound, float(arrays["bound"][0])))
 
 
 def _assembled(model: PairwiseModel, answers: list[BlockLabels], scales: Scales) -> Minimum:

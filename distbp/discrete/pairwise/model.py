@@ -152,12 +152,13 @@ def grid_model(costs: Any, pairwise: Any) -> PairwiseModel:
 
 
 def graph_model(graph: Any, costs: Any, pairwise: Any, *, weight: str | None = "weight") -> PairwiseModel:
-    """Build the model of labelling the nodes of a networkx graph.
+    """Build the model of labelling the nodes of a graph.
 
     Parameters
     ----------
-    graph : networkx graph
-        Every edge of ``graph.edges`` adds a term, and its first node picks the row of a table.
+    graph : networkx graph, ``edges x 2`` array of nodes, or sparse matrix
+        Every edge adds a term, and its first node picks the row of a table. A matrix, which is symmetric or
+        triangular, has an edge for each entry above the diagonal, row by row, that multiplies the term.
     costs : array, mapping or str
         ``nodes x labels`` in the order of ``graph.nodes``; or each node's costs; or their attribute's name.
     pairwise : Potts, TruncatedLinear, TruncatedQuadratic, Table, or a labels x labels array
@@ -175,10 +176,15 @@ def graph_model(graph: Any, costs: Any, pairwise: Any, *, weight: str | None = "
     >>> graph_model(nx.path_graph("abc"), {"a": [0, 9], "b": [1, 1], "c": [9, 0]}, Potts(2))
     PairwiseModel(3 nodes, 2 edges, 2 labels)
     """
+    if isinstance(graph, np.ndarray | list | tuple) or hasattr(graph, "tocoo"):
+        return _numbered_model(graph, as_array(costs, "costs"), pairwise)
     import networkx as nx
 
     if not isinstance(graph, nx.Graph):
-        raise InputError(f"graph_model takes a networkx graph, not a {type(graph).__name__}")
+        raise InputError(
+            "graph_model takes a networkx graph, an array of edges or a sparse matrix, "
+            f"not a {type(graph).__name__}"
+        )
     index = {node: k for k, node in enumerate(graph)}
     if isinstance(costs, str | Mapping):
         by_node = nx.get_node_attributes(graph, costs) if isinstance(costs, str) else costs
@@ -195,6 +201,40 @@ def graph_model(graph: Any, costs: Any, pairwise: Any, *, weight: str | None = "
     finite_range(factors, "the weight of graph.edges")
     coupling = _coupling(pairwise, volume.shape[1], len(edges), None, factors)
     return PairwiseModel((len(index),), *_unary(volume), edges, coupling, nodes=tuple(graph))
+
+
+def _numbered_model(graph: Any, volume: np.ndarray, pairwise: Any) -> PairwiseModel:
+    if volume.ndim != 2 or not volume.size:
+        raise InputError(f"costs must be nodes x labels, not of shape {volume.shape}")
+    count, factors = len(volume), None
+    if hasattr(graph, "tocoo"):
+        graph, factors = _matrix_edges(graph, count)
+    edges = as_array(graph, "the edges", "iu") if len(graph) else np.empty((0, 2), np.int32)
+    if edges.shape[1:] != (2,) or len(edges) > MAX_EDGES:
+        raise InputError(f"the edges must be up to {MAX_EDGES} rows of two nodes, not of shape {edges.shape}")
+    for node in edges[(edges < 0) | (edges >= count)][:1]:
+        raise InputError(f"an edge names node {node}, but costs has the nodes 0 to {count - 1}")
+    for node in edges[edges[:, 0] == edges[:, 1], 0][:1]:
+        raise InputError(f"node {node} has an edge to itself; remove it, or add its term to the costs")
+    coupling = _coupling(pairwise, volume.shape[1], len(edges), None, factors)
+    return PairwiseModel((count,), *_unary(volume), np.array(edges, np.int32, order="C"), coupling)
+
+
+def _matrix_edges(matrix: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+    import scipy.sparse as sp
+
+    if matrix.shape != (count, count):
+        raise InputError(
+            f"the matrix must be {count} x {count}, as costs has {count} nodes, not {matrix.shape}"
+        )
+    finite_range(as_array(matrix.tocoo().data, "the matrix"), "the matrix's data")
+    upper, lower = (sp.triu(side, 1, format="csr").astype(np.float64) for side in (matrix, matrix.T))
+    if upper.count_nonzero() and lower.count_nonzero() and (upper != lower).nnz:
+        raise InputError("the matrix must be symmetric or triangular; pass matrix.maximum(matrix.T)")
+    entries = upper if upper.count_nonzero() else lower
+    entries.sum_duplicates()
+    entries.eliminate_zeros()
+    return np.stack(entries.tocoo().coords, axis=1), entries.data
 
 
 def _unary(volume: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

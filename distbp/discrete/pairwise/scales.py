@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.discrete.gap import Yardstick, least_costs, lower_quartile, ordinary_step, sample_tables
+from distbp.discrete.gap import HUGE, Yardstick, least_costs, lower_quartile, ordinary_step, sample_tables
 from distbp.discrete.pairwise.model import LARGE, PairwiseModel, holds
 from distbp.discrete.pairwise.terms import TABLE, Coupling, finite_range
 from partitioners._core.segments import lengths
 
-# A cost of this many ordinary steps is huge: its rounding errors come near the default tolerance.
-HUGE = 1e5
 _SAMPLED_WEIGHTS = 4096
 
 
@@ -141,3 +139,9 @@ def _typical_offset(model: PairwiseModel) -> float:
 
 def _whole(array: np.ndarray) -> bool:
     return holds(np.int64, array) or (array.max() == np.inf and holds(np.int64, array[array < np.inf]))
+
+
+def has_weak_data(model: PairwiseModel) -> bool:
+    """Say whether most nodes care little for their label, beside an edge. All have the same labels."""
+    costs = _sample(model.costs.reshape(model.n_variables, -1)).astype(np.float64)
+    return bool(np.median(costs.max(axis=1) < costs.min(axis=1) + _typical_spread(model) / 4))

@@ -1,0 +1,1 @@
+"""The anytime search for the least energy: a first assignment, neighbourhoods, and proofs."""
