@@ -208,7 +208,7 @@ def most_probable(
         if query is None:
             best = minimise(model, evidence, start, settings, run)
         else:
-            from distbp.discrete.marginal_map import marginal_map
+            from distbp.discrete.marginal_map.driver import marginal_map
 
             best, query = marginal_map(model, evidence, query, start, settings, run)
         optimal = best.reason == Reason.OPTIMAL

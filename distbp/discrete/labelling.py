@@ -4,7 +4,7 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from distbp.discrete.joingraph.planner import Planner
 from distbp.discrete.model.evidence import Evidence, resolve_evidence
 from distbp.discrete.model.factors import Factors
 from distbp.discrete.model.network import Model
-from distbp.discrete.model.simplify import Impossible, Reduced, reduce_model
-from distbp.discrete.options import JoinGraphOptions, MapOptions
+from distbp.discrete.model.simplify import Impossible, reduce_model
+from distbp.discrete.options import MapOptions
 from distbp.discrete.pairwise import cuts
 from distbp.discrete.pairwise.conversion import cost_tables, from_model, to_model, with_evidence
 from distbp.discrete.pairwise.model import PairwiseModel
@@ -31,8 +31,6 @@ from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 from distbp.runtime.session import Session
 from partitioners._core.segments import lengths
-
-Settings = TypeVar("Settings", bound=JoinGraphOptions)
 
 # Elimination over this many table entries, or so many for each of the model's own, comes before all else.
 _CHEAP_ENTRIES, _CHEAP_PER_ENTRY = 1e7, 50
@@ -69,26 +67,6 @@ def minimise(
     if run.saved and "labels" in run.saved.arrays:
         run.saved = None
     return _no_worse(_minimise_network(model, evidence, first, run), first, score)
-
-
-def in_process(options: Settings) -> Settings:
-    """Return the options for a short piece of work on the side, which the driver does itself."""
-    place: dict[str, Any] = {
-        "workers": 0,
-        "cluster": None,
-        "blocks": None,
-        "partitioner": "auto",
-        "delays": None,
-    }
-    return replace(options, time_limit=None, checkpoint=None, callback=None, **place)
-
-
-def costs_of(reduced: Reduced, unit: float) -> Costs:
-    """Return minus the logs of a model's tables, times `unit`."""
-    with np.errstate(divide="ignore"):
-        factors = reduced.factors._replace(values=-unit * np.log(reduced.factors.values))
-    factors = factors.renumbered(np.arange(factors.variable_count))
-    return Costs.of(factors, -unit * reduced.log_scale, Recoding.keeping(reduced.state_ptr, reduced.allowed))
 
 
 def _is_free(options: MapOptions) -> bool:
@@ -157,7 +135,7 @@ def _minimise_network(model: Model, evidence: Evidence, best: Minimum, run: Run)
             return best
         reduced = reduce_model(model, evidence)
         yardstick = Yardstick.of(reduced.factors, model.unit)
-        search = Search(costs_of(reduced, model.unit), best, yardstick, options, run, session)
+        search = Search(Costs.of_logs(reduced, model.unit), best, yardstick, options, run, session)
         return search.minimum(partial(_prove, run))
 
 
@@ -209,7 +187,7 @@ def _in_units(model: Model, evidence: Evidence, best: Minimum, run: Run, entries
 def _prove(run: Run, costs: Factors, exact_seconds: float, seconds: float) -> tuple[float, np.ndarray | None]:
     """Bound the least of some costs on join-graphs, and decode them. Each table's least cost is 0."""
     tables = to_model(costs)
-    options = replace(in_process(_options(run)), rtol=0.0)
+    options = MapOptions(rtol=0.0, workers=0, seed=run.options.seed, memory_limit=run.options.memory_limit)
     best = Minimum(np.zeros(costs.variable_count, np.int64), math.inf, -math.inf, Reason.BUDGET, "join-graph")
     reduced = reduce_model(tables.model, resolve_evidence(tables.model, None))
     placement, blocks = run.account.placement, run.account.blocks

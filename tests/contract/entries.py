@@ -143,6 +143,10 @@ def least_energy(name):
     return -np.log(enumerated(name)[1].max())
 
 
+def least_marginal_energy():
+    return -np.log(enumerated("triples")[1].reshape(8, -1).sum(axis=1).max())
+
+
 def with_inference(**options):
     with distbp.Inference(MODELS["weak"], **options) as inference:
         return inference.marginals(EVIDENCE)
@@ -161,6 +165,8 @@ def discrete_entries():
     for name, model in MODELS.items():
         call = partial(distbp.most_probable, model, EVIDENCE)
         yield Entry(f"map-auto-{name}", call, "energy", partial(least_energy, name))
+    call = partial(distbp.most_probable, MODELS["triples"], EVIDENCE, query=[1, 2, 3], ibound=8)
+    yield Entry("marginal-map", call, "energy", least_marginal_energy, iterates=True, resumes=True)
     for name, method in [("pairs", {"method": "min-sum"}), ("triples", {"ibound": 3})]:
         call = partial(distbp.most_probable, MODELS[name], EVIDENCE, **method)
         truth = partial(least_energy, name)

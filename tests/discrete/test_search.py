@@ -5,9 +5,9 @@ import pytest
 from enumeration import ising, log_joint, random_model
 from scipy.special import logsumexp
 
-import distbp
 from distbp import InputError, Model, NotConvergedError, most_probable
-from distbp.discrete import labelling, marginal_map
+from distbp.discrete import labelling
+from distbp.discrete.marginal_map import driver as marginal_map
 from distbp.discrete.search import driver
 
 
@@ -148,11 +148,11 @@ def test_the_local_search_of_marginal_map_leaves_the_most_probable_assignment(mo
     exact = most_probable(model, query=query)
     assert not np.array_equal(exact.assignment[query], most_probable(model).assignment[query])
     monkeypatch.setattr(marginal_map, "SECONDS", 0.0)
-    found = most_probable(model, query=query, maxiter=12)
+    found = most_probable(model, query=query, maxiter=20)
     assert (found.method, found.estimated) == ("search", False)
     assert found.energy == pytest.approx(exact.energy)
     with pytest.raises(InputError, match="summed out"):
         found[1]
     with pytest.raises(InputError, match="list of at least one"):
         most_probable(model, query=[])
-    assert distbp.most_probable(model, query=query, start=found.assignment, maxiter=0).energy <= found.energy
+    assert most_probable(model, query=query, start=found.assignment, maxiter=0).energy <= found.energy

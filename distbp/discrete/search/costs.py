@@ -7,6 +7,7 @@ import numpy as np
 
 from distbp.discrete.gap import least_costs
 from distbp.discrete.model.factors import Factors, positions, restrict
+from distbp.discrete.model.simplify import Reduced
 from partitioners._core.interruption import poll, poll_before
 from partitioners._core.segments import lengths, owners, pointers, select, spans
 
@@ -107,6 +108,16 @@ class Costs(NamedTuple):
         zeros = np.zeros(factors.cardinalities.sum())
         factors = _merged(factors.extended(np.ones(count, np.int64), np.arange(count), zeros))
         return cls(factors, offset + math.fsum(constants), recoding).levelled()
+
+    @classmethod
+    def of_logs(cls, reduced: Reduced, unit: float = 1.0) -> "Costs":
+        """Take minus the logs of a model's tables, times `unit`. Its variables are in their first order."""
+        with np.errstate(divide="ignore"):
+            factors = reduced.factors._replace(values=-unit * np.log(reduced.factors.values))
+        factors = factors.renumbered(np.arange(factors.variable_count))
+        return cls.of(
+            factors, -unit * reduced.log_scale, Recoding.keeping(reduced.state_ptr, reduced.allowed)
+        )
 
     @property
     def state_ptr(self) -> np.ndarray:

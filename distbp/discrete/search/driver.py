@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from distbp.discrete.search.standing import Standing, grain_of
 from distbp.discrete.search.walk import OPERATIONS_PER_SECOND, SLICE
 from distbp.errors import Interrupted
 from distbp.results import Reason
+from distbp.runtime.block import Placement
+from distbp.runtime.coordinator import Criteria
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Run
 from distbp.runtime.session import Session
@@ -48,14 +49,25 @@ def affordable(entries: float, terms: int, blocks: int, run: Run) -> bool:
     return size <= _MOST_ENTRIES and needed <= run.memory(driver=True)
 
 
-def first_states(costs: Costs, hint: np.ndarray, run: Run, check: Callable[[], None]) -> np.ndarray | None:
+def trading_criteria(options: MapOptions, placement: Placement, start: int) -> Criteria:
+    """Return the criteria of blocks that search side by side, from iteration `start` on."""
+    # A run by the clock does not repeat in any case, and so nobody need wait.
+    schedule = "async" if options.time_limit is not None and placement.workers else "sync"
+    first_check = int(options.maxiter is None or options.maxiter > start)
+    return options.criteria(schedule=schedule, start=start, first_check=first_check, widest_gap=4)
+
+
+def first_states(
+    costs: Costs, hint: np.ndarray | None, run: Run, check: Callable[[], None] = lambda: None
+) -> np.ndarray | None:
     """Return states of finite energy, or None if a limit comes first. Raises `Impossible` on a proof."""
     if costs.offset == math.inf:
         raise Impossible
+    hint = np.zeros(costs.factors.variable_count, np.int64) if hint is None else hint
     if not len(hint) or (network := Network.of(costs.factors)).energy(hint) < math.inf:
         return hint
     clauses = ClauseSearch(network, hint, run.options.seed)
-    left = FIRST_SECONDS * OPERATIONS_PER_SECOND if run.options.time_limit is None else math.inf
+    left = FIRST_SECONDS * OPERATIONS_PER_SECOND if run.deadline.limit == math.inf else math.inf
     while True:
         states, work = clauses.advance(2 * SLICE)
         left -= work
@@ -179,10 +191,7 @@ class Search:
     def _walk(self, done: float, until: float) -> None:
         costs, options, run = self._costs, self._options, self._run
         network = Network.of(costs.factors)
-        # A run by the clock does not repeat in any case, and so nobody need wait.
-        schedule = "async" if options.time_limit is not None and self._session.placement.workers else "sync"
-        criteria = options.criteria(schedule=schedule, maxiter=None, start=self._iterations, first_check=1)
-        criteria = replace(criteria, widest_gap=4)
+        criteria = trading_criteria(options, self._session.placement, self._iterations)
 
         def inputs(_: int) -> WalkSettings:
             saved = run.saved.arrays.get("labels") if run.saved else None

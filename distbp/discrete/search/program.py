@@ -35,6 +35,12 @@ class Found(NamedTuple):
     work: float
 
 
+def partners(block: Block) -> list[int]:
+    """Return the blocks that this one trades with, through which news reaches all in a few steps."""
+    strides = [sign << k for k in range(block.count.bit_length()) for sign in (1, -1)]
+    return sorted({(block.index + stride) % block.count for stride in strides} - {block.index})
+
+
 def walk_block(block: Block, settings: WalkSettings) -> Step[tuple[Found, int]]:
     """The block program. It returns what all blocks found, and the number of the last iteration."""
     status = yield from iterate(block, WalkingBlock(block, settings), settings.criteria)
@@ -54,8 +60,7 @@ class WalkingBlock:
             [each.copy() for each in settings.challengers], (settings.until - settings.done) / 8
         )
         self._best = Found(settings.network.energy(settings.states), settings.states, settings.done)
-        strides = [sign << k for k in range(block.count.bit_length()) for sign in (1, -1)]
-        self.neighbours = sorted({(block.index + stride) % block.count for stride in strides} - {block.index})
+        self.neighbours = partners(block)
 
     def sweep(self) -> bool:
         until = min(self._walk.work + SLICE, self._settings.until)

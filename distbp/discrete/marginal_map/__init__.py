@@ -1,0 +1,1 @@
+"""Marginal MAP: the most probable states of some variables, with all the others summed out."""
