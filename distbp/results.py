@@ -89,6 +89,10 @@ def _is_scalar(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str | np.generic)
 
 
+def _is_interval(value: Any) -> bool:
+    return isinstance(value, tuple) and [*map(type, value)] == [float, float]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
@@ -134,7 +138,7 @@ class Result:
         return {
             name: _plain(value)
             for name, value in self._public().items()
-            if vectors or _is_scalar(value) or name in ("history", "block_stats")
+            if vectors or _is_scalar(value) or _is_interval(value) or name in ("history", "block_stats")
         }
 
     def _summary(self) -> dict[str, str]:
@@ -144,6 +148,8 @@ class Result:
                 summary[name] = f"<{' x '.join(map(str, value.shape))} {value.dtype}>"
             elif isinstance(value, float):
                 summary[name] = f"{value:.6g}"
+            elif _is_interval(value):
+                summary[name] = f"({value[0]:.6g}, {value[1]:.6g})"
             elif value is not None and _is_scalar(value) and (value or name not in ("recoveries", "workers")):
                 summary[name] = repr(_plain(value))
         return summary

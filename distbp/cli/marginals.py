@@ -38,7 +38,7 @@ def command(
     """Compute every variable's distribution in MODEL (.uai, .bif, ...), and the probability of the evidence.
 
     By default the answer is exact if that fits in about 30 s and half the memory, and otherwise the best
-    approximation reached.
+    approximation reached, with certain bounds on log Z.
     """
     joint = flags["joint"] = list(flags["joint"]) or None
     call = Invocation(flags, inputs=[model, evidence], extensions=MARGINALS)
@@ -70,14 +70,22 @@ def command(
 
 def _summary(result: Any) -> dict[str, Any]:
     bound = "" if result.ibound is None else f", clusters of at most {result.ibound} variables"
-    iterated = not result.exact and result.method != "mini-clustering"
+    sampled, moved = result.method == "sampling", result.marginal_change
+    iterated = not (result.exact or sampled) and result.method != "mini-clustering"
+    lower, upper = result.log_z_bounds
+    bounds = (
+        f"{lower:.10g} to {upper:.10g} (log10: {lower / math.log(10):.10g} to {upper / math.log(10):.10g})"
+    )
     possible = "known to be possible" if result.evidence_possible else "not known to be possible"
     return {
-        "method": result.method + bound,
+        "method": result.method if sampled else result.method + bound,
         "exact": result.exact,
         "converged": "yes" if result.converged else f"no ({result.reason})",
         "iterations": f"{result.iterations}, last change {result.residual:.2g}" if iterated else None,
+        "samples": f"{result.iterations:,}" if sampled else None,
+        "last refinement": None if result.exact or moved is None else f"moved a probability by {moved:.2g}",
         "log Z": f"{result.log_z:.10g} (log10: {result.log_z / math.log(10):.10g}), {result.log_z_kind}",
+        "log Z bounds": None if result.exact else bounds,
         "evidence": None if result.exact or result.model.values.all() else possible,
         **run_fields(result),
     }

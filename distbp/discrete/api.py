@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from distbp.discrete.joingraph.anytime import best_beliefs
 from distbp.discrete.joingraph.budget import MEMORY_SHARE
 from distbp.discrete.joingraph.driver import ClusterBeliefs, JoinGraphDriver, timely
 from distbp.discrete.joingraph.planner import Planner
 from distbp.discrete.joingraph.question import Question
+from distbp.discrete.joingraph.refinement.elementary import elementary_bounds, widened
 from distbp.discrete.joingraph.search import find_witness
 from distbp.discrete.labelling import minimise
 from distbp.discrete.model.adapters import as_model
@@ -25,6 +27,8 @@ from distbp.results import Reason
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.run import Reusable, Run
+
+_ESTIMATES = {"mini-clustering": "mini-bucket estimate", "sampling": "sampling estimate"}
 
 
 def marginals(
@@ -41,7 +45,7 @@ def marginals(
     joint : list, optional
         A few variables whose joint distribution is wanted too, or a list of such lists.
     method : {"auto", "ijgp", "bp", "mini-clustering", "exact"}
-        "auto" is exact when that fits the budget, and otherwise runs IJGP with ever larger clusters.
+        "auto" is exact when that fits the budget, and otherwise spends it on bounds, IJGP and sampling.
     ibound : int
         The most variables in a cluster, 10 by default; for "auto", a cap. A wider factor keeps its own.
     construction : {"partition", "grouping"}
@@ -84,7 +88,7 @@ def marginals(
         _resume(run, model, settings, joint, given)
         question = Question(model, given, joint)
         driver = _driver(model, question, settings, run, exits)
-        beliefs = driver.beliefs() if driver else _decided(question.reduced)
+        beliefs = best_beliefs(driver) if driver else _decided(question.reduced)
         return _marginals(model, question, beliefs, settings, run)
 
 
@@ -247,7 +251,7 @@ def _decided(reduced: Reduced) -> ClusterBeliefs:
 
 def _possible(beliefs: ClusterBeliefs, run: Run) -> bool | None:
     factors, step = beliefs.reduced.factors, beliefs.step
-    if step is None or step.plan.exact or factors.values.all():
+    if step is None or step.plan.exact or beliefs.bounds[0] > -math.inf or factors.values.all():
         return True
     in_use = step.plan.own_bytes if run.account.placement.workers else step.plan.cost.memory
     spare = run.memory(driver=True, share=MEMORY_SHARE) - in_use
@@ -257,15 +261,24 @@ def _possible(beliefs: ClusterBeliefs, run: Run) -> bool | None:
         return None
 
 
+def _bounds(beliefs: ClusterBeliefs, possible: bool) -> tuple[float, float]:
+    factors, scale = beliefs.reduced.factors, beliefs.reduced.log_scale
+    lower, upper = elementary_bounds(factors, beliefs.probabilities, possible)
+    lower, upper = max(lower + scale, beliefs.bounds[0]), min(upper + scale, beliefs.bounds[1])
+    return widened(lower, upper, factors.factor_count)
+
+
 def _marginals(
     model: Model, question: Question, beliefs: ClusterBeliefs, options: MarginalOptions, run: Run
 ) -> Marginals:
     step = beliefs.step
     exact = beliefs.reason == Reason.EXACT
     method = step.method if step else "exact" if options.method == "auto" else options.method
+    method = beliefs.method or method
     if not (step and len(step.plan.loop)):
         run.report(beliefs.iterations, beliefs.residual, beliefs.reason)
-    estimate = "mini-bucket estimate" if method == "mini-clustering" else "Bethe estimate"
+    possible = _possible(beliefs, run)
+    lower, upper = (beliefs.log_z,) * 2 if exact else _bounds(beliefs, bool(possible))
     return run.result(
         Marginals,
         beliefs.reason,
@@ -275,9 +288,11 @@ def _marginals(
         exact=exact,
         ibound=step.ibound if step else options.ibound,
         residual=beliefs.residual,
-        log_z=beliefs.log_z,
-        log_z_kind="exact" if exact else estimate,
-        evidence_possible=_possible(beliefs, run),
+        log_z=min(max(beliefs.log_z, lower), upper) if options.method == "auto" else beliefs.log_z,
+        log_z_kind="exact" if exact else _ESTIMATES.get(method, "Bethe estimate"),
+        log_z_bounds=(lower, upper),
+        marginal_change=0.0 if exact else beliefs.change,
+        evidence_possible=True if lower > -math.inf else possible,
         _model=model,
         _joints=question.joint_tables(beliefs),
     )

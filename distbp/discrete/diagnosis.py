@@ -54,8 +54,8 @@ class ModelDiagnosis(Result):
     width_at_least : int
         The width that this order is known to reach.
     method, ibound
-        What ``method="auto"`` would end with, and its cluster size. It may get a size further where smaller
-        clusters converge early, and less far where it must sum in logarithms.
+        What ``method="auto"`` would end with if it did not sample, and its cluster size. It may get a size
+        further where smaller clusters converge early, and less far where it samples or sums in logarithms.
     memory : float
         The bytes that it would need, of the `memory_limit` allowed.
     costs : tuple of Prediction
@@ -83,7 +83,7 @@ class ModelDiagnosis(Result):
         width = f"at least {self.width_at_least}" if self.induced_width is None else self.induced_width
         choice = {
             "exact": "be exact",
-            "ijgp": f"approximate, as exact inference does not fit, up to IJGP({self.ibound})",
+            "ijgp": f"approximate, as exact does not fit, by sampling or up to IJGP({self.ibound})",
             "bp": "fall back on iterative BP, as even the smallest clusters do not fit in memory",
         }[self.method]
         memory = f"{format_bytes(self.memory)} of the {format_bytes(self.memory_limit)} allowed"

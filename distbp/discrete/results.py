@@ -38,7 +38,12 @@ class Marginals(RunResult):
         The natural log of the partition function, which for a Bayesian network is that of the probability
         of the evidence.
     log_z_kind : str
-        "exact", "Bethe estimate" or "mini-bucket estimate".
+        "exact", "Bethe estimate", "mini-bucket estimate" or "sampling estimate".
+    log_z_bounds : (float, float)
+        A lower and an upper bound on the true log Z. Both are certain, and they are equal if it is exact.
+    marginal_change : float or None
+        The most that a probability moved in the last refinement: with larger clusters, another condition,
+        or twice the samples. It is 0 if they are exact, and None if there was only one answer.
     evidence_possible : bool or None
         True if some assignment of positive probability is known to agree with the evidence; None if the
         model has zeros and none was found. Evidence that is proved impossible raises instead.
@@ -50,6 +55,8 @@ class Marginals(RunResult):
     residual: float
     log_z: float
     log_z_kind: str
+    log_z_bounds: tuple[float, float]
+    marginal_change: float | None
     evidence_possible: bool | None
     _model: Model
     _joints: Mapping[tuple[int, ...], np.ndarray] = field(default_factory=dict)

@@ -26,7 +26,7 @@ _FIRST_SWEEPS, _ANNEALING_MISSES = 300, 2
 # An order gains little if it keeps this share of the entries.
 _LITTLE = 0.93
 # Without a gain, the search goes on for as long again as it took to the last, and this share of its worth.
-_PATIENCE = 0.03
+_PATIENCE = 0.08
 # A shorter search is not worth ending early, nor worth annealing.
 _SHORT_STEPS = 3e6
 

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 from enumeration import ising
@@ -68,3 +69,13 @@ def test_an_approximation_says_what_it_is(tmp_path, capsys):
 def test_bad_input_exits_with_2(garden, capsys, flags, complaint):
     assert main([*garden, *flags]) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_an_approximation_shows_its_bounds_and_how_far_it_moved(tmp_path, capsys):
+    model, path = ising(8, 8, coupling=1.5), str(tmp_path / "grid.uai")
+    distbp.write_model(path, model)
+    assert main(["marginals", path, "--ibound", "3", "--time-limit", "1.5"]) == 0
+    printed = capsys.readouterr().out
+    lower, upper = re.search(r"log Z bounds +(\S+) to (\S+)", printed).groups()
+    assert float(lower) < distbp.marginals(model).log_z < float(upper)
+    assert re.search(r"last refinement +moved a probability by 0", printed)

@@ -118,6 +118,7 @@ GROUPS = {
     "weak": [(EDGES, RNG.uniform(1, 2, (24, 2, 2))), (np.arange(16)[:, None], RNG.uniform(1, 2, (16, 2)))],
     "pairs": [(EDGES, np.exp(RNG.normal(size=(24, 1, 1)) * [[1, -1], [-1, 1]] + RNG.random((24, 2, 1)) / 5))],
     "triples": [(TRIPLES, np.exp(RNG.normal(size=(30, 2, 2, 2))))],
+    "dense": [(np.array(np.triu_indices(16, 1)).T, RNG.uniform(1, 2, (120, 2, 2)))],
 }
 MODELS = {name: distbp.Model.from_arrays(np.full(16, 2), groups) for name, groups in GROUPS.items()}
 EVIDENCE = {0: 1}
@@ -133,8 +134,8 @@ def enumerated(name):
     return states, np.prod(terms, axis=0)
 
 
-def true_marginals():
-    states, weights = enumerated("weak")
+def true_marginals(name="weak"):
+    states, weights = enumerated(name)
     ones = states @ weights / weights.sum()
     return np.c_[1 - ones, ones].ravel()
 
@@ -158,12 +159,14 @@ def discrete_entries():
     loopy = partial(marginals, tolerance=0.01, iterates=True, resumes=True, asynchronous=True)
     yield marginals("marginals-auto", call)
     yield marginals("marginals-exact", partial(call, method="exact"))
+    in_cases = partial(distbp.marginals, MODELS["dense"], EVIDENCE, method="exact", memory_limit=4e5)
+    yield marginals("marginals-cases", in_cases, truth=partial(true_marginals, "dense"))
     yield marginals("marginals-mc", partial(call, method="mini-clustering", ibound=3), tolerance=0.1)
     yield loopy("marginals-bp", partial(call, method="bp", rtol=1e-12))
     yield loopy("marginals-ijgp", partial(call, method="ijgp", ibound=2, rtol=1e-12))
     yield loopy("Inference", partial(with_inference, method="bp", rtol=1e-12))
-    for name, model in MODELS.items():
-        call = partial(distbp.most_probable, model, EVIDENCE)
+    for name in ("weak", "pairs", "triples"):
+        call = partial(distbp.most_probable, MODELS[name], EVIDENCE)
         yield Entry(f"map-auto-{name}", call, "energy", partial(least_energy, name))
     call = partial(distbp.most_probable, MODELS["triples"], EVIDENCE, query=[1, 2, 3], ibound=8)
     yield Entry("marginal-map", call, "energy", least_marginal_energy, iterates=True, resumes=True)

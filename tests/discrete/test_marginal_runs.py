@@ -115,12 +115,12 @@ def test_auto_climbs_within_its_budget_and_repeats(monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 1.0)
     monkeypatch.setattr(schedule, "_FIRST_WORK", 2e6)
     model = ising(26, 26, coupling=0.5)
-    result = marginals(model)
+    result = marginals(model, maxiter=1000)
     sizes = [check.details["ibound"] for check in result.history]
     assert (result.exact, result.method, result.ibound) == (False, "ijgp", sizes[-1])
     assert sizes == sorted(sizes)
     assert sizes[0] < sizes[-1]
-    assert_same(marginals(model), result, atol=0)
+    assert_same(marginals(model, maxiter=1000), result, atol=0)
 
 
 def test_auto_takes_ibound_as_a_cap(grid):

@@ -34,9 +34,8 @@ def test_the_diagnosis_foretells_auto(data, monkeypatch, name, memory_limit):
     monkeypatch.setattr(budget, "SECONDS", 0.2)
     path = data / "networks" / "uai2014" / f"{name}.uai"
     problem = distbp.read_model(path), distbp.read_evidence(f"{path}.evid")
-    found, result = (
-        call(*problem, memory_limit=memory_limit) for call in (distbp.diagnose, distbp.marginals)
-    )
+    found = distbp.diagnose(*problem, memory_limit=memory_limit)
+    result = distbp.marginals(*problem, memory_limit=memory_limit, maxiter=1000)  # without sampling
     assert (found.method, found.ibound) == (result.method, result.ibound)
 
 

@@ -1,6 +1,8 @@
 """The work and the memory that a call may spend on plans."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND, PropagationPlan
 from distbp.runtime.run import Run
@@ -24,7 +26,7 @@ class WorkBudget:
         self.total = (run.deadline.limit if self.timed else SECONDS) * OPERATIONS_PER_SECOND
         self.memory = run.memory(share=MEMORY_SHARE)
         self.driver_memory = run.memory(driver=True, share=MEMORY_SHARE)
-        self.spent = 0.0
+        self.spent = self.reserved = 0.0
         self._slowdown = 1.0
         self._held = held
         self._tables = tables
@@ -39,12 +41,27 @@ class WorkBudget:
     def left(self) -> float:
         """The planned operations that still fit, if logarithms slow them as they did the last ones."""
         if not self.timed:
-            return (self.total - self.spent) / self._slowdown
+            return (self.total * (1 - self.reserved) - self.spent) / self._slowdown
         # The pace so far, drawn towards the nominal one while little has been measured.
         deadline = self.run.deadline
         weight = 0.1 * deadline.limit + 1e-9
         pace = (self.spent + weight * OPERATIONS_PER_SECOND) / (deadline.elapsed + weight)
-        return deadline.remaining * pace / self._slowdown
+        return (deadline.remaining - self.reserved * deadline.limit) * pace / self._slowdown
+
+    @property
+    def share_left(self) -> float:
+        """The share of the whole budget that is not yet spent."""
+        deadline = self.run.deadline
+        return deadline.remaining / max(deadline.limit, 1e-9) if self.timed else 1 - self.spent / self.total
+
+    @contextmanager
+    def reserving(self, share: float) -> Iterator[None]:
+        """Keep this share of what is left out of `left`."""
+        self.reserved = share * self.share_left
+        try:
+            yield
+        finally:
+            self.reserved = 0.0
 
     @property
     def allowance(self) -> float:

@@ -44,7 +44,11 @@ _CUT_OFF = Reason.TIME_LIMIT, Reason.INTERRUPTED, Reason.BUDGET
 
 
 class ClusterBeliefs(NamedTuple):
-    """The marginals of a step's queries, one after another. A model that is decided needs no step."""
+    """The marginals of a step's queries, one after another. A model that is decided needs no step.
+
+    Beliefs that were refined have `bounds` on log Z, how far they moved in the last refinement as their
+    `change`, and perhaps another `method` than the step's.
+    """
 
     reduced: Reduced
     probabilities: np.ndarray
@@ -53,6 +57,14 @@ class ClusterBeliefs(NamedTuple):
     iterations: int = 1
     residual: float = 0.0
     step: IboundStep | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    change: float | None = None
+    method: str | None = None
+
+    def after(self, earlier: "ClusterBeliefs") -> "ClusterBeliefs":
+        """Return these beliefs with their change since `earlier` ones, in whichever numbering."""
+        now, then = (each.probabilities[np.argsort(each.reduced.states())] for each in (self, earlier))
+        return self._replace(change=float(np.abs(now - then).max()))
 
 
 class JoinGraphDriver:
@@ -64,16 +76,24 @@ class JoinGraphDriver:
         self._options, self._exits = options, exits
         self._session: Session | None = None
 
-    def beliefs(self) -> ClusterBeliefs:
-        """Run the schedule of sum-product, and return the best beliefs."""
-        best, schedule = None, self.schedule
+    @property
+    def session(self) -> Session:
+        """The session of the last step that was placed."""
+        assert self._session is not None
+        return self._session
+
+    def beliefs(
+        self, steps: Iterable[IboundStep] | None = None, best: ClusterBeliefs | None = None
+    ) -> ClusterBeliefs:
+        """Run the schedule of sum-product, or just these `steps`, and return what that makes of `best`."""
+        schedule = self.schedule
         try:
-            for count, step in enumerate(schedule.steps()):
+            for count, step in enumerate(schedule.steps() if steps is None else steps):
                 found = self.place(step).sum_product() if self._in_reach(step) else None
                 if found is None:
                     continue
                 if not (best and found.reason in _CUT_OFF and found.iterations < _TRUSTED_ITERATIONS):
-                    best = found
+                    best = found.after(best) if best else found
                 if step.plan.exact or not (schedule.automatic or count) or self._over():
                     break
         except (Interrupted, LimitReached):

@@ -31,6 +31,8 @@ _FREE_ENTRIES = 32
 _PLAN_WORK = 60
 # An exact maximum takes long above this many operations, in all and for each entry of the model's tables.
 _LONG, _LONG_PER_ENTRY = 1e8, 200
+# No cluster can have more variables than this.
+_WIDEST = 64
 # Exact inference is refused if conditioning would make it take longer than a day.
 _MOST_EXACT_WORK = 86_400 * OPERATIONS_PER_SECOND
 
@@ -58,6 +60,7 @@ class IboundSchedule:
         self.planner, self._options = planner, options
         self.budget = WorkBudget(run, planner.held, planner.reduced.factors.values.nbytes, planner.maximizes)
         self.automatic = planner.maximizes or options.method == "auto"
+        self.most = options.ibound or (_WIDEST if self.automatic else DEFAULT_IBOUND)
 
     def steps(self) -> Iterator[IboundStep]:
         """Yield the steps to run in turn, until one ends the call."""
@@ -65,7 +68,7 @@ class IboundSchedule:
             yield self._named()
             # That could not end in time, and smaller clusters are the only way to an answer.
             if self._options.method in ("ijgp", "mini-clustering"):
-                yield from self._rising(reorder=False)
+                yield from self.rising(reorder=False)
             return
         if self.planner.maximizes and self._options.maxiter == 0:
             return
@@ -74,12 +77,12 @@ class IboundSchedule:
         if exact := self.exact():
             yield from self._before(exact)
             yield exact
-        yield from (step for step in self._rising(reorder=True) if step.plan.ibound >= resumed)
+        yield from (step for step in self.rising(reorder=True) if step.plan.ibound >= resumed)
 
     def bounding(self) -> Iterator[IboundStep]:
         """Yield only the last of the rising steps of max-product, for its bound. `exact` must come first."""
-        for step in [*self._rising(reorder=True)][-1:]:
-            yield step._replace(maxiter=_at_most(2 * ITERATIONS, step.maxiter), searches=False)
+        for step in [*self.rising(reorder=True)][-1:]:
+            yield step._replace(maxiter=at_most(2 * ITERATIONS, step.maxiter), searches=False)
 
     def single(self, exact: bool = True) -> IboundStep:
         """Return the one step to keep for many calls, which gets all of the budget."""
@@ -87,7 +90,7 @@ class IboundSchedule:
             return self._named()
         step = self.exact() if exact else None
         if step is None:
-            for step in self._rising(reorder=True):  # noqa: B007
+            for step in self.rising(reorder=True):  # noqa: B007
                 pass
         return step or self.smallest()
 
@@ -131,7 +134,7 @@ class IboundSchedule:
         if planner.maximizes:
             planner.keep_order()
             ibound = min(2, self._options.ibound or 2)
-            step = IboundStep("ijgp", ibound, planner.bounded(ibound), _at_most(1, maxiter), False)
+            step = IboundStep("ijgp", ibound, planner.bounded(ibound), at_most(1, maxiter), False)
         else:
             plan = planner.bp()
             if not budget.timed and maxiter is None:
@@ -171,11 +174,12 @@ class IboundSchedule:
             if self.budget.timed and once > max(_LONG, _LONG_PER_ENTRY * len(exact.plan.factors.values)):
                 yield self.smallest()
         elif once > min(2 * OPERATIONS_PER_SECOND, 0.2 * self.budget.left):
-            first = next(self._rising(reorder=False), None)
+            first = next(self.rising(reorder=False), None)
             if first and first.plan.cost.work(ITERATIONS) < 0.1 * once:
-                yield first._replace(maxiter=_at_most(ITERATIONS, first.maxiter))
+                yield first._replace(maxiter=at_most(ITERATIONS, first.maxiter))
 
-    def _rising(self, reorder: bool) -> Iterator[IboundStep]:
+    def rising(self, reorder: bool) -> Iterator[IboundStep]:
+        """Yield steps with ever larger clusters, along an order that suits them if they may `reorder`."""
         options, budget, planner, order = self._options, self.budget, self.planner, self.planner.elimination
         assert order is not None
         if reorder and (planner.maximizes or not options.ibound):
@@ -183,11 +187,11 @@ class IboundSchedule:
             order = planner.order_for_steps(budget.left)
             budget.spent += planner.spent
         most = min(
-            options.ibound or (64 if self.automatic else DEFAULT_IBOUND),
+            self.most,
             max(1, order.width + planner.maximizes) if order.complete else 64,
         )
         # A run without iterations gains nothing from larger clusters, so it gets those of a usual one.
-        wanted = 2 * ITERATIONS if planner.maximizes else _at_most(ITERATIONS, options.maxiter or None)
+        wanted = 2 * ITERATIONS if planner.maximizes else at_most(ITERATIONS, options.maxiter or None)
         for count, (ibound, plan, last) in enumerate(self._plans(most, wanted)):
             yield IboundStep("ijgp", ibound, plan, self._maxiter(plan, last), count > 0, planner.maximizes)
 
@@ -195,10 +199,11 @@ class IboundSchedule:
         maxiter = self._options.maxiter
         affordable = self.budget.iterations_for(plan)
         if self.planner.maximizes:
-            return max(1, _at_most(int((1 - SEARCH_SHARE) * affordable) if last else 2 * ITERATIONS, maxiter))
+            return max(1, at_most(int((1 - SEARCH_SHARE) * affordable) if last else 2 * ITERATIONS, maxiter))
         if not last:
-            return _at_most(3 * ITERATIONS, maxiter)
-        binding = not self.budget.timed and affordable < (1000 if maxiter is None else maxiter)
+            return at_most(3 * ITERATIONS, maxiter)
+        counted = self.budget.reserved or not self.budget.timed
+        binding = counted and affordable < (1000 if maxiter is None else maxiter)
         return max(affordable, 1) if binding else maxiter
 
     def _plans(self, most: int, iterations: int) -> Iterator[tuple[int, PropagationPlan, bool]]:
@@ -231,5 +236,5 @@ class IboundSchedule:
             yield *held, True
 
 
-def _at_most(iterations: int, maxiter: int | None) -> int:
+def at_most(iterations: int, maxiter: int | None) -> int:
     return iterations if maxiter is None else min(iterations, maxiter)

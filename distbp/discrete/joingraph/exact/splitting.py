@@ -86,6 +86,8 @@ def _quickest(
     work = work if budget.fits(plan) else math.inf
     saves = options.checkpoint is not None
     if work == math.inf or blocks > 1 or saves or plan.cost.memory > _LARGE:
+        # The driver holds the plan, the order search, and the model along two orders.
+        memory -= 3 * plan.own_bytes
         for room in max(memory - _PROCESS_BYTES, memory / 2), memory:
             cases = choice.conditioned(room, blocks, min(most_work, (1 + saves / 2) * work), saves)
             if cases and budget.fits(cases):

@@ -56,7 +56,7 @@ def scratch_for(layout: ContractionPlan) -> VisitScratch:
     # Tile 0 holds the start of every product; each level has two for products and one for sums.
     tiles = np.zeros((3 * outer + 4, int(clusters["tile"].max(initial=0)) + 8))
     tiles[0] = _START
-    sums = np.empty(np.add.reduceat(ends["size"], clusters["first"]).max(initial=0) * 2)
+    sums = np.empty(np.add.reduceat(ends["size"], clusters["first"]).max(initial=0))
     marks = np.zeros((max(rows, outer), 5), np.int64)
     return VisitScratch(sums, tiles, marks, np.empty(rows), np.empty(rows), np.zeros(1))
 

@@ -1,0 +1,214 @@
+"""What ``method="auto"`` does with its budget where exact marginals are out of reach.
+
+A little IJGP comes first, then bounds and a trial of sampling. If the samples correct the marginals, they get
+the rest. If not, IJGP does: under conditioning if it has several fixed points, and else with larger clusters.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from distbp.discrete.joingraph.driver import ClusterBeliefs, JoinGraphDriver, PlacedStep
+from distbp.discrete.joingraph.refinement.elementary import likeliest
+from distbp.discrete.joingraph.refinement.modes import conditioned, pushed
+from distbp.discrete.joingraph.refinement.pool import Blend
+from distbp.discrete.joingraph.refinement.sampling import SamplingRuns
+from distbp.discrete.joingraph.schedule import ITERATIONS, IboundSchedule, IboundStep, at_most
+from distbp.discrete.model.factors import Factors
+from distbp.discrete.model.simplify import Impossible
+from distbp.errors import Interrupted
+from distbp.results import Reason
+from distbp.runtime.deadline import LimitReached
+from partitioners._core.segments import owners, pointers
+
+# Shares of the budget.
+_OPENING, _UPPER, _PILOTS, _TRIAL, _LOWER, _ROUND = 0.15, 0.1, 0.1, 0.1, 0.05, 0.3
+# Pilot runs whose estimates of log Z differ by more than this do not get a trial, unless they refute IJGP.
+_HOPELESS = 3.0
+# Another fixed point counts if a probability differs by this much, and its log Z is at most so much lower.
+_DISTINCT, _NEGLIGIBLE = 0.5, 7.0
+_FIRST_ITERATIONS = 3 * ITERATIONS
+
+
+def best_beliefs(driver: JoinGraphDriver) -> ClusterBeliefs:
+    """Return the best beliefs that the call's method and budget allow."""
+    schedule, run = driver.schedule, driver.schedule.budget.run
+    # Without a time limit, a cap on the clusters or the iterations asks for IJGP alone.
+    if not schedule.automatic or ({"ibound", "maxiter"} & run.options.given and not schedule.budget.timed):
+        return driver.beliefs()
+    best = driver.beliefs(_opening(schedule))
+    if best.reason == Reason.EXACT or best.reduced is not schedule.planner.reduced or run.spent():
+        return best
+    refiner = _Refiner(driver, best)
+    try:
+        refiner.refine()
+    except (Interrupted, LimitReached):
+        refiner.cut_short = True
+    return refiner.result()
+
+
+def _opening(schedule: IboundSchedule) -> Iterator[IboundStep]:
+    """Yield the schedule's steps, as long as they are exact or leave most of the budget."""
+    budget, numbering = schedule.budget, None
+    for step in schedule.steps():
+        short = step.plan.cost.work(_FIRST_ITERATIONS) <= _OPENING * budget.left
+        if step.plan.exact:
+            yield step
+        elif short:
+            yield step._replace(maxiter=at_most(_FIRST_ITERATIONS, step.maxiter))
+        elif numbering is schedule.planner.reduced:
+            return
+        else:
+            yield step
+        numbering = None if step.plan.exact else schedule.planner.reduced
+
+
+class _Refiner:
+    """Improves on the beliefs of IJGP. It has a result at every moment."""
+
+    def __init__(self, driver: JoinGraphDriver, first: ClusterBeliefs) -> None:
+        self._driver, self._ijgp = driver, first
+        self._budget, self._reduced = driver.schedule.budget, first.reduced
+        self._runs = SamplingRuns(driver.schedule.planner, self._budget, driver.session, driver.schedule.most)
+        self.cut_short = False
+
+    def refine(self) -> None:
+        runs, run = self._runs, self._budget.run
+        if bounded := runs.bound_above(_UPPER):
+            runs.choose_proposal(_PILOTS)
+            if runs.pool.runs and (self._blend().sampled or runs.pool.log_zs.std() < _HOPELESS):
+                runs.sample(_TRIAL, afresh=True)
+        runs.bound_below(_LOWER, likeliest(self._reduced.factors, self._ijgp.probabilities))
+        if not (blend := self._blend()).share:
+            runs.release()
+            if not self._condition():
+                # Samples that refute its log Z go on afterwards.
+                self._rise(0.5 if blend.sampled else 1.0)
+            wanted = blend.sampled or (self._budget.timed and runs.pool.runs)
+            if not wanted or self._budget.share_left < _UPPER or run.spent():
+                return
+            bounded = runs.bound_above(self._budget.share_left / 3)
+        while bounded and not self._report() and runs.sample(_ROUND):
+            pass
+
+    def result(self) -> ClusterBeliefs:
+        runs, run, blend, scale = self._runs, self._budget.run, self._blend(), self._reduced.log_scale
+        best = self._ijgp._replace(bounds=(runs.lower + scale, runs.upper + scale))
+        if blend.sampled:
+            best = best._replace(
+                probabilities=blend.probabilities,
+                log_z=blend.log_z + scale,
+                reason=Reason.TIME_LIMIT if self._budget.timed else Reason.BUDGET,
+                iterations=runs.pool.particles,
+                method="sampling",
+                change=blend.change if blend.share else best.change,
+            )
+        if run.stopping or (self.cut_short and not best.reason.converged):
+            best = best._replace(reason=run.spent() or Reason.INTERRUPTED)
+        return best
+
+    def _blend(self) -> Blend:
+        return self._runs.pool.blend(self._ijgp.probabilities, self._ijgp.log_z - self._reduced.log_scale)
+
+    def _report(self) -> bool:
+        """Record the state of sampling, and say whether the call must end."""
+        best, run = self.result(), self._budget.run
+        details: dict[str, Any] = {
+            "ibound": self._runs.ibound,
+            "log_z": best.log_z,
+            "log_z_bounds": best.bounds,
+        }
+        run.report(self._runs.pool.particles, best.change or 0.0, **details)
+        return run.stopping
+
+    def _rise(self, share: float) -> None:
+        """Go on with the larger clusters that this share of the rest of the budget allows."""
+        best, schedule = self._ijgp, self._driver.schedule
+        assert best.step is not None
+        least = (best.step.ibound or 0) + (best.reason != Reason.BUDGET)
+        steps = (step for step in schedule.rising(reorder=False) if (step.ibound or 0) >= least)
+        if self._budget.share_left > 0 and not self._budget.run.stopping:
+            with self._budget.reserving(1 - share):
+                self._ijgp = self._driver.beliefs(steps, best)
+
+    def _condition(self) -> bool:
+        """Look for a second fixed point. If there is one, mix IJGP's answers for the cases of a cutset.
+
+        The case with the largest part of Z is split next, on the variable where its fixed points differ most.
+        """
+        first, budget, run = self._ijgp, self._budget, self._budget.run
+        assert first.step is not None
+        step = first.step._replace(maxiter=_FIRST_ITERATIONS, may_abort=True)
+        work, factors = step.plan.cost.work(_FIRST_ITERATIONS), self._reduced.factors
+        # The changed tables take several arrays of their size.
+        if 5 * work > budget.left or budget.bytes_for(step.plan) + 12 * factors.values.nbytes > budget.memory:
+            return False
+        with run.nested() as budget.run:
+            try:
+                placed, owner = self._driver.place(step), owners(pointers(factors.cardinalities))
+                cases: list[tuple[ClusterBeliefs, Factors, ClusterBeliefs | None]] = [(first, factors, None)]
+                whole = []
+                while cases and not run.stopping and 3 * work < budget.left:
+                    cases.sort(key=lambda case: case[0].log_z)
+                    beliefs, tables, other = cases.pop()
+                    other = other or self._propagate(placed, pushed(tables, beliefs.probabilities))
+                    gaps = (
+                        np.abs(other.probabilities - beliefs.probabilities)[: len(owner)]
+                        if other
+                        else np.zeros(1)
+                    )
+                    variable = int(owner[gaps.argmax()])
+                    states = factors.cardinalities[variable]
+                    rivals = other and gaps.max() > _DISTINCT and other.log_z > beliefs.log_z - _NEGLIGIBLE
+                    if not (other and rivals) or 2 * states * work > budget.left:
+                        whole.append(other if other and other.log_z > beliefs.log_z + 1 else beliefs)
+                    else:
+                        split = [
+                            self._case(placed, conditioned(tables, variable, s), beliefs)
+                            for s in range(states)
+                        ]
+                        cases += filter(None, split)
+                    self._mix([*whole, *(case[0] for case in cases)])
+            finally:
+                budget.run = run
+        return self._ijgp.method is not None
+
+    def _case(
+        self, placed: PlacedStep, tables: Factors, known: ClusterBeliefs
+    ) -> tuple[ClusterBeliefs, Factors, ClusterBeliefs] | None:
+        """Return the fixed point of a case with the higher log Z, its tables, and the other one."""
+        found = [self._propagate(placed, each) for each in (tables, pushed(tables, known.probabilities))]
+        ranked = sorted(filter(None, found), key=lambda beliefs: beliefs.log_z)
+        return (ranked[-1], tables, ranked[0]) if ranked else None
+
+    def _propagate(self, placed: PlacedStep, tables: Factors) -> ClusterBeliefs | None:
+        """Return the beliefs under other tables, or None if these are impossible."""
+        try:
+            found = placed.sum_product(replace(self._reduced, factors=tables))
+        except Impossible:
+            return None
+        if found is None or found.reason in (Reason.TIME_LIMIT, Reason.INTERRUPTED):
+            raise LimitReached("a case was cut short")
+        return found
+
+    def _mix(self, cases: list[ClusterBeliefs]) -> None:
+        if not cases:
+            raise Impossible
+        if len(cases) > 1 or cases[0].log_z != self._ijgp.log_z:
+            logs = np.array([case.log_z for case in cases])
+            log_z, marginals = (
+                float(np.logaddexp.reduce(logs)),
+                np.array([case.probabilities for case in cases]),
+            )
+            mixed = (np.exp(logs - log_z) @ marginals).clip(np.finfo(float).tiny) * marginals.any(axis=0)
+            worst = max(cases, key=lambda case: case.residual)
+            change = float(np.abs(mixed - self._ijgp.probabilities).max()) or self._ijgp.change
+            self._ijgp = worst._replace(
+                reduced=self._reduced,
+                probabilities=mixed,
+                log_z=log_z,
+                method="conditioned ijgp",
+                change=change,
+            )
