@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from distbp.runtime.block import Block, Request, SavedArrays, Step
@@ -48,8 +48,13 @@ class Relaxation(Protocol):
         """Return what a restart needs, keyed by global ids."""
 
 
-def iterate(block: Block, method: Relaxation, criteria: Criteria) -> Step[Status]:
-    """Sweep under `criteria.schedule` until the coordinator says stop, and return its last status."""
+def iterate(
+    block: Block, method: Relaxation, criteria: Criteria, first_half: Callable[[], None] | None = None
+) -> Step[Status]:
+    """Sweep under `criteria.schedule` until the coordinator says stop, and return its last status.
+
+    Under "sync", a method may do a `first_half` before each sweep, and the blocks exchange after that too.
+    """
     if criteria.schedule == "async" and block.count > 1:
         status = yield from _Asynchronous(block, method, criteria).run()
         # The program may iterate again, from another state.
@@ -62,16 +67,24 @@ def iterate(block: Block, method: Relaxation, criteria: Criteria) -> Step[Status
             asking = done and done % _SWEEPS_UNASKED == 0
             if asking and (yield from allreduce(block, block.control.stop, operator.or_)):
                 break
+            if first_half:
+                first_half()
+                yield from agree(block, method)
             method.sweep()
             sweeps += 1
             yield Request.SWEPT
-            outgoing = {neighbour: method.outgoing(neighbour) for neighbour in method.neighbours}
-            for neighbour, payload in (yield from exchange(block, outgoing)).items():
-                method.absorb(neighbour, payload)
+            yield from agree(block, method)
         status = yield from _check(block, method, coordinator, sweeps)
         if status.reason:
             return status
         gap = status.gap
+
+
+def agree(block: Block, method: Relaxation) -> Step[None]:
+    """Trade the newest boundary messages with all neighbours."""
+    outgoing = {neighbour: method.outgoing(neighbour) for neighbour in method.neighbours}
+    for neighbour, payload in (yield from exchange(block, outgoing)).items():
+        method.absorb(neighbour, payload)
 
 
 def _check(block: Block, method: Relaxation, coordinator: Coordinator, sweeps: int) -> Step[Status]:

@@ -201,3 +201,10 @@ def test_ctrl_c_keeps_the_state_so_far(grid):
     result = caught.value.result
     assert result.reason == "interrupted"
     assert_same(result, marginals(grid, maxiter=result.iterations, **IJGP), atol=0)
+
+
+def test_a_second_block_adds_few_iterations_on_a_grid():
+    grid = distbp.gallery.ising_grid(60, 0.5)
+    one, two = (distbp.marginals(grid, method="ijgp", ibound=6, blocks=blocks) for blocks in (1, 2))
+    assert two.iterations <= one.iterations + 3
+    assert two.log_z == pytest.approx(one.log_z, abs=1e-6)

@@ -17,7 +17,7 @@ from distbp.results import Reason
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.collectives import allgather, allreduce, exchange
 from distbp.runtime.coordinator import Measurement, Status
-from distbp.runtime.schedules import iterate
+from distbp.runtime.schedules import agree, iterate
 from partitioners._core.segments import pointers
 
 # Loops drive ruled-out states towards zero ever faster. Their messages stop at 2**-_FLOOR, or twice as deep
@@ -99,6 +99,11 @@ class _Loops:
         self._backward = [Slice(clusters[::-1].copy(), work) for clusters, work in reversed(self._forward)]
         self._work = 2 * sum(work for _, work in self._forward)
         self._unsynchronised = settings.criteria.schedule == "async" and block.count > 1
+        self._halves = [(self._forward, FORWARD), (self._backward, BACKWARD)]
+        # Neighbours that go opposite ways, and trade at each turn, hand a pass on as one block would.
+        self._staggered = settings.sweep == "sequential" and block.count > 1 and not self._unsynchronised
+        if self._staggered and block.index % 2:
+            self._halves.reverse()
         self.neighbours = sorted(subplan.loop.sends)
         self._change = math.inf
         self._impossible = False
@@ -118,28 +123,33 @@ class _Loops:
         """Iterate, and return the last status, with -inf if the evidence turned out impossible."""
         block = self._block
         self._base = sum((yield from allgather(block, len(self._messages.values)))[: block.index])
-        yield from self._agree()
-        status = yield from iterate(block, self, self._settings.criteria)
+        yield from agree(block, self)
+        first_half = self._first_half if self._staggered else None
+        status = yield from iterate(block, self, self._settings.criteria, first_half)
         if self._unsynchronised:
             if status.reason == Reason.CONVERGED and self._measured is not None:
                 self._messages.values = self._measured
-            yield from self._agree()
+            yield from agree(block, self)
         failed = yield from allreduce(block, self._impossible, max)
         return status, -math.inf if failed else 0.0
 
-    def _agree(self) -> Step[None]:
-        incoming = yield from exchange(self._block, {k: self.outgoing(k) for k in self.neighbours})
-        for neighbour, payload in incoming.items():
-            self.absorb(neighbour, payload)
+    def _first_half(self) -> None:
+        self._change = 0.0
+        self._half(0)
+
+    def _half(self, number: int) -> None:
+        slices, kinds = self._halves[number]
+        self._visit(slices, self._update._replace(kinds=kinds), None)
 
     def sweep(self) -> bool:
         messages, update = self._messages, self._update
         if self._unsynchronised:
             self._used = {k: messages.pack(ends, "source") for k, ends in self._subplan.loop.receives.items()}
-        self._change = 0.0
+        if not self._staggered:
+            self._change = 0.0
         if self._settings.sweep == "sequential":
-            self._visit(self._forward, update._replace(kinds=FORWARD), None)
-            self._visit(self._backward, update._replace(kinds=BACKWARD), None)
+            for number in range(self._staggered, 2):
+                self._half(number)
         elif self._settings.sweep == "residual":
             self._note(*self._passes.counted(self._work, self._priorities.sweep, update))
         else:
