@@ -155,7 +155,8 @@ class Block:
 
     def send_each(self, outgoing: Mapping[int, Any]) -> None:
         """Send a payload to each of several blocks. Those for the blocks of one actor travel together."""
-        self._route([self._message(_ORDERED, self._sent, int(k), each) for k, each in outgoing.items()])
+        if outgoing:
+            self._route([self._message(_ORDERED, self._sent, int(k), each) for k, each in outgoing.items()])
 
     def receive(self, source: int) -> Step[Any]:
         """Wait for the next message from `source`."""

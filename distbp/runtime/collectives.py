@@ -7,6 +7,7 @@ it, no block talks to more than a few others, and consecutive blocks, which shar
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 from distbp.runtime.block import Block, Step
@@ -77,8 +78,7 @@ def broadcast(block: Block, value: Any) -> Step[Any]:
     parent, children = _relatives(block.index, block.count)
     if block.index:
         value = yield from block.receive(parent)
-    if children:
-        block.send_each(dict.fromkeys(reversed(children), value))
+    block.send_each(dict.fromkeys(reversed(children), value))
     return value
 
 
@@ -110,9 +110,10 @@ def scatter(block: Block, values: Sequence[T] | None) -> Step[T]:
     """Return this block's entry of the list that block 0 passes."""
     parent, children = _relatives(block.index, block.count)
     share = list((yield from block.receive(parent)) if block.index else values or ())
-    for child in reversed(children):
-        block.send(child, share[child - block.index :])
-        del share[child - block.index :]
+    places = [child - block.index for child in children]
+    block.send_each(
+        {child: share[slice(*ends)] for child, ends in zip(children, pairwise([*places, None]), strict=True)}
+    )
     return share[0]
 
 
@@ -125,8 +126,7 @@ def alltoall(block: Block, outgoing: Mapping[int, Any]) -> Step[dict[int, Any]]:
             for target in its_targets:
                 senders[target].append(source)
     sources = yield from scatter(block, senders)
-    if outgoing:
-        block.send_each(outgoing)
+    block.send_each(outgoing)
     incoming = {}
     for source in sources:
         incoming[source] = yield from block.receive(source)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from enumeration import ising, random_model
 
-from distbp import Delays, Inference, InputError, Interrupted, NotConvergedError, marginals
+from distbp import Delays, Inference, InputError, Interrupted, NotConvergedError, gallery, marginals
 from distbp.discrete.joingraph import budget, schedule
 from distbp.runtime import schedules as relaxation
 from distbp.runtime.block import Block
@@ -204,7 +204,7 @@ def test_ctrl_c_keeps_the_state_so_far(grid):
 
 
 def test_a_second_block_adds_few_iterations_on_a_grid():
-    grid = distbp.gallery.ising_grid(60, 0.5)
-    one, two = (distbp.marginals(grid, method="ijgp", ibound=6, blocks=blocks) for blocks in (1, 2))
+    grid = gallery.ising_grid(60, 0.5)
+    one, two = (marginals(grid, method="ijgp", ibound=6, blocks=blocks) for blocks in (1, 2))
     assert two.iterations <= one.iterations + 3
     assert two.log_z == pytest.approx(one.log_z, abs=1e-6)

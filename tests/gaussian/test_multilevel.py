@@ -109,6 +109,16 @@ def test_a_correction_that_the_coarse_level_hands_up_is_the_one_that_neighbours_
     assert fewer < more
 
 
+def test_a_deep_hierarchy_on_many_blocks_visits_no_level_more_than_twice(monkeypatch):
+    monkeypatch.setattr(distribution, "_LEAST_ENTRIES", 30)
+    A, b = gallery.poisson2d(250)
+    solver = distbp.Solver(A, method="multilevel", blocks=12)
+    assert [line.split()[4] for line in repr(solver).splitlines()[3:6]] == ["2"] * 3
+    result = solver.solve(b)
+    assert residual(A, result.x, b) <= 1e-8
+    assert result.iterations <= solve(A, b).iterations + 2
+
+
 def test_many_blocks_send_at_most_20_messages_each_an_iteration():
     result = solve(*gallery.poisson2d(200), blocks=128)
     assert np.mean([block.messages for block in result.block_stats]) <= 20 * result.iterations

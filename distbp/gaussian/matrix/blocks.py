@@ -3,6 +3,7 @@
 A vector over a block's nodes is 1-D, or n x k in C order; sums over it then have a last axis of k.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import SimpleNamespace
@@ -54,6 +55,15 @@ class Halo:
     def neighbours(self) -> tuple[int, ...]:
         """The blocks that own a ghost, ascending."""
         return tuple(self.received)
+
+    def through(self, places: Indices) -> "Halo":
+        """Return the halo that sends each node's entry of a vector in which it has one of the `places`."""
+        return replace(self, sent={k: places[nodes].astype(np.intp) for k, nodes in self.sent.items()})
+
+    def without(self, neighbours: Container[int]) -> "Halo":
+        """Return the halo that leaves the ghosts of these `neighbours` unset."""
+        rest = [k for k in self.received if k not in neighbours]
+        return Halo(self.ghosts, {k: self.sent[k] for k in rest}, {k: self.received[k] for k in rest})
 
     def exchange(self, block: Block, values: NDArray[Any]) -> Step[NDArray[Any]]:
         """Send the boundary of `values`, an array of any type over the own nodes, and return the ghosts'."""

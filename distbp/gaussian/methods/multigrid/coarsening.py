@@ -32,8 +32,7 @@ def coarsen(
         return replace(BlockMatrix.whole(rows, diagonal), nodes=layout.own), mass
     of, count = aggregates
     ids = np.append(np.arange(layout.own.start, layout.own.stop), -1)
-    sent = {neighbour: of[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
-    ghost_ids = yield from replace(matrix.halo, sent=sent).exchange(block, ids)
+    ghost_ids = yield from matrix.halo.through(of).exchange(block, ids)
     nodes, ghosts, data = links_of(matrix)
     kept = (of[nodes] < count) & (ghost_ids[ghosts] >= 0)
     return layout.linked(rows, diagonal, of[nodes[kept]], ghost_ids[ghosts[kept]], data[kept]), mass

@@ -35,7 +35,7 @@ class CoarseSolver(Protocol):
         """Replace `values` by `factor` times an approximation B of the inverse applied to them.
 
         With `fixed`, B is linear and symmetric, and the eigenvalues of B A lie between 0 and 1. A solver
-        whose own matrix has ghosts returns the result at those.
+        that knows the result at the ghosts of its matrix returns that.
         """
 
 
@@ -82,10 +82,8 @@ class Level:
         self._over_corrected = over_corrected
         if below:
             self._boundary_aggregates = read_only(aggregate[matrix.boundary], np.uint32)
-            halo = matrix.halo
-            received = {k: place for k, place in halo.received.items() if k not in inherited.neighbours}
-            sent = {k: aggregate[halo.sent[k]].astype(np.intp) for k in received}
-            self._coarse_halo = replace(halo, sent=sent, received=received)
+            self._coarse_halo = matrix.halo.through(aggregate)
+            self._other_halo = self._coarse_halo.without(inherited.neighbours)
             self._inherited = inherited
         self._z_ghosts: Vector | None = None
         # The vectors wait for the first solve, by when the rows of the matrix may have been freed.
@@ -107,8 +105,11 @@ class Level:
         self.state.coarse.fill(0.0)
         passes.inward_first(self._smoother, self.state, read_only(r, np.float64))
 
-    def precondition(self, block: Block, fixed: bool) -> Step[Vector]:
-        """Finish the cycle that the last inward pass began, and return this block's z'r, z'Ap and z'Az."""
+    def precondition(self, block: Block, fixed: bool, last: bool = False) -> Step[Vector]:
+        """Finish the cycle that the last inward pass began, and return this block's z'r, z'Ap and z'Az.
+
+        After the `last` cycle only z is needed, and the sums leave out the links to other blocks.
+        """
         matrix, state = self.matrix, self.state
         linked = bool(matrix.halo.sent)
         # The other blocks' iterate, from which the outward pass goes on: y, and then y + w.
@@ -120,7 +121,8 @@ class Level:
             coarse_ghosts = yield from self._below.solve(block, state.coarse[:-1], factor, fixed)
             state.coarse[-1] = 0.0
             if linked:
-                correction = yield from self._coarse_halo.exchange(block, state.coarse)
+                halo = self._coarse_halo if coarse_ghosts is None else self._other_halo
+                correction = yield from halo.exchange(block, state.coarse)
                 if coarse_ghosts is not None:
                     correction[self._inherited.ghosts] = coarse_ghosts.take(self._inherited.places, axis=0)
                 others += correction
@@ -128,7 +130,7 @@ class Level:
             passes.add_coupling(matrix.coupling, matrix.boundary, 1.0, others, state.z)
         sums = np.empty((3, *state.z.shape[1:]))
         passes.outward(self._smoother, state, sums)
-        if linked:
+        if linked and not last:
             ghosts = self._z_ghosts = yield from matrix.halo.exchange(block, state.z)
             passes.couple_outward(matrix.coupling, matrix.boundary, state, others, ghosts, sums)
         return sums
@@ -143,6 +145,11 @@ class Level:
     def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[Vector | None]:
         """Act as a `CoarseSolver`."""
         self.start(values)
+        if self._steps == 1 and self._below and not self._over_corrected:
+            # Such a cycle is best taken as it is, which also spares an exchange and a reduction.
+            yield from self.precondition(block, fixed, last=True)
+            np.multiply(self.state.z, factor, out=values)
+            return None
         sums = yield from self.precondition(block, fixed)
         p_ghosts = self._z_ghosts
         weights = np.zeros((2, *values.shape[1:]))
@@ -152,8 +159,7 @@ class Level:
             weights[0] = 1.0
             self.advance(values, weights)
             sums = np.concatenate([sums, (yield from self.precondition(block, fixed))])
-        # A single cycle that is not over-corrected is best taken as it is, which also spares a reduction.
-        if fixed or (self._steps == 1 and self._below and not self._over_corrected):
+        if fixed:
             weights[1] = 1.0 if self._steps > 1 else 1 / self._over_correction(fixed)
         else:
             sums = yield from allreduce(block, sums)

@@ -24,6 +24,8 @@ from distbp.runtime.collectives import allgather, gather, scatter, team
 _LEAST_ENTRIES = 60_000
 # A level takes two steps a visit if its work then stays below this share, per level, of the finest level's.
 _WORK_DECAY = 0.7
+# Below a level this many times as large, the next two are on several blocks too.
+_DEEP = 128
 
 Builder = Callable[[Block, BlockMatrix, Vector], Step[CoarseSolver]]
 """Makes the solver of a level from its matrix and mass, on the blocks that hold it."""
@@ -40,21 +42,28 @@ def affords_two_steps(finest: int, depth: int, visits: int, entries: int) -> boo
     return 2 * visits * entries <= _WORK_DECAY**depth * finest
 
 
+def too_deep_for_two_steps(blocks: int, depth: int, entries: int) -> bool:
+    """Say whether so many levels on several blocks remain that doubling the visits on each would dominate.
+
+    From there on, each takes one step, and smoothed interpolation makes up for most of the other.
+    """
+    return blocks > 2 and depth >= 2 and entries >= _DEEP * _LEAST_ENTRIES
+
+
 def inherited(block: Block, matrix: BlockMatrix, aggregate: Indices, coarse: BlockMatrix) -> Step[Inherited]:
     """Find the ghosts whose aggregates are ghosts of the `coarse` level, which then knows their correction.
 
     That is so between two blocks unless a link between them ends at a node that is in no aggregate.
     """
-    halo = matrix.halo
+    halo = matrix.halo.through(aggregate)
     if not halo.sent:
         return NOTHING_INHERITED
-    sent = {k: aggregate[nodes].astype(np.intp) for k, nodes in halo.sent.items()}
     ids = np.append(coarse.ids.astype(np.int64), -1)
-    ghost_ids = yield from replace(halo, sent=sent).exchange(block, ids)
+    ghost_ids = yield from halo.exchange(block, ids)
     chosen = np.zeros(len(ghost_ids), bool)
     neighbours = set()
     for k, place in halo.received.items():
-        if min(ids[sent[k]].min(), ghost_ids[place].min()) >= 0:
+        if min(ids[halo.sent[k]].min(), ghost_ids[place].min()) >= 0:
             chosen[place] = True
             neighbours.add(k)
     places = np.searchsorted(coarse.halo.ghosts, ghost_ids[chosen])
@@ -85,20 +94,23 @@ class Moved:
         self._leaders = leaders
         self._solver = solver
         self._places = places
+        self._extent = 1 + max((int(each.max(initial=-1)) for each in places), default=-1)
 
-    def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[Vector]:
+    def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[Vector | None]:
         """Act as a `CoarseSolver`."""
         group = team(block, self._group)
         shares = yield from gather(group, values)
         if self._solver:
             whole = np.concatenate(shares)
             ghosts = yield from self._solver.solve(team(block, self._leaders), whole, factor, fixed)
-            if ghosts is not None:
-                whole = np.concatenate([whole, ghosts])
-            shares = [whole.take(places, axis=0) for places in self._places]
+            known = whole if ghosts is None else np.concatenate([whole, ghosts])
+            if len(known) == self._extent:
+                shares = [known.take(places, axis=0) for places in self._places]
+            else:
+                shares = np.split(whole, np.cumsum([len(share) for share in shares[:-1]], dtype=int))
         share = yield from scatter(group, shares)
         values[:] = share[: len(values)]
-        return share[len(values) :]
+        return share[len(values) :] if len(share) > len(values) else None
 
 
 class Replicated:

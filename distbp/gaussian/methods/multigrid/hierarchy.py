@@ -62,6 +62,7 @@ class Hierarchy:
         self.order: Indices | None = None
         self._waiting: BlockMatrix | None = matrix
         self._smoothed = False
+        self._deep = False
         self.lightest = lightest_patch(matrix.own, matrix.diagonal)
 
     @property
@@ -179,18 +180,23 @@ class Hierarchy:
             self.summaries.append(Summary(nodes, entries, 1, visits, "dense"))
             return Dense(matrix, mass)
         finest, depth = self.summaries[0].entries, len(self.summaries)
-        steps = 2 if twice and distribution.affords_two_steps(finest, depth, visits, entries) else 1
+        self._deep |= twice and not modes and distribution.too_deep_for_two_steps(block.count, depth, entries)
+        steps = (
+            2
+            if twice and not self._deep and distribution.affords_two_steps(finest, depth, visits, entries)
+            else 1
+        )
         size = Summary(nodes, entries, passes=steps * visits)
         return (yield from self._level(block, matrix, mass, modes, size, steps))
 
     def _smoothing(self, block: Block, matrix: BlockMatrix, size: Summary) -> Step[tuple[float, ...]]:
         """Return the weights with which to smooth a level's interpolation; none leaves it constant."""
-        if not self._smoothed or size.entries > _SMOOTH_UP_TO * size.nodes:
+        if not (self._smoothed or self._deep) or size.entries > _SMOOTH_UP_TO * size.nodes:
             return ()
         longest = sum(int(np.diff(rows.indptr).max(initial=0)) for rows in (matrix.own, matrix.coupling))
         if (yield from allreduce(block, longest, max)) > _LONGEST_SMOOTHED_ROW:
             return ()
-        return (0.6, 0.9) if size.entries <= _SMOOTH_TWICE_UP_TO * size.nodes else (0.7,)
+        return (0.6, 0.9) if self._smoothed and size.entries <= _SMOOTH_TWICE_UP_TO * size.nodes else (0.7,)
 
 
 def _entries(matrix: BlockMatrix) -> int:

@@ -59,8 +59,7 @@ class Interpolation(ABC):
         """Act as a `CoarseSolver`."""
         coarse = yield from self._restricted(block, values)
         yield from self.below.solve(block, coarse[: self._count], factor, fixed)
-        for borrower, places in self._lent.items():
-            block.send(borrower, coarse[places])
+        block.send_each({borrower: coarse[places] for borrower, places in self._lent.items()})
         for owner, places in self._foreign.items():
             coarse[places] = yield from block.receive(owner)
         self._prolong(coarse, values)
@@ -68,8 +67,7 @@ class Interpolation(ABC):
     def _restricted(self, block: Block, values: Vector) -> Step[Vector]:
         coarse = aligned((len(self._ids), *values.shape[1:]))
         self._restrict(values, coarse)
-        for owner, places in self._foreign.items():
-            block.send(owner, coarse[places])
+        block.send_each({owner: coarse[places] for owner, places in self._foreign.items()})
         for borrower, places in self._lent.items():
             coarse[places] += yield from block.receive(borrower)
         return coarse

@@ -67,7 +67,6 @@ def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
     rows = Rows(np.zeros_like(own.indptr), np.empty_like(own.indices), np.empty_like(own.data))
     diagonal = np.empty(matrix.size)
     _breadth_first(own, order, place, rows, diagonal)
-    sent = {neighbour: place[nodes].astype(np.intp) for neighbour, nodes in matrix.halo.sent.items()}
     ascending = np.argsort(place[matrix.boundary])
     moved = replace(
         matrix,
@@ -75,7 +74,7 @@ def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
         diagonal=read_only(diagonal, np.float64),
         boundary=read_only(place[matrix.boundary[ascending]], np.uint32),
         coupling=rows_of(matrix.coupling.to_scipy(len(matrix.halo.ghosts))[ascending]),
-        halo=replace(matrix.halo, sent=sent),
+        halo=matrix.halo.through(place),
         scale=read_only(matrix.scale[order], np.float64) if len(matrix.scale) else matrix.scale,
     )
     return moved, order
