@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from partitioners._core.interruption import supervised
+from partitioners._core.segments import owners
 from partitioners.graph import undirected
 
 # Below this METIS takes less time than loading the coarsening kernels.
@@ -22,7 +23,7 @@ _TOTAL_WEIGHT = 2**28
 _RECURSIVE_UP_TO = 8
 # A step is one entry in one halving. This many can take a second, on a graph with no small cuts.
 _LONG_STEPS = 5e6
-_STEPS_PER_BLOCK = 2000
+_STEPS_PER_BLOCK, _STEPS_PER_NODE, _HALVINGS = 2000, 25, 5
 
 
 def metis(matrix: Any, blocks: int, node_weights: np.ndarray | None, weighted: bool, seed: int) -> np.ndarray:
@@ -41,8 +42,6 @@ def plain_metis(graph: Any, node_weights: np.ndarray | None, *, blocks: int, see
     """Run METIS on a symmetric CSR matrix with positive entries and no diagonal."""
     import pymetis
 
-    from partitioners import metis_call
-
     index = pymetis.zero_copy_dtype()
     if node_weights is not None:
         # A node heavier than a block's share leaves METIS with empty halves, about which it prints.
@@ -51,15 +50,31 @@ def plain_metis(graph: Any, node_weights: np.ndarray | None, *, blocks: int, see
     arrays = [*structure, _integers(node_weights, index), _integers(graph.data, index)]
     settings = blocks <= _RECURSIVE_UP_TO, {"seed": seed % 2**31, "ufactor": int(1000 * _imbalance(blocks))}
     long = graph.nnz * math.log2(blocks) + _STEPS_PER_BLOCK * blocks > _LONG_STEPS
-    return np.asarray((_in_child if long else metis_call.part_graph)(blocks, arrays, *settings), np.int32)
+    return np.asarray(_call("part_graph", long, arrays, blocks, *settings), np.int32)
 
 
-def _in_child(blocks: int, arrays: list[Any], *settings: Any) -> Any:
-    """Make the call in a process of its own, which is killed if the caller must end."""
+def dissection_ranks(graph: Any) -> np.ndarray:
+    """Return each node's place in METIS's nested dissection of a symmetric CSR matrix."""
+    import pymetis
+
+    size, rows = graph.shape[0], owners(graph.indptr)
+    loops = graph.indices == rows
+    if loops.all():
+        return np.arange(size)
+    indptr = graph.indptr - np.cumsum(np.bincount(rows[loops] + 1, minlength=size + 1))
+    structure = [part.astype(pymetis.zero_copy_dtype()) for part in (indptr, graph.indices[~loops])]
+    long = (graph.nnz + _STEPS_PER_NODE * size) * _HALVINGS > _LONG_STEPS
+    return np.asarray(_call("dissection_ranks", long, structure), np.int64)
+
+
+def _call(name: str, long: bool, arrays: list[Any], *settings: Any) -> Any:
+    """Make a call of `metis_call`; if `long`, in a process of its own, killed if the caller must end."""
     from partitioners import metis_call
 
+    if not long:
+        return getattr(metis_call, name)(arrays, *settings)
     plain = [None if values is None else array(values.dtype.char, values.tobytes()) for values in arrays]
-    request = pickle.dumps((blocks, plain, *settings))
+    request = pickle.dumps((name, plain, *settings))
     command = [sys.executable, "-P", metis_call.__file__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment) as child:

@@ -15,7 +15,7 @@ import pymetis
 _PR_SET_PDEATHSIG = 1
 
 
-def part_graph(blocks: int, arrays: list[Any], recursive: bool, options: dict[str, int]) -> Any:
+def part_graph(arrays: list[Any], blocks: int, recursive: bool, options: dict[str, int]) -> Any:
     """Return each node's block. `arrays` are the CSR structure and the weights of nodes and of edges."""
     indptr, indices, node_weights, edge_weights = arrays
     _, assignment = pymetis.part_graph(
@@ -29,6 +29,11 @@ def part_graph(blocks: int, arrays: list[Any], recursive: bool, options: dict[st
     return assignment
 
 
+def dissection_ranks(arrays: list[Any]) -> Any:
+    """Return each node's place in a nested dissection. `arrays` are the CSR structure."""
+    return pymetis.nested_dissection(pymetis.CSRAdjacency(*arrays))[1]
+
+
 if __name__ == "__main__":
     # The parent decides what Ctrl-C means, and its death ends this process too.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -36,4 +41,5 @@ if __name__ == "__main__":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # METIS prints its complaints
-        pickle.dump(part_graph(*pickle.load(sys.stdin.buffer)), answer)
+        name, *arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(globals()[name](*arguments), answer)

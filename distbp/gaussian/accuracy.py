@@ -45,10 +45,7 @@ def lightest_patch(rows: Rows, diagonal: Vector) -> float:
 
 
 def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: np.ndarray) -> float:
-    entries, scale = rows.to_scipy()[nodes].tocoo(), diagonal[nodes] ** -0.5
-    inside = np.isin(entries.col, nodes, kind="sort")
-    dense = np.zeros((len(nodes), len(nodes)))
-    dense[entries.row[inside], np.searchsorted(nodes, entries.col[inside])] = entries.data[inside]
+    dense, scale = rows.among(nodes).to_scipy().toarray(), diagonal[nodes] ** -0.5
     return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
 
 

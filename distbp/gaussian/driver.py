@@ -1,7 +1,8 @@
 """The driver of all linear solves: which method runs, and when ``method="auto"`` gives it up for another.
 
-An iterative method costs a little for each iteration, and a direct one a lot once. So `auto` iterates until
-the measured rate, or the number of right-hand sides, forecasts more work than the direct method would take.
+An iterative method costs a little for each iteration, and a direct one a lot once. `auto` starts with the one
+that guesses the lesser effort from samples of the matrix. It then iterates until the measured rate, or the
+number of right-hand sides, forecasts more work than the direct method would take.
 Costs are modelled, never timed, so that the choice repeats exactly.
 """
 
@@ -18,12 +19,11 @@ import numpy as np
 from distbp.errors import InputError, Interrupted
 from distbp.gaussian import refinement
 from distbp.gaussian.deployment import Deployment
-from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.readers import Output
 from distbp.gaussian.matrix.rows import Vector, read_only
-from distbp.gaussian.matrix.sources import InMemory, Ranges, Source, Streamed
-from distbp.gaussian.method_table import first_taking
-from distbp.gaussian.methods.base import FLOPS_PER_SECOND, Method
+from distbp.gaussian.matrix.sources import InMemory, Ranges, Sample, Source, Streamed
+from distbp.gaussian.method_table import first_taking, method_class
+from distbp.gaussian.methods.base import FLOPS_PER_SECOND, Method, iteration_flops
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.refinement import SAVED, Outcome, SolveTask
 from distbp.results import Reason
@@ -33,18 +33,16 @@ from distbp.runtime.run import Run
 
 logger = logging.getLogger(__name__)
 
-# A direct method does this many operations in the time of one iteration: per matrix entry, and anyway.
-_FLOPS_PER_ENTRY = 90
-_FLOPS_PER_ITERATION = 3e6
-# And this many in the time that it takes a solve to use one number of the factor.
+# A direct method does this many operations in the time that it takes a solve to use one number of the factor.
 _FLOPS_PER_FACTOR_ENTRY = 30
-# In iterations: the forecast that first calls for an analysis, and the most that is ever waited out.
-_FIRST_PATIENCE = 100
+# In iterations: the range of the forecast that first calls for an analysis, and the most that is waited out.
+_LEAST_PATIENCE, _MOST_PATIENCE = 50, 1000
 _LAST_PATIENCE = 20_000
 # The iterations for a right-hand side, until some have been counted.
 _PER_COLUMN = 15
 _SMALL = 4_000
-_MODERATE = 60_000
+# Further solves first call for an analysis once they have taken this many iterations.
+_FIRST_DUE = 100
 
 
 class Driver:
@@ -70,16 +68,30 @@ class Driver:
     def _begin(self) -> None:
         self.switched_from: str | None = None
         self._standby: Deployment | None = None
-        self._patience = _FIRST_PATIENCE if self._direct else math.inf
+        self._patience = _LEAST_PATIENCE if self._direct else math.inf
         self._decided = self._direct is None
         self._solved = self._work = 0  # columns, and their iterations, since the values last changed
-        self._due: float = _FIRST_PATIENCE
+        self._due: float = _FIRST_DUE
         self._pays_from = 0.0  # the columns that a direct method needs, if it was taken for their number
-        promising = self._direct and (
-            _PER_COLUMN * self._columns > 2 * _FIRST_PATIENCE
-            or _favours_direct(self.source.size, self.source.profile)
-        )
-        self.active = self._deploy(self._direct if self._direct and promising else self._iterative)
+        self._worthwhile = self._weigh()
+        self.active = self._deploy(self._direct if self._direct and self._worthwhile else self._iterative)
+
+    def _weigh(self) -> float:
+        """Return the iterations that a factorisation may cost, or 0 if it is not worth an analysis."""
+        source, further = self.source, _PER_COLUMN * (self._columns - 1)
+        if self._direct is None:
+            return 0.0
+        if source.size <= _SMALL or (source.profile is None and further > 2 * _FIRST_DUE):
+            return 2 * _FIRST_DUE + further
+        if source.profile is None:
+            return 0.0
+        rows = (source.matrix.rows, source.matrix.diagonal) if isinstance(source, InMemory) else ()
+        facts = Sample(source.size, source.entries, *rows), source.profile, self.options
+        direct = method_class(self._direct).effort(*facts, math.inf)
+        iterative = method_class(self._iterative).effort(*facts, direct) * (1 + (self._columns - 1) / 4)
+        self._patience = min(max(direct, _LEAST_PATIENCE), _MOST_PATIENCE)
+        # Once the analysis is paid for, a factor that is dearer than it seemed is still the safer bet.
+        return 2 * iterative + further if direct < iterative else 0.0
 
     def _deploy(self, name: str) -> Deployment:
         return Deployment(name, self.source, self.options, reused=self._reused)
@@ -98,10 +110,10 @@ class Driver:
             self._standby = self.active
         elif self.source.profile is None:
             self.active.load(run)
-        if self.active.direct or _favours_direct(self.source.size, self.source.profile):
-            worthwhile = max(2 * _FIRST_PATIENCE, _PER_COLUMN * self._columns)
-            self._patience = self._direct_cost(run, worthwhile)
-            if self._patience < worthwhile:
+            self._worthwhile = self._weigh()
+        if self._worthwhile:
+            self._patience = self._direct_cost(run, self._worthwhile)
+            if self._patience < self._worthwhile:
                 self._switch()
                 self.switched_from = None
             elif self.active.direct:
@@ -255,7 +267,7 @@ class Driver:
         """Switch once the iterations on these values, with those to come now, would pay for a factor."""
         per_column = self._work / self._solved if self._solved else _PER_COLUMN
         total = self._work + per_column * columns
-        if self._patience == math.inf or total < max(self._due, 0 if self._solved else 2 * _FIRST_PATIENCE):
+        if self._patience == math.inf or total < max(self._due, 0 if self._solved else 2 * _FIRST_DUE):
             return
         if 2 * total * self._iteration_flops() / FLOPS_PER_SECOND > run.deadline.remaining:
             return
@@ -289,7 +301,7 @@ class Driver:
         self._patience = math.inf
 
     def _iteration_flops(self) -> float:
-        return _FLOPS_PER_ENTRY * self.source.entries + _FLOPS_PER_ITERATION
+        return iteration_flops(self.source.size, self.source.entries)
 
     def _direct_cost(self, run: Run, limit: float) -> float:
         """Return the direct method's cost in iterations, at most `limit`; infinity if it cannot fit."""
@@ -402,15 +414,3 @@ class _Passes:
         if self._task.gather:
             stored = x if x.flags.writeable else x.copy()
         return self._best._replace(x=stored, iterations=self.iterations)
-
-
-def _favours_direct(size: int, profile: Profile | None) -> bool:
-    """Say whether the matrix is known to be small, nearly a forest, or moderate and unlike a diffusion."""
-    if size <= _SMALL or profile is None:
-        return size <= _SMALL
-    tally = profile.tally
-    if tally.entries <= 3.1 * size:
-        return True
-    # Where the diagonal outweighs the rest of its row, smoothing alone converges, whatever the signs.
-    mixed = tally.positives - size >= 0.2 * (tally.entries - size)
-    return size <= _MODERATE and mixed and tally.row_magnitudes > 1.9 * size

@@ -13,12 +13,14 @@ from partitioners._core.interruption import haltable, poll
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at
 from partitioners._core.segments import owners
-from partitioners.metis import metis
+from partitioners.metis import dissection_ranks, metis
 
 # Minimum degree is as good as dissection on parts this far down, or this small.
 _DEPTH = 6
 _SMALLEST_PART = 200
 _METIS_BLOCKS = 8
+# A whole order is cut into this many stages, within which minimum degree finds the supernodes.
+_STAGES = 250
 _LARGE = 100_000
 # In `seen`, above the stamp of any search.
 _WALL = 127
@@ -37,12 +39,7 @@ def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -
 
 def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
     """Separate the nodes of stage 0 along METIS's recursive bisection, which coarsens a large graph first."""
-    size = len(stages)
-    free = np.flatnonzero(stages == 0)
-    pattern = np.ones(len(indices), np.int8), indices.view(np.int32), indptr.view(np.int32)
-    graph = sp.csr_array(pattern, shape=(size, size))
-    if len(free) < size:
-        graph = graph[free][:, free]
+    free, graph = _free_graph(indptr, indices, stages)
     stages = stages.copy()
     if len(free) < _SMALLEST_PART:
         return stages
@@ -57,6 +54,23 @@ def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
         uncovered = (heights == height) & (stages[rows] == 0) & (stages[columns] == 0)
         stages[_cover(rows[uncovered], columns[uncovered])] = height
     return stages
+
+
+def by_vertex_separators(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
+    """Stage the nodes of stage 0 by METIS's own dissection, which is slower and finds smaller separators."""
+    free, graph = _free_graph(indptr, indices, stages)
+    stages = stages.copy()
+    if len(free) >= _SMALLEST_PART:
+        stages[free] = dissection_ranks(graph) * _STAGES // len(free)
+    return stages
+
+
+def _free_graph(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> tuple[np.ndarray, Any]:
+    size = len(stages)
+    free = np.flatnonzero(stages == 0)
+    pattern = np.ones(len(indices), np.int8), indices.view(np.int32), indptr.view(np.int32)
+    graph = sp.csr_array(pattern, shape=(size, size))
+    return free, graph[free][:, free] if len(free) < size else graph
 
 
 def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:

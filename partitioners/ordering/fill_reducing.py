@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from partitioners.ordering.dissection import by_level_sets, by_metis, looks_like_lattice
+from partitioners.ordering.dissection import by_level_sets, by_metis, by_vertex_separators, looks_like_lattice
 from partitioners.ordering.minimum_degree import KEPT, LAST, AssemblyTree, minimum_degree
 
 # What trying an order costs, in the floating-point operations that take as long: fixed, and per entry.
 _MINIMUM_DEGREE_COST = 0.0, 800.0
 _LEVEL_SETS_COST = 2e7, 1200.0
 _METIS_COST = 2e8, 3000.0
+_SEPARATORS_COST = 2e9, 12_000.0
 # A hub has at least this many neighbours, and this many times the mean.
 _HUB_DEGREE, _HUB_RATIO = 100, 10
 
@@ -54,7 +55,9 @@ def fill_reducing(
         improves(stages)
         lattice = pays(_LEVEL_SETS_COST, 0.4) and improves(by_level_sets(indptr, indices, stages))
     # Where level sets win, METIS seldom does better.
-    if pays(_METIS_COST, 0.02 if lattice else 0.5):
+    if pays(_SEPARATORS_COST, 0.03 if lattice else 0.3):
+        improves(by_vertex_separators(indptr, indices, stages))
+    elif pays(_METIS_COST, 0.02 if lattice else 0.5):
         improves(by_metis(indptr, indices, stages))
     if best is not None and len(kept_hubs):
         _move_to_root(best, kept_hubs)

@@ -116,9 +116,9 @@ def test_a_consistent_laplacian_gets_its_shortest_solution(method, blocks):
 def test_a_large_laplacian_takes_few_cycles():
     A = components(120)
     b = A @ np.random.default_rng(0).normal(size=A.shape[0])
-    result = distbp.solve(A, b)
+    result = distbp.solve(A, b, method="multilevel")
     assert relative(b - A @ result.x, b) <= 1e-8
-    assert (result.method, result.iterations < 30) == ("multilevel", True)
+    assert result.iterations < 30
 
 
 @every_method

@@ -262,6 +262,24 @@ def test_an_expander_gets_coarse_levels_only_when_it_needs_them():
     assert result.iterations < 150
 
 
+def test_the_kind_of_hierarchy_follows_a_trial_on_patches():
+    line = sp.diags_array([-1.0, 1], offsets=[0, 1], shape=(13, 14))
+    stiff, mass = line.T @ line, abs(line.T @ line) / 6 + sp.diags_array(abs(line).sum(axis=0)) / 6
+    bricks = sp.kron(sp.kron(stiff, mass) + sp.kron(mass, stiff), mass) + 30 * sp.kron(
+        sp.kron(mass, mass), stiff
+    )
+    curl = sp.hstack([sp.kron(line, sp.eye_array(13)), -sp.kron(sp.eye_array(13), line)])
+    for A, kind in [
+        (bricks + 1e-3 * sp.eye_array(14**3), "  aggregates"),
+        (gallery.matern(50).matrix(), "  smoothed aggregates"),
+        (curl.T @ curl + 1e-3 * sp.eye_array(curl.shape[1]), "  smoother alone"),
+    ]:
+        b = np.cos(np.arange(A.shape[0]))
+        with distbp.Solver(A, method="multilevel") as solver:
+            assert residual(A, solver.solve(b).x, b) <= 1e-8
+            assert repr(solver).splitlines()[2].endswith(kind)
+
+
 def test_a_star_and_a_matrix_without_negative_links():
     n = 5000
     star = laplacian(np.zeros(n - 1, int), np.arange(1, n), n) + 1e-3 * sp.eye_array(n)

@@ -13,6 +13,7 @@ from scipy.sparse.linalg import cg, lobpcg, minres, spsolve
 import distbp
 import partitioners
 from distbp import InputError, Interrupted, NotConvergedError, gallery
+from distbp.gaussian.methods.multigrid.method import Multigrid
 
 METHODS = ["multilevel", "exact", "min-sum", "jacobi", "gauss-seidel"]
 ITERATIVE = ["multilevel", "min-sum", "gauss-seidel"]
@@ -60,7 +61,7 @@ def test_an_absolute_tolerance_ends_the_run_early(method):
     ("budget", "reason"), [({"maxiter": 2}, "maxiter"), ({"time_limit": 0}, "time limit")]
 )
 def test_a_spent_budget_raises_with_the_best_iterate(method, budget, reason):
-    A, b = gallery.poisson2d((70, 70))
+    A, b = gallery.poisson3d(24)
     with pytest.raises(NotConvergedError, match=f"Raise {next(iter(budget))}") as caught:
         distbp.solve(A, b, method=method, **budget)
     result = caught.value.result
@@ -95,7 +96,8 @@ def test_a_wrong_option_is_an_error(options, message):
     ("side", "options", "method"),
     [
         (10, {}, "exact"),
-        (80, {}, "multilevel"),
+        (80, {}, "exact"),
+        (300, {}, "multilevel"),
         (10, {"c": "auto"}, "exact"),
         (10, {"c": 2}, "multilevel"),
         (10, {"c": -2}, "min-sum"),
@@ -111,7 +113,8 @@ def test_auto_picks_a_method_that_suits_the_matrix_and_the_options(side, options
 
 
 @pytest.mark.parametrize("options", [{}, {"maxiter": 5000, "rtol": 1e-12}, {"blocks": 3}])
-def test_auto_switches_to_elimination_when_progress_is_slow(options):
+def test_auto_switches_to_elimination_when_progress_is_slow(options, monkeypatch):
+    monkeypatch.setattr(Multigrid, "effort", lambda *_: 0.0)
     A, b = with_random_signs(150)
     with distbp.Solver(A, **options) as solver:
         M = solver.aspreconditioner()
@@ -122,9 +125,18 @@ def test_auto_switches_to_elimination_when_progress_is_slow(options):
         np.testing.assert_array_equal(M @ b, before)
 
 
+def test_auto_goes_straight_to_elimination_where_aggregates_fail_or_the_graph_is_thin():
+    grid = sp.triu(gallery.poisson2d(300).matrix(), 1).tocsr()
+    grid.data *= -1.0 * (np.random.default_rng(0).random(grid.nnz) < 0.7)
+    roads = sp.csgraph.laplacian(grid + grid.T) + 1e-6 * sp.eye_array(90_000)
+    for A in (roads, with_random_signs(300)[0]):
+        result = distbp.solve(A, A @ np.cos(np.arange(90_000)))
+        assert (result.method, result.switched_from) == ("exact", None)
+
+
 def test_auto_keeps_iterating_when_elimination_does_not_fit():
     A, b = with_random_signs(150)
-    result = distbp.solve(A, b, memory_limit=5e6)
+    result = distbp.solve(A, b, memory_limit=6e6)
     assert result.method == "multilevel"
     assert residual(A, result.x, b) <= 1e-8
 
@@ -269,13 +281,13 @@ def test_the_memory_limit_counts_the_solutions_of_many_columns():
 
 
 def test_a_solver_factors_once_repeated_solves_pay_for_it():
-    A, b = gallery.poisson2d((80, 80))
+    A, b = gallery.poisson3d(24)
     with distbp.Solver(A) as solver:
         results = [solver.solve(k * b) for k in range(1, 16)]
         assert (results[2].method, results[-1].method) == ("multilevel", "exact")
         assert residual(A, results[-1].x, 15 * b) <= 1e-8
     with distbp.Solver(A) as solver:
-        assert solver.solve(np.ones((6400, 20))).method == "exact"
+        assert solver.solve(np.ones((len(b), 20))).method == "exact"
     with distbp.Solver(A) as solver:
         for k in range(1, 16):
             solver.update(k * A)

@@ -1,5 +1,7 @@
 """Orders against elimination done on a dense Boolean matrix."""
 
+import sys
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -110,6 +112,15 @@ def test_level_blocks_are_even_and_compact(count):
 def test_dissection_is_chosen_where_it_saves_work():
     graph = arrays(lattice(24, 24, 24))
     assert fill_reducing(*graph).work < 0.6 * minimum_degree(*graph, np.zeros(24**3, np.int16)).work
+
+
+@pytest.mark.parametrize("long", [5e6, 0])
+def test_vertex_separators_save_work_on_a_thick_stencil(long, monkeypatch):
+    monkeypatch.setattr(sys.modules["partitioners.metis"], "_LONG_STEPS", long)
+    cube = abs(lattice(14, 14, 14))
+    graph, free = arrays(cube @ cube + cube), np.zeros(14**3, np.int16)
+    staged = dissection.by_vertex_separators(*graph, free)
+    assert minimum_degree(*graph, staged).work < 0.7 * minimum_degree(*graph, free).work
 
 
 def test_the_search_gives_up_beyond_the_work_limit():

@@ -55,9 +55,21 @@ class Rows(NamedTuple):
         """Return the row of each entry."""
         return owners(self.indptr.view(np.int32))
 
+    def among(self, nodes: NDArray[Any]) -> "Rows":
+        """Return the rows and columns of the sorted `nodes`, in time that does not grow with the matrix."""
+        part = self.to_scipy()[nodes]
+        places = np.minimum(np.searchsorted(nodes, part.indices), len(nodes) - 1)
+        inside = nodes[places] == part.indices
+        return Rows.of(np.append(0, np.cumsum(inside))[part.indptr], places[inside], part.data[inside])
+
     def with_values(self, data: Vector) -> "Rows":
         """Return other values on the same pattern."""
         return Rows(self.indptr, self.indices, read_only(data, np.float64))
+
+
+def spread_out(size: int, count: int) -> list[int]:
+    """Return a few rows from all over a matrix. Irrational steps keep them off the edges of a grid."""
+    return [int(size * ((0.5**0.5 + k * (5**0.5 - 1) / 2) % 1)) for k in range(count)]
 
 
 def rows_of(matrix: sp.csr_array) -> Rows:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from numpy.typing import NDArray
 
 from distbp.gaussian.matrix import spectrum
+from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Form, Operator
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector
 from distbp.gaussian.matrix.sources import Sample
@@ -20,6 +21,13 @@ from distbp.runtime.coordinator import Criteria
 
 FLOPS_PER_SECOND = 1.5e10
 """A core's rough speed in dense algebra, for choosing between methods and placements."""
+THIN = 4.5
+"""With fewer entries a row, a graph is mostly chains and trees, as roads and power lines are."""
+
+
+def iteration_flops(size: int, entries: float) -> float:
+    """Return the operations of dense algebra that take as long as an iteration of multigrid."""
+    return 56 * entries + 210 * size + 9e6
 
 
 class Goal(NamedTuple):
@@ -40,7 +48,7 @@ class Goal(NamedTuple):
         """Return the goal with a method's own `settings` in its criteria, as far as `patience` allows."""
         criteria = replace(self.criteria, **settings)
         if self.patience < math.inf:
-            grace = min(criteria.grace, int(self.patience / 5))
+            grace = min(criteria.grace, int(min(self.patience / 5, 2.5 * math.sqrt(self.patience))))
             # `maxiter` turns off the exit on a stall, but must not keep the other method waiting.
             maxiter = criteria.maxiter and min(criteria.maxiter, criteria.start + math.ceil(self.patience))
             criteria = replace(criteria, patience=self.patience, grace=grace, maxiter=maxiter)
@@ -127,6 +135,11 @@ class Method(ABC):
     @abstractmethod
     def memory(cls, sample: Sample) -> float:
         """Estimate the peak bytes beyond the rows, over all blocks, without setting anything up."""
+
+    @classmethod
+    def effort(cls, sample: Sample, profile: Profile, options: SolveOptions, enough: float) -> float:
+        """Guess the time of the set-up and one solve, in iterations; any bound above `enough` will do."""
+        return 0.0
 
     @classmethod
     def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distbp.gaussian.errors import IndefiniteError
+from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Form, Operator
-from distbp.gaussian.matrix.rows import Rows, Vector, rows_of
+from distbp.gaussian.matrix.rows import Rows, Vector, rows_of, spread_out
 from distbp.gaussian.matrix.sources import Sample
 from distbp.gaussian.matrix.spectrum import dot, rounding
-from distbp.gaussian.methods.base import Attempt, Cost, CostLimit, Goal, Method
+from distbp.gaussian.methods.base import THIN, Attempt, Cost, CostLimit, Goal, Method, iteration_flops
 from distbp.gaussian.methods.cholesky.subtree import Subtree
 from distbp.gaussian.methods.cholesky.tree import LONG_WORK
 from distbp.gaussian.methods.panels import WIDTH
@@ -25,6 +26,7 @@ from distbp.resources import format_bytes
 from distbp.results import Reason
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
+from partitioners._core.breadth_first import ball
 from partitioners.ordering.dissection import level_blocks, looks_like_lattice
 from partitioners.ordering.fill_reducing import find_hubs
 
@@ -35,6 +37,21 @@ _PLAINLY_NEGATIVE = -0.01
 _NEGATIVE_ROUNDINGS, _POSITIVE_ROUNDINGS = 64, 0.5
 # The call can end between panels of columns. Narrower ones would slow BLAS down, and wider ones the cache.
 _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 128
+# Ordering, analysis and the small fronts take as long as this many operations on a large front.
+_FLOPS_PER_ENTRY, _FLOPS_PER_NODE = 1900, 7000
+_BALLS, _BALL = 4, 3000
+
+
+def _half_way_surface(rows: Rows) -> float:
+    """Estimate the surface of a ball that holds half the graph, from the growth of small ones."""
+    size = len(rows.indptr) - 1
+    large = max(min(_BALL, size // 16), 8)
+    small, surface = (
+        np.mean([max(len(ball(*rows[:2], root, nodes)) - nodes, 1) for root in spread_out(size, _BALLS)])
+        for nodes in (large // 8, large)
+    )
+    power = min(max(math.log(surface / small, 8), 0.0), 1.0)
+    return float(surface * (size / 2 / large) ** power)
 
 
 class Cholesky(Method):
@@ -56,6 +73,21 @@ class Cholesky(Method):
     def memory(cls, sample: Sample) -> float:
         """Return the least that any factor takes. Only `cost` can tell the fill."""
         return 4 * sample.entries + 100 * sample.size
+
+    @classmethod
+    def effort(cls, sample: Sample, profile: Profile, options: SolveOptions, enough: float) -> float:
+        """The work on the largest separator, which is about as large as a ball's surface, and on the rest."""
+        size, entries, rows, _ = sample
+        iteration = iteration_flops(size, entries)
+        least = (_FLOPS_PER_ENTRY * entries + _FLOPS_PER_NODE * size) / iteration
+        if entries < THIN * size:
+            return least
+        if rows is None:
+            return least + (entries**2 / size / 7) ** 1.5 / iteration
+        if len(find_hubs(rows.indptr, rows.indices)):
+            # Balls say nothing of a graph in which all is near a hub.
+            return 2 * least
+        return least + _half_way_surface(rows) ** 3 / iteration
 
     @classmethod
     def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:

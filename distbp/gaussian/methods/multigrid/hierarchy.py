@@ -18,6 +18,7 @@ from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
 from distbp.gaussian.methods.multigrid.fitted import Fitted
 from distbp.gaussian.methods.multigrid.interpolation import Averaged, Interpolation
 from distbp.gaussian.methods.multigrid.nodes import Modes, aggregate_nodes
+from distbp.gaussian.methods.multigrid.trial import Kind, trial
 from distbp.gaussian.methods.panels import packed, unpacked
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
@@ -75,14 +76,20 @@ class Hierarchy:
         matrix = self._waiting
         assert matrix is not None
         self.lightest = yield from allreduce(block, self.lightest, min)
-        own_votes = survey.smoothing_votes(matrix.own, matrix.diagonal)
-        counts = np.array([survey.expands(matrix.own), matrix.size, _entries(matrix), *own_votes])
-        expanding, nodes, entries, *votes = (yield from allreduce(block, counts)).tolist()
-        sparse = not expanding and entries <= _SMOOTH_TWICE_UP_TO * nodes
-        self._smoothed = sparse and survey.calls_for_smoothing(votes)
-        if 2 * expanding > block.count and entries < 40 * nodes:
+        expands = survey.expands(matrix.own)
+        kind = Kind.CONSTANT if expands or self._modes else trial(matrix.own, matrix.diagonal).kind
+        votes = [matrix.size * (kind is each) for each in (Kind.NOTHING, Kind.SMOOTHED)]
+        counts = np.array([expands, matrix.size, _entries(matrix), *votes])
+        expanding, nodes, entries, useless, smoothed = (yield from allreduce(block, counts)).tolist()
+        self._smoothed = 2 * smoothed > nodes
+        if 2 * useless > nodes > _DENSE:
+            self._waiting = None
+            if survey.scattered(matrix.own):
+                matrix, self.order = survey.renumbered(matrix)
+        if self._waiting is None or (2 * expanding > block.count and entries < 40 * nodes):
             # With no long paths to carry messages along, the over-relaxation of a finite c only does harm.
-            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c or np.inf, 1)
+            c = self._c or (np.inf if self.shallow else 0.0)
+            self.top = Level(matrix, (yield from cut_weights(block, matrix)), c, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
         if self._modes is None and survey.scattered(matrix.own):

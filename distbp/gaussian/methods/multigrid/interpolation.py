@@ -25,7 +25,7 @@ from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
 # The average leaves out links below this share of a node's strongest, which would only add entries.
-_WEAK = 0.2
+WEAK = 0.2
 
 
 class Interpolation(ABC):
@@ -207,7 +207,7 @@ def _fill_average(rows: Rows, included: Any, weight: float, out: Rows) -> None:
                 total += data[k]
             first, total = filled, max(total, 0.0)
             for k in range(indptr[i], indptr[i + 1]):
-                if data[k] < _WEAK * lowest and indices[k] != i:
+                if data[k] < WEAK * lowest and indices[k] != i:
                     out_indices[filled], out_data[filled] = indices[k], data[k]
                     total -= data[k]
                     filled += _ONE

@@ -5,24 +5,36 @@ is that of Vanek, Mandel and Brezina (1996), "Algebraic multigrid by smoothed ag
 fourth order elliptic problems".
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, alone
+from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Form, Operator
 from distbp.gaussian.matrix.partitioning import THIN_BOUNDARY
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
 from distbp.gaussian.matrix.sources import Sample, row_bytes
-from distbp.gaussian.methods.base import Attempt, Goal, Method
+from distbp.gaussian.methods.base import THIN, Attempt, Goal, Method
 from distbp.gaussian.methods.krylov import conjugate_gradients
 from distbp.gaussian.methods.multigrid import survey
 from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
-from distbp.gaussian.methods.multigrid.nodes import finest_modes
+from distbp.gaussian.methods.multigrid.nodes import finest_modes, found_block_size
+from distbp.gaussian.methods.multigrid.trial import Kind, may_smooth, trial
 from distbp.gaussian.methods.panels import WIDTH
 from distbp.gaussian.options import SolveOptions
 from distbp.runtime.block import Block, Step
+
+# The effort for a matrix whose diagonal dominates, for a diffusion on a mesh and on a graph of few cycles,
+# with a smoothed interpolation, and with several unknowns a node.
+_OF_DOMINANT, _OF_DIFFUSION, _OF_THIN, _OF_SMOOTHED, _OF_NODES = 15, 24, 50, 50, 70
+_OF_HOPELESS = 2000
+# In a Laplacian the magnitudes of a row sum to twice the diagonal. Dominance lowers that, and positive links
+# raise it.
+_DOMINANT, _POSITIVE = 1.7, 2.05
 
 
 class Multigrid(Method):
@@ -42,9 +54,29 @@ class Multigrid(Method):
         size, entries, rows, diagonal = sample
         if rows is None or diagonal is None:
             return 84 * size + 8 * entries
-        smoothed = survey.calls_for_smoothing(survey.smoothing_votes(rows, read_only(diagonal, np.float64)))
+        smoothed = may_smooth(rows, read_only(diagonal, np.float64)) or entries > 20 * size
         renumbering = survey.scattered(rows) * (row_bytes(size, entries) + 4 * size)
         return 84 * size + (28 if smoothed else 8) * entries + renumbering
+
+    @classmethod
+    def effort(cls, sample: Sample, profile: Profile, options: SolveOptions, enough: float) -> float:
+        size, entries, rows, diagonal = sample
+        magnitude, balance = profile.tally.row_magnitudes / size, profile.tally.row_sums / size
+        if magnitude < _DOMINANT:
+            return _OF_DOMINANT
+        if magnitude + balance < _POSITIVE:
+            return _OF_THIN if entries < THIN * size else _OF_DIFFUSION
+        if enough < _OF_SMOOTHED:
+            return _OF_SMOOTHED
+        if rows is None or diagonal is None or options.given & {"coordinates", "near_null_space"}:
+            return _OF_NODES
+        matrix = BlockMatrix.whole(rows, diagonal)
+        if (options.block_size or alone(found_block_size(ALONE, matrix, matrix.nodes, profile))) > 1:
+            return 2 * _OF_NODES
+        kind, ratio = trial(rows, diagonal)
+        if kind is Kind.NOTHING:
+            return 3 * math.sqrt(ratio)
+        return _OF_SMOOTHED if kind is Kind.SMOOTHED else min(_OF_DIFFUSION + ratio**2 / 2, _OF_HOPELESS)
 
     @classmethod
     def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Operator
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
+from distbp.gaussian.matrix.sources import Nodes
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation
 from distbp.gaussian.methods.multigrid.survey import windows
 from distbp.runtime.block import Block, Step
@@ -49,7 +51,9 @@ class _Links(NamedTuple):
 def finest_modes(block: Block, operator: Operator) -> Step[Modes | None]:
     """Return the modes of the operator's form, or None where a constant is all that there is."""
     hint = operator.hint
-    block_size = hint.block_size or (yield from found_block_size(block, operator))
+    block_size = hint.block_size or (
+        yield from found_block_size(block, operator.symmetric, operator.nodes, operator.profile)
+    )
     if block_size == 1 and (hint.positions or hint.values is None):
         return None
     ids = operator.ids
@@ -60,20 +64,20 @@ def finest_modes(block: Block, operator: Operator) -> Step[Modes | None]:
     return Modes(starts.astype(np.uint32) if len(ids) else np.zeros(1, np.uint32), vectors)
 
 
-def found_block_size(block: Block, operator: Operator) -> Step[int]:
+def found_block_size(block: Block, matrix: BlockMatrix, nodes: Nodes, profile: Profile) -> Step[int]:
     """Return how many unknowns lie side by side in a node, judging by a sample of rows.
 
     A constant in one component alone must have little energy. And a node's rows must reach the same nodes,
     but for a few links that cancel: far fewer than those that cross between components.
     """
-    sizes = [size for size in _BLOCK_SIZES if not operator.profile.size % size]
-    if not sizes or operator.profile.entries < 6 * operator.profile.size:
+    sizes = [size for size in _BLOCK_SIZES if not profile.size % size]
+    if not sizes or profile.entries < 6 * profile.size:
         return 1
-    matrix = operator.symmetric
     sample = np.setdiff1d(windows(matrix.size, 12), matrix.boundary)
+    sample = sample[matrix.diagonal[sample] > 0]
     entries = matrix.own.to_scipy()[sample].tocoo()
-    rows, columns = (_callers(operator, local) for local in (sample, entries.col))
-    relative = entries.data / operator.original.diagonal[sample][entries.row]
+    rows, columns = (_callers(nodes, local) for local in (sample, entries.col))
+    relative = entries.data / matrix.diagonal[sample][entries.row]
     counts = np.array([_evidence(size, rows, entries.row, columns, relative) for size in sizes])
     for size, totals in zip(sizes, (yield from allreduce(block, counts)), strict=True):
         sampled, reached, possible, stored, crossing, *balanced = totals
@@ -83,8 +87,7 @@ def found_block_size(block: Block, operator: Operator) -> Step[int]:
     return 1
 
 
-def _callers(operator: Operator, local: NDArray[Any]) -> NDArray[np.int64]:
-    nodes = operator.nodes
+def _callers(nodes: Nodes, local: NDArray[Any]) -> NDArray[np.int64]:
     return local.astype(np.int64) + nodes.start if isinstance(nodes, slice) else nodes[local].astype(np.int64)
 
 

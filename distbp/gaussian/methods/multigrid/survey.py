@@ -16,22 +16,6 @@ _WINDOWS, _WINDOW = 16, 128
 _BALLS, _BALL = 4, 1000
 
 
-def smoothing_votes(rows: Rows, diagonal: Vector) -> Vector:
-    """Return the counts from which `calls_for_smoothing` decides; they add up over blocks."""
-    sample = windows(len(diagonal)).ravel()
-    return np.array([*_count_votes(rows.indptr, rows.data, diagonal, sample), len(sample)])
-
-
-def calls_for_smoothing(votes: Any) -> bool:
-    """Say whether interpolation that is constant on aggregates would be too poor.
-
-    It is where the rows that nearly sum to zero have large positive links, as a squared Laplacian's do, or
-    are linked along lines only.
-    """
-    poor, balanced, sampled = votes
-    return bool(poor > 0.7 * max(balanced, sampled / 4))
-
-
 def band(rows: Rows, first: int = 0) -> int:
     """Return how far a sampled row's columns lie from its diagonal at most; the rows begin at `first`."""
     sample = windows(len(rows.indptr) - 1).ravel()
@@ -57,7 +41,7 @@ def scattered(rows: Rows) -> bool:
         return False
     runs = [rows.indices[rows.indptr[first] : rows.indptr[last]] for first, last in windows(size)[:, [0, -1]]]
     lines = sum(np.count_nonzero(np.diff(np.sort(columns >> 3))) for columns in runs)
-    return bool(lines > 0.35 * sum(map(len, runs)))
+    return bool(lines > 0.17 * sum(map(len, runs)))
 
 
 def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
@@ -85,21 +69,6 @@ def windows(size: int, width: int = _WINDOW) -> Any:
     width = min(size, width)
     starts = np.linspace(0, size - width, min(_WINDOWS, size // _WINDOW + 1), dtype=int)
     return starts[:, None] + np.arange(width)
-
-
-@kernel(allocates=False)
-def _count_votes(indptr: Indices, data: Vector, diagonal: Vector, sample: Any) -> tuple[int, int]:
-    poor = balanced = 0
-    for i in sample:
-        total, absolute, large = 0.0, 0.0, 0
-        for k in range(indptr[i], indptr[i + 1]):
-            total += data[k]
-            absolute += abs(data[k])
-            large += data[k] < -0.46 * diagonal[i]
-        if abs(total) < 0.1 * diagonal[i]:
-            balanced += 1
-            poor += absolute > 2.2 * diagonal[i] or large == 2
-    return poor, balanced
 
 
 @kernel(allocates=False)
