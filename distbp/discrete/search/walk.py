@@ -81,7 +81,21 @@ class Walk:
                 challenger, move = self.states.copy(), Move(*self._random.random(5) ** [0.1, 0.3, 0.5, 1, 1])
                 yield from self.shake(challenger, kind, move, max(SLICE, self.work / 10))
                 yield from self._improve(challenger)
-                self.cross(challenger)
+                yield from self._recombine(challenger)
+
+    def _recombine(self, other: np.ndarray) -> Iterator[None]:
+        """Free the variables that differ in another assignment, and solve them from either side."""
+        differs = other != self.states
+        parts = math.ceil(np.count_nonzero(differs) / MOST_VARIABLES)
+        for states in (other, self.states) * 2 * parts:
+            around = self._grow(len(other) / parts)
+            differing, trial = around[differs[around]][:MOST_VARIABLES], states.copy()
+            if not len(differing):
+                continue
+            self._solve(trial, differing, Move(1.0, 1.0, 0.0, self._random.random(), 0.0), 0.0)
+            self._fuse(states, trial, differing)
+            yield
+        self.cross(other)
 
     def shake(
         self, states: np.ndarray, kind: int, move: Move, most: float, cold: float = 0.0
