@@ -136,7 +136,7 @@ def _minimise_network(model: Model, evidence: Evidence, best: Minimum, run: Run)
         reduced = reduce_model(model, evidence)
         yardstick = Yardstick.of(reduced.factors, model.unit)
         search = Search(Costs.of_logs(reduced, model.unit), best, yardstick, options, run, session)
-        return search.minimum(partial(_prove, run))
+        return search.minimum(partial(_prove, run, SECONDS))
 
 
 def _options(run: Run) -> MapOptions:
@@ -184,8 +184,13 @@ def _in_units(model: Model, evidence: Evidence, best: Minimum, run: Run, entries
     return found._replace(**figures)
 
 
-def _prove(run: Run, costs: Factors, exact_seconds: float, seconds: float) -> tuple[float, np.ndarray | None]:
-    """Bound the least of some costs on join-graphs, and decode them. Each table's least cost is 0."""
+def _prove(
+    run: Run, last: float, costs: Factors, exact_seconds: float, seconds: float
+) -> tuple[float, np.ndarray | None]:
+    """Bound the least of some costs on join-graphs, and decode them. Each table's least cost is 0.
+
+    The last attempt at an exact answer, for which no seconds are set, gets `last`.
+    """
     tables = to_model(costs)
     options = MapOptions(rtol=0.0, workers=0, seed=run.options.seed, memory_limit=run.options.memory_limit)
     best = Minimum(np.zeros(costs.variable_count, np.int64), math.inf, -math.inf, Reason.BUDGET, "join-graph")
@@ -196,7 +201,7 @@ def _prove(run: Run, costs: Factors, exact_seconds: float, seconds: float) -> tu
         planner = Planner(tables.model, reduced, options, run.deadline, maximizes=True)
         driver = JoinGraphDriver(planner, options, inner, exits)
         schedule, budget = driver.schedule, driver.schedule.budget
-        budget.total = min(exact_seconds, SECONDS / 5) * OPERATIONS_PER_SECOND
+        budget.total = (exact_seconds if exact_seconds < math.inf else last) * OPERATIONS_PER_SECOND
         if exact := schedule.exact():
             best = driver.minimum(best, [exact])
         else:
@@ -261,7 +266,7 @@ def _by_all_means(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run
                 return best._replace(reason=(best.reason == Reason.STALLED and run.spent()) or best.reason)
             if searches:
                 search = Search(_pair_costs(model), best, yardstick, options, run, session)
-                return search.minimum(partial(_prove, run))
+                return search.minimum(partial(_prove, run, SECONDS / 5))
             return (
                 _min_sum(model, yardstick, best, replace(options, maxiter=_ENDLESS), run) if timed else best
             )

@@ -136,7 +136,7 @@ class Search:
                 self._walk(done, until)
             self._prune()
             if prove and not self._over() and self._provable:
-                exact = math.inf if until == budget else min(3 * share, self._run.deadline.remaining / 2)
+                exact = math.inf if until == budget else min(share / _SHARE, self._run.deadline.remaining / 2)
                 self._prove(prove, exact, min(share, self._run.deadline.remaining / 4))
             done, length = until, length * _GROWTH
 
