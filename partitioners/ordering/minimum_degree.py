@@ -73,18 +73,36 @@ def minimum_degree(
 
 
 @kernel
-def _load(indptr: Any, indices: Any, stages: Any, nodes: Any, pools: Any) -> None:
-    pool = at(pools, 0)
+def _load(indptr: Any, indices: Any, stages: Any, node_array: Any, pools: Any) -> None:
+    # Consecutive nodes with the same row, such as the unknowns of one point of a mesh, start as one variable.
+    nodes, pool = at(node_array, 0), at(pools, 0)
+    first, twins = 0, False
+    for i in range(len(stages)):
+        node, length = record(nodes, i), np.int64(indptr[i + 1]) - indptr[i]
+        node.elements, node.weight, node.mark = 0, stages[i] != LAST, 1
+        same = first < i and stages[first] == stages[i] < LAST and length == indptr[first + 1] - indptr[first]
+        k, linked = 0, False
+        while same and k < length:
+            same = indices[indptr[i] + k] == indices[indptr[first] + k]
+            linked |= indices[indptr[i] + k] == i
+            k += 1
+        if same and linked:
+            record(nodes, first).weight += 1
+            node.weight, twins = 0, True
+            _absorb(node, first)
+        else:
+            first = i
     filled = 0
     for i in range(len(stages)):
-        node = record(at(nodes, 0), i)
-        node.start = filled
-        if stages[i] != LAST:
+        node = record(nodes, i)
+        node.start, degree = filled, 0
+        if node.weight:
             for k in range(indptr[i], indptr[i + 1]):
-                pool[filled] = indices[k]
-                filled += indices[k] != i and stages[indices[k]] != LAST
-        node.length = node.degree = filled - node.start
-        node.elements, node.weight, node.mark = 0, stages[i] != LAST, 1
+                j = pool[filled] = indices[k]
+                weight = (j != i) * (record(nodes, j).weight if twins else stages[j] != LAST)
+                filled += weight > 0
+                degree += weight
+        node.length, node.degree = filled - node.start, degree
 
 
 @kernel(inline=True, internal=True)

@@ -123,3 +123,13 @@ def test_a_block_may_be_empty(method):
     A, B = problem("poisson2d", 20, 5)
     result = distbp.solve(A, B, method=method, workers=0, partitioner=np.repeat([0, 2], 200), blocks=3)
     assert errors(result.x, np.linalg.solve(A.toarray(), B)).max() < 1e-6
+
+
+def test_the_residual_of_wide_columns_covers_every_component(monkeypatch):
+    monkeypatch.setattr("distbp.gaussian.matrix.blocks._CACHE", 0)
+    A = sp.block_diag([gallery.shuffled2d(9).matrix(), gallery.mesh(6).matrix()], format="csr")
+    B = np.random.default_rng(0).standard_normal((A.shape[0], 30))
+    with pytest.raises(distbp.NotConvergedError) as failure:
+        distbp.solve(A, B, method="jacobi", x0=B / 9, maxiter=0)
+    result = failure.value.result
+    assert result.residual == pytest.approx(max(np.hypot.reduce(B - A @ result.x) / np.hypot.reduce(B)))

@@ -147,5 +147,8 @@ def test_a_large_matrix_that_is_symmetric_only_to_rounding(blocks):
     rounded = sp.csr_array((A.data * (1 + 1e-15 * rng.random(A.nnz)), A.indices, A.indptr)) + stray
     assert_right(distbp.solve(rounded, B, method="exact", blocks=blocks).x)
     assert_right(solve(rounded, B, coordinates=XYZ, blocks=blocks).x)
+    with distbp.Solver(rounded, method="exact", blocks=blocks) as solver:
+        solver.update(rounded - stray + sp.triu(A, 1) * 1e-15)
+        assert_right(solver.solve(B).x)
     with pytest.raises(distbp.InputError, match="not symmetric"):
         solve(A + 1e10 * stray, B, blocks=blocks)

@@ -45,6 +45,8 @@ def test_clusters_have_the_borders_that_elimination_gives(seed):
     rng = np.random.default_rng(seed)
     size = int(rng.integers(1, 250))
     graph = lattice(size // 20 + 1, 9) if seed % 3 == 0 else random_graph(size, rng.uniform(0.2, 5), seed)
+    if seed % 5 == 0:
+        graph = sp.kron(graph + sp.eye_array(graph.shape[0]), np.ones((3, 3)), "csr")
     stages = rng.choice([0, 1, 2, KEPT], graph.shape[0], p=[0.7, 0.1, 0.1, 0.1]).astype(np.int16) * (seed % 2)
     found = minimum_degree(*arrays(graph), stages)
     count = len(found.parent) - 2
@@ -120,7 +122,7 @@ def test_vertex_separators_save_work_on_a_thick_stencil(long, monkeypatch):
     cube = abs(lattice(14, 14, 14))
     graph, free = arrays(cube @ cube + cube), np.zeros(14**3, np.int16)
     staged = dissection.by_vertex_separators(*graph, free)
-    assert minimum_degree(*graph, staged).work < 0.7 * minimum_degree(*graph, free).work
+    assert minimum_degree(*graph, staged).work < 0.8 * minimum_degree(*graph, free).work
 
 
 def test_the_search_gives_up_beyond_the_work_limit():

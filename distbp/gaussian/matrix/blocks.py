@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from distbp.runtime.block import Block, Control, Step
+from partitioners._core.breadth_first import ball
 from partitioners._core.jit import kernel
 
 T = TypeVar("T")
+
+_WIDE, _CACHE = 24, 2e7
 
 NO_VALUES = read_only(np.empty(0), np.float64)
 _NO_INDICES = read_only(np.empty(0), np.uint32)
@@ -185,8 +188,17 @@ class BlockMatrix:
             _residual(self.stencil, _flat(x), _flat(ghosts), _flat(b), sums.reshape(4))
         else:
             x, ghosts, b = (read_only(v, np.float64) for v in (x, ghosts, b))
-            _residuals(self.stencil, x, ghosts, b, np.empty((2, x.shape[1])), sums)
+            _residuals(self.stencil, self._row_order(x), x, ghosts, b, np.empty((2, x.shape[1])), sums)
         return sums
+
+    def _row_order(self, x: Vector) -> NDArray[np.int32]:
+        """Return an order of the rows in which those of a wide `x` are still in the cache when read again."""
+        if len(self.boundary) or x.shape[1] < _WIDE or x.nbytes < _CACHE:
+            return np.arange(self.size, dtype=np.int32)
+        near = ball(self.own.indptr, self.own.indices, self.size // 2, self.size)
+        rest = np.ones(self.size, bool)
+        rest[near] = False
+        return np.append(near, np.flatnonzero(rest).astype(np.int32))
 
     def squares(self, v: Vector) -> Vector:
         """Return the block's sums of v^2 and (v / D)^2, in the units of the caller's matrix."""
@@ -288,11 +300,13 @@ def _residual(matrix: Stencil, x: Vector, ghosts: Vector, b: Vector, sums: Vecto
 
 
 @kernel(fastmath=False)
-def _residuals(matrix: Stencil, x: Vector, ghosts: Vector, b: Vector, work: Vector, sums: Vector) -> None:
+def _residuals(
+    matrix: Stencil, order: Any, x: Vector, ghosts: Vector, b: Vector, work: Vector, sums: Vector
+) -> None:
     # `_residual` for several columns, with r and t in the rows of `work`.
     own, coupling, boundary, diagonal, scale = matrix
     row, columns = 0, x.shape[1]
-    for i in range(len(diagonal)):
+    for i in order:
         for c in range(columns):
             work[0, c], work[1, c] = b[i, c], abs(b[i, c])
         _subtract_row(own, i, x, work)

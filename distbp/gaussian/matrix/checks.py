@@ -60,7 +60,7 @@ class Matrix:
     local: BlockMatrix
     profile: Profile
     given: BlockMatrix | None
-    """The caller's values on the same pattern, where they were symmetric only to rounding."""
+    """The caller's values, where they were symmetric only to rounding. A whole one may lack mirror images."""
     null_space: NullSpace | None = None
 
     @property
@@ -129,9 +129,10 @@ def check_entries(
         tally, found = yield from scan(block, pieces, layout, rounding)
     if tally.faults or tally.imbalance % 2**64:
         large = block.count == len(pieces) == 1 and tally.entries > _LARGE and not tally.faults
-        if large and (both := symmetric_part(pieces[0], found.diagonal, _allowed_asymmetry(rounding))):
-            given, pieces[0] = BlockMatrix.whole(both[0], read_only(found.diagonal, np.float64)), both[1]
-            given = None if np.array_equal(both[0].data, both[1].data) else given
+        if large and (mean := symmetric_part(pieces[0], found.diagonal, _allowed_asymmetry(rounding))):
+            if not np.array_equal(mean.data, pieces[0].data):
+                given = BlockMatrix.whole(pieces[0], read_only(found.diagonal, np.float64))
+            pieces[0] = mean
         else:
             given = yield from _symmetrise(block, pieces, layout, rounding)
             yield from _check_diagonal(block, pieces[0], layout)
@@ -158,9 +159,11 @@ def on_pattern(matrix: Matrix, pattern: Matrix) -> Matrix:
     """Return a whole `matrix` with the entries of `pattern`, storing zeros where it has none of its own."""
     if all(map(np.array_equal, matrix.rows[:2], pattern.rows[:2])):
         return matrix
-    old, new = (
-        rows.entry_rows() * np.int64(matrix.size) + rows.indices for rows in (pattern.rows, matrix.rows)
-    )
+
+    def keys(rows: Rows) -> Any:
+        return rows.entry_rows() * np.int64(matrix.size) + rows.indices
+
+    old, new = keys(pattern.rows), keys(matrix.rows)
     for k in np.flatnonzero(~np.isin(new, old, assume_unique=True))[:1]:
         entry = _entry(*divmod(int(new[k]), matrix.size), matrix.rows.data[k])
         raise InputError(
@@ -169,7 +172,7 @@ def on_pattern(matrix: Matrix, pattern: Matrix) -> Matrix:
 
     def spread(whole: BlockMatrix) -> BlockMatrix:
         values = np.zeros(len(old))
-        values[np.searchsorted(old, new)] = whole.own.data
+        values[np.searchsorted(old, keys(whole.own))] = whole.own.data
         return replace(whole, own=pattern.rows.with_values(values))
 
     return replace(matrix, local=spread(matrix.local), given=matrix.given and spread(matrix.given))

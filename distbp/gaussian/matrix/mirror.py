@@ -10,8 +10,8 @@ from partitioners._core.jit import kernel
 _ONE = np.uint64(1)
 
 
-def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> tuple[Rows, Rows] | None:
-    """Return sorted `rows` and their symmetric part, on one pattern.
+def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> Rows | None:
+    """Return the symmetric part of sorted `rows`.
 
     Returns None if an entry and its mirror image differ by more than `tolerance`, at a unit diagonal.
     """
@@ -21,15 +21,15 @@ def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> tuple[Rows
     if count < 0:
         return None
     if not count:
-        return rows, rows.with_values(mean)
+        return rows.with_values(mean)
     # An entry that cancelled exactly on one side was not stored there.
     places, alone = lacking[:count].T.astype(np.intp)
     i, j = rows.indices[alone], np.searchsorted(rows.indptr, alone, side="right") - 1
     order = np.lexsort((j, i))
     places = places[order]
     indptr = rows.indptr + np.cumsum(np.bincount(i + 1, minlength=len(rows.indptr)))
-    given = Rows.of(indptr, np.insert(rows.indices, places, j[order]), np.insert(rows.data, places, 0.0))
-    return given, given.with_values(np.insert(mean, places, mean[alone[order]]))
+    mean = np.insert(mean, places, mean[alone[order]])
+    return Rows.of(indptr, np.insert(rows.indices, places, j[order]), mean)
 
 
 @kernel(fastmath=False, allocates=False)

@@ -16,7 +16,7 @@ from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation
 from distbp.gaussian.methods.multigrid.interpolation import Interpolation
 from distbp.gaussian.methods.multigrid.nodes import fit
-from distbp.gaussian.methods.multigrid.products import multiply, transposed, triple_product
+from distbp.gaussian.methods.multigrid.products import multiply, numbered, triple_product
 from distbp.gaussian.methods.panels import WIDTH, aligned, by_row
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
@@ -46,12 +46,16 @@ class Fitted(Interpolation):
         del basis, self._aggregates, self._vectors
         rows = yield from self._with_ghosts(block, matrix, own)
         count = len(self._ids)
-        indptr, indices, data = triple_product(transposed(own, count), extended, rows, width)
+        places = numbered(own, count).T.tocsr()
+        transpose = Rows(
+            read_only(places.indptr, np.uint32), read_only(places.indices, np.uint32), places.data
+        )
+        indptr, indices, data = triple_product(transpose, extended, rows, width)
         # A vector is loaded whole, so the last one needs something after it.
         values = np.zeros(len(own.indices) * width + WIDTH, np.float32)
         values[:-WIDTH].reshape(-1, width)[:] = own.data[:, :width]
         self._entries = own.indptr, own.indices, values
-        del own, rows, extended
+        del own, rows, extended, places, transpose
         blocks = data[:, :width, None], indices.view(np.int32), indptr.view(np.int32)
         product = sp.bsr_array(blocks, shape=(count * width,) * 2).tocsr()
         del blocks, data

@@ -17,7 +17,7 @@ from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
-from distbp.gaussian.methods.multigrid.products import multiply, numbered, transposed, triple_product
+from distbp.gaussian.methods.multigrid.products import multiply, numbered, triple_product
 from distbp.gaussian.methods.panels import aligned, by_row
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall, exchange
@@ -142,7 +142,7 @@ class Averaged(Interpolation):
         del average
         rows = yield from self._with_ghosts(block, matrix, own)
         # Only P' is kept. Its rows are long, so both products with it run without waiting on their own sums.
-        self._transpose = transposed(own, len(self._ids))
+        self._transpose = rows_of(own.to_scipy(len(self._ids)).T.tocsr())
         product = Rows.of(*triple_product(self._transpose, extended, rows))
         del own, rows, extended
         coarse = yield from self._sum_over_blocks(block, product.to_scipy())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.matrix.rows import Indices, Rows, Vector, rows_of
+from distbp.gaussian.matrix.rows import Indices, Rows, Vector
 from distbp.gaussian.methods.panels import WIDTH, aligned, by_row
 from partitioners._core.interruption import poll
 from partitioners._core.jit import kernel
@@ -26,14 +26,6 @@ class _Work(NamedTuple):
     ends: Indices
 
 
-def transposed(rows: Rows, columns: int) -> Rows:
-    """Return the transpose, in which a panel's entry stands for consecutive rows."""
-    if rows.data.ndim == 1:
-        return rows_of(rows.to_scipy(columns).T.tocsr())
-    places = numbered(rows, columns).T.tocsr()
-    return Rows.of(places.indptr, places.indices, rows.data.take(places.data, axis=0))
-
-
 def numbered(rows: Rows, columns: int) -> Any:
     """Return a SciPy matrix of the same pattern, which holds the place of each entry."""
     return rows._replace(data=np.arange(len(rows.indices), dtype=np.int32)).to_scipy(columns)
@@ -47,14 +39,23 @@ def multiply(left: Rows, right: Rows, columns: int) -> Rows:
 
 
 def triple_product(transpose: Rows, matrix: Rows, right: Rows, width: int = 1) -> Rows:
-    """Return P' A R, without ever holding P'A. R has as many columns as P."""
+    """Return P' A R, without ever holding P'A. R has as many columns as P.
+
+    If R's data is a panel, `transpose` holds no values but their places in it, as from `numbered`.
+    """
     size, inner = len(transpose.indptr) - 1, len(right.indptr) - 1
     sums = aligned((inner, *right.data.shape[1:]))
     sums.fill(0.0)
     work = _Work(sums, np.empty(inner + 1, np.uint32), np.zeros(inner, np.uint32), np.zeros(size, np.uint32))
-    factors = transpose, matrix, right._replace(data=right.data.reshape(-1))
+    panel = right.data.ndim == 2
+    values, places = (
+        (right.data, transpose.data.view(np.uint32)) if panel else (transpose.data, right.indptr[:0])
+    )
+    factors = transpose._replace(data=values), matrix, right._replace(data=right.data.reshape(-1))
     guess = len(transpose.indices) // 4
-    return _filled(lambda *rest: _triple(factors, width, work, *rest), size, guess, size * width, sums)
+    return _filled(
+        lambda *rest: _triple(factors, places, width, work, *rest), size, guess, size * width, sums
+    )
 
 
 def _filled(fill: Callable[[int, Rows], int], size: int, guess: int, longest: int, like: Vector) -> Rows:
@@ -101,7 +102,9 @@ def _multiply(left: Rows, right: Rows, ends: Indices, start: int, out: Rows) -> 
 
 
 @kernel(allocates=False)
-def _triple(factors: tuple[Rows, Rows, Rows], width: int, work: _Work, start: int, out: Rows) -> int:
+def _triple(
+    factors: tuple[Rows, Rows, Rows], places: Indices, width: int, work: _Work, start: int, out: Rows
+) -> int:
     # W = P'[a] A, and then C[a] = W R, with `ends` as in `_multiply`. R's data is flat.
     (left_indptr, left_indices, left), (indptr, indices, data), (right_indptr, right_indices, right) = factors
     out_indptr, out_indices, _ = out
@@ -114,7 +117,7 @@ def _triple(factors: tuple[Rows, Rows, Rows], width: int, work: _Work, start: in
             return row
         a, first, found = np.uint64(row), filled, np.uint64(0)
         for k in range(left_indptr[a], left_indptr[a + _ONE]):
-            i, value = np.uint64(left_indices[k]), left_data[k]
+            i, value = np.uint64(left_indices[k]), left_data[places[k] if left.ndim == 2 else k]
             for m in range(indptr[i], indptr[i + _ONE]):
                 j = indices[m]
                 sums[j] += value * data[m]
