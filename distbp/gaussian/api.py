@@ -207,8 +207,8 @@ class Solver(Reusable):
         check_number("count", count, 1, whole=True)
         check_number("seed", seed, 0, whole=True)
         with self._run(self.options) as run:
-            seed = self._seeds.integers(2**63) if seed is None else seed
-            return self._field(run).sample(int(count), int(seed), run)
+            seed = int(self._seeds.integers(2**63) if seed is None else seed)
+            return self._field(run).sample(int(count), seed, run)
 
     def trace(self, dA: Any) -> float:
         """Return the trace of A^-1 dA, which is the derivative of `log_det` in the direction `dA`.

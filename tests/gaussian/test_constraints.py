@@ -154,11 +154,15 @@ def test_many_nodes_are_known_exactly_and_a_dense_row_fills_nothing():
     np.testing.assert_allclose(p.std**2, odd * (1 - 1 / odd.sum()) / 2)
 
 
+@pytest.mark.parametrize("blocks", [1, 2])
 @pytest.mark.parametrize("name", ["icar", "islands"])
-def test_constrained_estimates(name):
+def test_constrained_estimates(name, blocks):
     Q, C = FIELDS[name]
-    v = distbp.variances(Q, constraints=C, method="estimate", accuracy=0.3)
-    assert (np.abs(v.values - conditioned(Q, C, 0 * C[:, 0])[1].diagonal()) <= 4 * v.stderr + 1e-9).all()
+    v = distbp.variances(1e20 * Q, constraints=C, method="estimate", accuracy=0.1, blocks=blocks)
+    truth = conditioned(Q, C, 0 * C[:, 0])[1].diagonal() / 1e20
+    assert v.converged
+    assert v.iterations < 300
+    assert (np.abs(v.values - truth) <= 4 * v.stderr + 1e-29).all()
 
 
 def test_a_posterior_answers_after_pickling_and_after_its_inputs_change():

@@ -17,6 +17,7 @@ from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_o
 from distbp.runtime.block import Block, Control, Step
 from partitioners._core.breadth_first import ball
 from partitioners._core.jit import kernel
+from partitioners._core.segments import spans
 
 T = TypeVar("T")
 
@@ -157,13 +158,24 @@ class BlockMatrix:
         return self.with_values(own, coupling, scale * scale * self.diagonal)
 
     def with_more_diagonal(self, nodes: NDArray[np.intp], amounts: Vector) -> "BlockMatrix":
-        """Return the matrix with `amounts` added to the diagonal entries of `nodes`."""
+        """Return the matrix with `amounts` added to the diagonal entries of distinct `nodes`."""
         if not len(nodes):
             return self
-        entries = self.own.to_scipy().tocoo()
-        places = np.append(entries.row, nodes), np.append(entries.col, nodes)
-        total = sp.csr_array((np.append(entries.data, amounts), places), entries.shape)
-        return replace(self, own=rows_of(total), diagonal=read_only(total.diagonal(), np.float64))
+        rows, diagonal = self.own, self.diagonal.copy()
+        diagonal[nodes] += amounts
+        starts = rows.indptr[nodes].astype(np.intp)
+        counts = rows.indptr[nodes + 1] - starts
+        places = spans(starts, counts)
+        places = places[rows.indices[places] == nodes.repeat(counts)]
+        if len(places) == len(nodes):
+            data = rows.data.copy()
+            data[places] += amounts
+            rows = rows.with_values(data)
+        else:
+            entries = rows.to_scipy().tocoo()
+            ends = np.append(entries.row, nodes), np.append(entries.col, nodes)
+            rows = rows_of(sp.csr_array((np.append(entries.data, amounts), ends), entries.shape))
+        return replace(self, own=rows, diagonal=read_only(diagonal, np.float64))
 
     def times(self, block: Block, x: Vector) -> Step[Vector]:
         """Return this block's share of A x."""

@@ -8,7 +8,7 @@ from distbp.gaussian.matrix.sources import Source, Streamed
 from distbp.gaussian.matrix.spectrum import is_dominant
 from distbp.gaussian.methods.base import FLOPS_PER_SECOND
 from distbp.gaussian.variances.exact import Factored, require_room_for_samples
-from distbp.gaussian.variances.options import VarianceOptions, Variances
+from distbp.gaussian.variances.options import Kriged, VarianceOptions, Variances
 from distbp.gaussian.variances.proper import load_proper
 from distbp.runtime.block import Block, Step
 from distbp.runtime.run import Run
@@ -44,7 +44,9 @@ def require_room_for_variances(source: Source, run: Run) -> None:
         source.check_ids()
 
 
-def marginalise(source: Source, factor: Factored | None, options: VarianceOptions, run: Run) -> Variances:
+def marginalise(
+    source: Source, factor: Factored | None, options: VarianceOptions, run: Run, kriged: Kriged | None = None
+) -> Variances:
     """Return the variances, given what `factor_for` returned."""
     if factor:
         selected = factor.invert(options.covariances)
@@ -55,7 +57,7 @@ def marginalise(source: Source, factor: Factored | None, options: VarianceOption
         return beliefs(source, options, run)
     from distbp.gaussian.variances.estimator import estimate
 
-    return estimate(source, options, run)
+    return estimate(source, options, run, kriged)
 
 
 def _affordable(factor: Deployment, run: Run) -> bool:

@@ -3,6 +3,8 @@
 For a node i in the patch P, Var(x_i) = Var(x_i | x outside P) + Var(E[x_i | x outside P]). The first term is
 exact, from a factor of the patches, and only the second is sampled. If A x = w for noise w of covariance A,
 the conditional mean is x - A_PP^-1 w. A patch lies within one block.
+
+What kriging will subtract is not sampled either, since its noise would stay behind.
 """
 
 import math
@@ -24,7 +26,7 @@ from distbp.gaussian.methods.base import Goal
 from distbp.gaussian.stopping import StopRule
 from distbp.gaussian.variances.inverse import LEAST_ROUNDINGS
 from distbp.gaussian.variances.noise import EdgeNoise, Noise, PolynomialNoise, heed_limits
-from distbp.gaussian.variances.options import VarianceOptions, Variances
+from distbp.gaussian.variances.options import Kriged, VarianceOptions, Variances
 from distbp.gaussian.variances.patches import patch_factor
 from distbp.gaussian.variances.proper import load_proper
 from distbp.results import Reason
@@ -37,6 +39,8 @@ from distbp.runtime.run import Run
 # Fewer samples give a variance estimate too skewed for a standard error to describe.
 _FEWEST_SAMPLES = 48
 _TIGHT = 1e-8
+# Sampling does not go on for the sake of a variance that kriging takes below this share of the exact term.
+_LEAST_SHARE = 0.25
 # Numerical error in a draw stays this far below the requested accuracy.
 _BIAS_SHARE = 0.05
 # The least that the noise, the patches and the running sums take, beside the solver.
@@ -63,8 +67,11 @@ class _Estimate(NamedTuple):
     stderr: Any = None
 
 
-def estimate(source: Source, options: VarianceOptions, run: Run) -> Variances:
-    """Sample until the standard errors meet `options.accuracy`, or the budget ends."""
+def estimate(source: Source, options: VarianceOptions, run: Run, kriged: Kriged | None = None) -> Variances:
+    """Sample until the standard errors meet `options.accuracy`, or the budget ends.
+
+    If the field will be `kriged`, that is their accuracy afterwards.
+    """
     name = first_taking(frozenset(), direct=False)
     assert name
     seconds = _FEWEST_SAMPLES * method_class(name).seconds_per_entry * source.entries / 4
@@ -72,6 +79,9 @@ def estimate(source: Source, options: VarianceOptions, run: Run) -> Variances:
         load_proper(field, run)
         needed = field.memory() + _BYTES_PER_ENTRY * source.entries + _BYTES_PER_NODE * source.size
         run.require_memory(needed, "estimating the variances")
+        if kriged:
+            nodes = field.distribution.nodes
+            field.load(run).prepare(_keep, lambda k: Kriged(*(part[nodes(k)] for part in kriged)), run)
         task = _DrawTask(
             options.seed, 0, False, options.accuracy, (run.memory() - needed) / field.placement.blocks
         )
@@ -130,6 +140,10 @@ def _sample(
     return reason, draws
 
 
+def _keep(block: Block, kriged: Kriged) -> None:
+    block.store["kriged"] = kriged
+
+
 def _draw(block: Block, task: _DrawTask) -> Step[_Estimate]:
     if "sampler" not in block.store:
         sampler = _Sampler(block)
@@ -172,11 +186,25 @@ class _Sampler:
             self._noise = yield from PolynomialNoise.of(block, matrix, least / 2, tolerance / 2)
         w = yield from self._noise.draw(block, [task.seed, 0])
         self._rtol = yield from self._loosest_rtol(block, w, tolerance * np.sqrt(self._conditional))
+        yield from self._set_aside(block, block.store.get("kriged") or Kriged(np.empty((len(w), 0)), 0 * w))
+
+    def _set_aside(self, block: Block, kriged: Kriged) -> Step[None]:
+        """Find each direction's effect on the conditional means. Its weight is its product with w."""
+        unit = np.broadcast_to(self._kept.operator.unit, self._matrix.size)
+        self._directions, self._change = kriged.directions.T / unit, kriged.change / unit**2
+        self._effects = self._directions.copy()
+        for effect in self._effects:
+            force = yield from self._matrix.times(block, effect)
+            effect -= self._patches.solve(force) if len(force) else 0.0
+        self._exact = self._conditional + (self._effects**2).sum(axis=0)
 
     def draw(self, block: Block, task: _DrawTask) -> Step[_Estimate]:
         w = yield from self._noise.draw(block, [task.seed, task.serial])
         x = yield from self._solve(block, w, _TIGHT if task.wanted else self._rtol)
-        self._squares += (x - self._patches.solve(w)) ** 2 if len(w) else 0.0
+        means = x - self._patches.solve(w) if len(w) else x
+        if len(self._effects):
+            means -= (yield from allreduce(block, self._directions @ w)) @ self._effects
+        self._squares += means**2
         self.count += 1
         draw = (
             (yield from self._kept.for_driver(block, x * self._kept.operator.unit)) if task.wanted else None
@@ -184,7 +212,7 @@ class _Sampler:
         return _Estimate(self.count, (yield from self.accuracy(block)), draw)
 
     def values(self) -> Vector:
-        return self._conditional + self._squares / self.count
+        return self._exact + self._squares / self.count
 
     def stderr(self) -> Vector:
         # The sampled term is its expectation times chi^2_N / N, of variance 2 / N. A low draw shrinks its own
@@ -192,7 +220,7 @@ class _Sampler:
         return self._squares * (math.sqrt(2 / max(self.count - 8, self.count / 6)) / self.count)
 
     def accuracy(self, block: Block) -> Step[float]:
-        relative = self.stderr() / self.values()
+        relative = self.stderr() / np.maximum(self.values() + self._change, _LEAST_SHARE * self._conditional)
         return math.sqrt(
             (yield from spectrum.dot(block, relative, relative)) / self._kept.operator.profile.size
         )

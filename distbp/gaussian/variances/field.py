@@ -41,9 +41,6 @@ _HEAVY = 1e6
 _PRECISE, _OUTWEIGHING = 1e10, 10.0
 # With such observations, variances need the matrix to be this many roundings from a singular one.
 _ROUNDINGS_FOR_VARIANCES = 1e3
-# Kriging lowers the variances but not their standard errors, so an estimate aims at this share of `accuracy`,
-# and is made again if that was not enough, but at most this much more accurately.
-_ACCURACY_SHARE, _MOST_TIGHTENING = 0.7, 5
 _GAIN_RTOL, _CORRECTION_RTOL = 1e-11, 1e-6
 _MOST_CORRECTIONS = 20
 
@@ -224,29 +221,16 @@ class Field(ExitStack):
 
     def variances(self, options: VarianceOptions) -> Variances:
         """Return the variances, with draws of mean zero."""
-        if not self._kriged:
-            return self._variances(options)
-        aim = max(_ACCURACY_SHARE * options.accuracy, 1e-4)
-        spread = self._variances(options, aim)
-        excess = _relative_error(spread) / options.accuracy
-        if spread.converged and 1 < excess < _MOST_TIGHTENING:
-            spread = self._variances(options, max(_ACCURACY_SHARE * aim / excess, 1e-4))
-        if not spread.exact:
-            reached = _relative_error(spread)
-            note = f"{spread.note} before the constraints and dense or precise rows, and {reached:.2g} after"
-            short = spread.converged and reached > options.accuracy
-            spread = replace(spread, note=note, reason=Reason.STALLED if short else spread.reason)
-        return spread
-
-    def _variances(self, options: VarianceOptions, accuracy: float | None = None) -> Variances:
         factor = None if options.method == "estimate" else self.factor
-        if accuracy and not factor:
-            options = replace(options, accuracy=accuracy)
+        kriged = self.kriging.forecast() if self._kriged and not factor else None
         with self._run.nested(options, visible=True) as run:
-            spread = marginalise(self._ties.source, factor, options, run)
+            spread = marginalise(self._ties.source, factor, options, run, kriged)
         if self._kriged:
             spread = self.kriging.condition(spread, options.seed)
             spread = replace(spread, note=spread.note + caveat_at(self.kriging.roundings))
+        if kriged and spread.converged and _relative_error(spread) > 1.01 * options.accuracy:
+            note = f"{spread.note}, and a larger one where constraints or observations leave little variance"
+            spread = replace(spread, note=note, reason=Reason.STALLED)
         fixed = self.problem.constraints.fixed
         for values in (spread.values, spread.stderr, spread.samples):
             if values is not None:
@@ -304,8 +288,7 @@ class Field(ExitStack):
 
 
 def _relative_error(spread: Variances) -> float:
-    if spread.exact or spread.stderr is None:
-        return 0.0
+    assert spread.stderr is not None
     return math.sqrt(np.mean((spread.stderr / np.maximum(spread.values, spread.stderr + 1e-300)) ** 2))
 
 

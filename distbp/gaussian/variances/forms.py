@@ -43,7 +43,7 @@ def quadratic_forms(covariances: sp.csr_array, rows: sp.csr_array) -> Vector:
 
 
 @kernel(allocates=False)
-def _inner(matrix: Rows, other: Rows, place: Any) -> tuple[float, int, int]:
+def _inner(matrix: Rows, other: Rows, place: Any) -> tuple[float, int, Any]:
     total = 0.0
     for i in range(len(place)):
         for e in range(matrix.indptr[i], matrix.indptr[i + 1]):

@@ -18,10 +18,10 @@ from scipy.linalg import LinAlgError, cholesky, solve_triangular
 
 from distbp.errors import InputError
 from distbp.gaussian.errors import IndefiniteError, SingularError
-from distbp.gaussian.matrix.rows import EPSILON, Vector
+from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.variances.inverse import LEAST_ROUNDINGS
 from distbp.gaussian.variances.observations import Observations
-from distbp.gaussian.variances.options import Variances
+from distbp.gaussian.variances.options import Kriged, Variances
 from distbp.gaussian.variances.ties import Ties
 from partitioners._core.interruption import poll
 
@@ -30,6 +30,8 @@ CANCELLED = 1e-7
 
 # No noise variance counts as less than this share of the field's, so that redundant rows can be factored.
 _LEAST_NOISE = 1e-13
+# An estimate is told of each direction that loses at least this share of its variance.
+_WORTH_KNOWING = 0.01
 _NUMBERS_AT_ONCE, _MOST_COLUMNS = 2**24, 256
 
 
@@ -65,15 +67,17 @@ class Kriging:
         energies, mixtures = np.linalg.eigh(energy + seen.T @ seen)
         basis, seen = basis @ mixtures, seen @ mixtures
         freed = basis - self._lost.T @ seen
-        roundings = energies / np.maximum(self._ties.rounding(freed), EPSILON)
+        roundings = self._ties.roundings(freed, energies)
         free = roundings < LEAST_ROUNDINGS
         if (roundings < -100).any():
             raise IndefiniteError("it has a direction of negative energy")
         if free.any() and not flat:
             node = np.argmax(np.abs(freed[:, free][:, 0]))
-            raise SingularError(f"a direction of no energy, which moves node {node}, meets the constraints")
+            raise SingularError(
+                f"node {node} can move within the constraints at no energy that float64 shows"
+            )
         if free.any():
-            log_det += 2 * np.log(np.abs(np.linalg.qr(freed[:, free], "r").diagonal())).sum()
+            log_det += 2 * np.log(np.abs(np.linalg.qr(freed[:, free]).R.diagonal())).sum()
         self.flat = int(free.sum())
         self.roundings = float(roundings[~free].min(initial=math.inf))
         self.log_det = float(
@@ -128,11 +132,20 @@ class Kriging:
             values[first : first + width] = own + (1 / weights) @ shares**2 + (freed**2).sum(axis=0)
         return np.maximum(values, 0.0)
 
+    def _change(self) -> Vector:
+        lost, freed = (np.einsum("ij,ij->j", vectors, vectors) for vectors in (self._lost, self._freed))
+        return freed - lost
+
+    def forecast(self) -> Kriged:
+        """Return what an estimate should know beforehand."""
+        energies, mixtures = np.linalg.eigh(self._lost @ (self._ties.source.matrix.to_scipy() @ self._lost.T))
+        large = energies > _WORTH_KNOWING
+        return Kriged(self._lost.T @ (mixtures[:, large] / np.sqrt(energies[large])), self._change())
+
     def condition(self, spread: Variances, seed: int) -> Variances:
         """Return the variances, covariances and draws, from those under the matrix with ties."""
         rows, weights, _ = self._observations
-        lost, freed = (np.einsum("ij,ij->j", vectors, vectors) for vectors in (self._lost, self._freed))
-        values = spread.values - lost + freed
+        values = spread.values + self._change()
         if not spread.exact:
             # An estimate may fall below the variance given all other nodes, which is a bound.
             values = np.maximum(values, 1 / (self._ties.source.matrix.diagonal + rows.power(2).T @ weights))

@@ -1,7 +1,7 @@
 """The options and the result of `distbp.variances`."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -52,6 +52,13 @@ class VarianceOptions(MatrixOptions):
         """Return the options of the linear method that does the work."""
         names = self.given & {option.name for option in fields(MatrixOptions)} - {"method"}
         return SolveOptions(**{name: getattr(self, name) for name in names})
+
+
+class Kriged(NamedTuple):
+    """Kriging will take away `directions`, which are orthonormal under A, and `change` the variances."""
+
+    directions: Vector
+    change: Vector
 
 
 @dataclass(frozen=True, repr=False, eq=False)

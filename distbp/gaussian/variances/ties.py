@@ -26,6 +26,7 @@ _SPARE = 64
 # A tie goes wherever the distance from a singular matrix, in roundings, is anywhere near a warning.
 _WEAK = 10 * SURE_ROUNDINGS
 _FIRST_PROBES = 8
+_FIRMER = 5
 
 
 class Levels(NamedTuple):
@@ -74,8 +75,27 @@ class Ties:
     def complete(self, factor: Factored) -> None:
         """Tie more nodes, and update the `factor`, until the matrix is far from singular."""
         while len(nodes := self._weak_nodes(factor)):
-            self._tie(nodes, self.source.matrix.diagonal[nodes])
-            factor.deployment.update(self.source, self._run)
+            self._tie_more(nodes, factor)
+        if len(self._nodes) > max(self._floating, 1) and len(nodes := self._firmer_nodes(factor)):
+            self._most += len(nodes)
+            self._tie_more(nodes, factor)
+
+    def _tie_more(self, nodes: np.ndarray, factor: Factored) -> None:
+        self._tie(nodes, self.source.matrix.diagonal[nodes])
+        factor.deployment.update(self.source, self._run)
+
+    def _firmer_nodes(self, factor: Factored) -> np.ndarray:
+        """Return nodes that hold the same directions far better, as a beam's ends do than two neighbours."""
+        basis = self._held(factor.solve)[0]
+        best = _pivots(basis)
+        now, then = (np.linalg.norm(basis[nodes], -2) for nodes in (self._nodes, best))
+        return np.setdiff1d(best, self._nodes) if then > _FIRMER * now else best[:0]
+
+    def _held(self, solve: Callable[[Vector], Vector]) -> tuple[Vector, Vector]:
+        """Return the QR factors of Z, in the units in which the diagonal is 1."""
+        forces = np.zeros((self.untied.size, len(self._nodes)))
+        forces[self._nodes, np.arange(len(self._nodes))] = self._weights
+        return qr(np.sqrt(self.source.matrix.diagonal)[:, None] * solve(forces), mode="economic")
 
     def _weak_nodes(self, factor: Factored) -> np.ndarray:
         nodes, matrix = factor.null_rows(), self.source.matrix
@@ -88,35 +108,47 @@ class Ties:
             vectors = np.linalg.qr(root * factor.solve(root * vectors)).Q
         energies, mixtures = np.linalg.eigh((vectors / root).T @ (matrix.to_scipy() @ (vectors / root)))
         vectors = vectors @ mixtures
-        weak = energies < _WEAK * self.rounding(vectors / root)
+        weak = self.roundings(vectors / root, energies) < _WEAK
         weak[0] = True
-        return qr(vectors[:, weak].T, mode="r", pivoting=True)[1][: weak.sum()]
+        return _pivots(vectors[:, weak])
 
-    def rounding(self, vectors: Vector) -> Vector:
-        """Return the most by which one rounding of each entry can move the energy of each column."""
+    def roundings(self, vectors: Vector, energies: Vector) -> Vector:
+        """Return the `energies` of the columns, over the most by which one rounding of each entry moves them.
+
+        Where that is plainly large it is a bound from below. No column counts as shorter than a unit one.
+        """
         if not vectors.size:
             return np.empty(0)
-        sizes, rows = np.abs(vectors), self.source.matrix.rows
-        return EPSILON * np.einsum("ij,ij->j", sizes, rows.with_values(np.abs(rows.data)).to_scipy() @ sizes)
+        rows, diagonal = self.source.matrix.rows, self.source.matrix.diagonal
+        terms = np.einsum("i,ij,ij->j", diagonal * np.diff(rows.indptr), vectors, vectors)
+        if (doubtful := energies < _WEAK * EPSILON * np.maximum(terms, 1)).any():
+            sizes, absolute = np.abs(vectors[:, doubtful]), rows.with_values(np.abs(rows.data)).to_scipy()
+            terms[doubtful] = np.einsum("ij,ij->j", sizes, absolute @ sizes)
+        return energies / (EPSILON * np.maximum(terms, 1))
 
     def levels(self, solve: Callable[[Vector], Vector]) -> Levels:
         """Return what the ties hold, given what applies the inverse of the tied matrix."""
         nodes, weights, diagonal = self._nodes, self._weights, self.source.matrix.diagonal
         count, space = len(nodes), self.untied.null_space
-        basis = np.zeros((len(diagonal), count))
         if count == self._floating:
-            if space is not None:
-                basis[:] = space.labels[:, None] == space.labels[nodes]
+            basis = (
+                1.0 * (space.labels[:, None] == space.labels[nodes])
+                if space
+                else np.empty((len(diagonal), 0))
+            )
             squares = diagonal @ basis
             return Levels(basis / np.sqrt(squares), np.zeros((count, count)), np.log(squares / weights).sum())
-        basis[nodes, np.arange(count)] = weights
-        root = np.sqrt(diagonal)[:, None]
-        basis, R = np.linalg.qr(root * solve(basis))
-        basis /= root
+        basis, R = self._held(solve)
+        basis /= np.sqrt(diagonal)[:, None]
         # As a sum of squares, the energy is of second order in the error of the solve.
         gaps = np.sqrt(weights)[:, None] * (np.linalg.inv(R) - basis[nodes])
         energy = basis.T @ (self.untied.to_scipy() @ basis) + gaps.T @ gaps
         return Levels(basis, energy, np.log(R.diagonal() ** 2 / weights).sum())
+
+
+def _pivots(vectors: Vector) -> np.ndarray:
+    """Return a node for each column, such that the columns are far from dependent on those nodes."""
+    return qr(vectors.T, mode="r", pivoting=True)[1][: vectors.shape[1]]
 
 
 def _weights(diagonal: Vector, later: Observations) -> Vector:
