@@ -126,7 +126,11 @@ def test_actors_tell_what_one_process_does(cluster):
     def answers(**where):
         with distbp.Solver(A, method="exact", blocks=2, **where) as solver:
             solver.update(2 * A)
-            found = [solver.log_det(), solver.trace(A.T @ sp.diags_array(np.arange(72.0))), *solver.sample(1)[0]]
+            found = [
+                solver.log_det(),
+                solver.trace(A.T @ sp.diags_array(np.arange(72.0))),
+                *solver.sample(1)[0],
+            ]
         steps = np.diff(np.eye(72), 2, 0)
         p = distbp.posterior(
             steps.T @ steps, [5, 50], [1, 2], noise_std=[0, 1], constraints=np.ones(72), blocks=2, **where
