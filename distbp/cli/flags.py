@@ -70,7 +70,9 @@ node_flags = _together(
 )
 
 model_flags = _together(
-    click.option("--table-order", type=choice(*TABLE_ORDERS), help="Who ordered the tables of a .uai file."),
+    click.option(
+        "--table-order", type=choice(*TABLE_ORDERS), help="Who ordered the tables of .uai or .xdsl."
+    ),
     click.option("-e", "--evidence", metavar="FILE", help="Evidence: UAI's format, or .json by name."),
     click.option(
         "--observe",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distbp.atomic import check_writable
 from distbp.errors import InputError
-from distbp.formats.extensions import extension, is_compressed
+from distbp.formats.extensions import compression, extension
 
 
 def check_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> None:
@@ -30,7 +30,7 @@ def check_outside(folder: str | None, paths: Sequence[str | None]) -> None:
 
 def partial_path(path: str, inputs: Sequence[str]) -> str:
     """Return a name that marks a result as unfinished and is no input: x.mtx becomes x.partial.mtx."""
-    cut = len(path) - len(extension(path)) - len(".gz") * is_compressed(path)
+    cut = len(path) - len(extension(path)) - len(compression(path))
     names = (f"{path[:cut]}.partial{k if k > 1 else ''}{path[cut:]}" for k in count(1))
     return next(name for name in names if not any(_same_file(name, source) for source in inputs))
 

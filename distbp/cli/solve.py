@@ -39,7 +39,7 @@ _ONES = "all ones (no -b given)"
 @click.option("--atol", type=float, help="Absolute tolerance on the residual.  [default: 0]")
 @run_flags
 def command(matrix: str | None, rhs: str | None, problem: str | None, size: str | None, **flags: Any) -> None:
-    """Solve Ax = b for the symmetric positive definite MATRIX (.mtx, .mtx.gz, .npz or .npy).
+    """Solve Ax = b for the symmetric positive definite MATRIX (.mtx, .npz, .mat, .rb, .petsc, ...).
 
     MATRIX may also be a folder of row shards, as distbp partition --shards writes.
 

@@ -1,1 +1,1 @@
-"""Readers and writers. The format follows the extension, and a further ``.gz`` compresses any text format."""
+"""Readers and writers. The format follows the extension, and ``.gz``, ``.xz`` or ``.bz2`` compresses text."""

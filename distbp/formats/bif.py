@@ -27,6 +27,8 @@ _BLOCK = re.compile(r"(?i)\s*+(network|variable|probability)\b([^{};]*+)\{")
 _PROPERTY = re.compile(r"(?i)(?:^|(?<=[;}]))\s*+property\s[^;]*+;")
 _TYPE = re.compile(r"(?i)\s*+type\s++discrete\s*+\[\s*+(\d{1,9})\s*+\]\s*+\{([^{}]*+)\}[\s;]*+")
 _FAMILY = re.compile(r"\s*+\(([^|]*)(?:\|([^|]*))?\)\s*+")
+# As a state's name: (0,1], [0.5, Inf) or [0;1[.
+_INTERVAL = re.compile(r"(?i)[][(] ?(?:[-+.\de]++|[-+]?inf) ?[,;] ?(?:[-+.\de]++|[-+]?inf) ?[][)]")
 _KEYWORD = re.compile(r"(?i)\s*+(table|default|property)\b")
 
 
@@ -65,9 +67,11 @@ def _without_comments(path: PathLike, text: str) -> str:
     return _QUOTE_OR_COMMENT.sub(replace, text) if any(mark in text for mark in '"/#%') else text
 
 
-def _blocks(path: PathLike, text: str) -> Iterator[tuple[str, int, str, int, str]]:
+def _blocks(
+    path: PathLike, text: str, line: int = 1, outer: bool = True
+) -> Iterator[tuple[str, int, str, int, str]]:
     """Yield each block's keyword, line and head, and its body's line and text."""
-    at, line = 0, 1
+    at = 0
     while block := _BLOCK.match(text, at):
         line += text.count("\n", at, block.start(1))
         close = text.find("}", block.end())
@@ -76,7 +80,12 @@ def _blocks(path: PathLike, text: str) -> Iterator[tuple[str, int, str, int, str
             scanned, close, depth = close, text.find("}", close + 1), depth - 1
         if close < 0:
             raise fault(path, line, f"this {block[1]} block is never closed; is the file cut short?")
-        yield block[1].lower(), line, block[2], line + block[2].count("\n"), text[block.end() : close]
+        keyword, body_line, body = block[1].lower(), line + block[2].count("\n"), text[block.end() : close]
+        if keyword == "network" and outer:
+            body = _PROPERTY.sub(lambda found: "\n" * found[0].count("\n"), body)
+            yield from _blocks(path, body, body_line, outer=False) if "{" in body else ()
+        else:
+            yield keyword, line, block[2], body_line, body
         line, at = line + text.count("\n", block.start(1), close), close + 1
         at += text.startswith(";", at)
     if rest := text[at:].lstrip():
@@ -87,6 +96,10 @@ def _blocks(path: PathLike, text: str) -> Iterator[tuple[str, int, str, int, str
 
 def _shown(name: str) -> str:
     return name.strip() if name.isascii() else name.strip().translate(_SHOW)
+
+
+def _hidden(found: re.Match[str]) -> str:
+    return found[0].translate(_HIDE)
 
 
 def _names(text: str, count: int) -> list[str]:
@@ -101,7 +114,7 @@ def _states(network: DraftNetwork, line: int, body: str) -> list[str]:
         raise network.fault(
             line, "expected 'type discrete [ n ] { state, ... };' and properties in this variable"
         )
-    states = _names(declared[2], int(declared[1]))
+    states = _names(_INTERVAL.sub(_hidden, declared[2]), int(declared[1]))
     if len(states) != int(declared[1]):
         raise network.fault(line, f"this variable declares {declared[1]} states but lists {len(states)}")
     return states
@@ -130,9 +143,12 @@ class _Statements:
         """Return the table with a row per state of the parents."""
         if (table := self._regular(body)) is not None:
             return table
+        intervals = [re.escape(state) for codes in self.codes for state in codes if _INTERVAL.search(state)]
+        if intervals:
+            body = re.sub("|".join(sorted(intervals, key=len, reverse=True)), _hidden, body)
         line, texts = first_line, []
         for statement in body.split(";"):
-            label, closed, values = statement.partition(")")
+            label, closed, values = statement.rpartition(")")
             before, opened, label = label.partition("(")
             if opened and closed and not before.strip():
                 self._add_row(line + before.count("\n"), label, values)

@@ -4,11 +4,12 @@ import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import IO, Any
 
 from distbp.atomic import atomic_write
 from distbp.errors import InputError
-from distbp.formats.extensions import PathLike, is_compressed
+from distbp.formats.extensions import COMPRESSIONS, PathLike, compression
 
 MAX_TEXT = 1 << 30
 PIECE = 1 << 22
@@ -24,16 +25,22 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
 
+def _codec(path: PathLike) -> Any:
+    # Python may be built without lzma or bz2, so they are imported only for a file that needs them.
+    return import_module(COMPRESSIONS[compression(path)]) if compression(path) else None
+
+
 @contextmanager
 def reading(path: PathLike, *, text: bool = True) -> Iterator[IO[Any]]:
-    """Open a file, through gzip if it is so named, and turn every failure to read it into an InputError."""
-    opener: Any = gzip.open if is_compressed(path) else open
+    """Open a file, decompressed if it is so named, and turn every failure to read it into an InputError."""
+    codec = _codec(path)
+    opener = codec.open if codec else open
     # Bytes that are not UTF-8 are harmless in a comment. Anywhere else they end as a fault with a line.
     mode = {"mode": "rt", "encoding": "utf-8-sig", "errors": "surrogateescape"} if text else {"mode": "rb"}
     try:
         with opener(path, **mode) as stream:
             yield stream
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+    except (gzip.BadGzipFile, zlib.error, EOFError, getattr(codec, "LZMAError", EOFError)) as error:
         raise InputError(f"{path} is damaged or cut short: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
@@ -41,7 +48,9 @@ def reading(path: PathLike, *, text: bool = True) -> Iterator[IO[Any]]:
 
 def require_text(path: PathLike, piece: str) -> None:
     if "\0" in piece:
-        raise InputError(f"{path} is not UTF-8 text: it is binary, UTF-16, or compressed but not named .gz")
+        raise InputError(
+            f"{path} is not UTF-8 text: it is binary, UTF-16, or compressed but not named .gz, .xz or .bz2"
+        )
 
 
 def read_whole(path: PathLike, *, text: bool = True) -> Any:
@@ -61,11 +70,16 @@ def read_whole(path: PathLike, *, text: bool = True) -> Any:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[Any]:
-    """Open a file for bytes. It appears only when complete, through gzip if it is so named."""
+    """Open a file for bytes. It appears only when complete, compressed if it is so named."""
     try:
         with atomic_write(path) as stream:
-            if is_compressed(path):
+            if compression(path) == ".gz":
                 with gzip.GzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as packed:
+                    yield packed
+            elif codec := _codec(path):
+                with codec.open(
+                    stream, "wb", **({"preset": 1} if compression(path) == ".xz" else {})
+                ) as packed:
                     yield packed
             else:
                 yield stream

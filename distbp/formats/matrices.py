@@ -1,5 +1,7 @@
 """Matrices, by extension."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,14 +9,32 @@ from scipy.sparse import csr_array, issparse, save_npz
 
 from distbp.arrays import as_array
 from distbp.errors import InputError
-from distbp.formats.extensions import MATRIX, PathLike, checked_extension
+from distbp.formats.entries import check_shape
+from distbp.formats.extensions import BOEING, GRAPH, MATRIX, PETSC, PathLike, checked_extension
 from distbp.formats.files import writing
-from distbp.formats.matrix_market import check_shape, read_matrix_market, write_matrix_market
+from distbp.formats.graphs import read_graph
+from distbp.formats.harwell_boeing import read_harwell_boeing
+from distbp.formats.matlab import read_mat
+from distbp.formats.matrix_market import read_matrix_market, write_matrix_market
 from distbp.formats.numpy_files import read_npy, read_npz
+from distbp.formats.petsc import read_petsc_matrix
+
+_READERS: dict[str, Callable[[PathLike], Any]] = {
+    ".npz": read_npz,
+    ".npy": read_npy,
+    ".mat": partial(read_mat, name="A"),
+    **dict.fromkeys(BOEING, read_harwell_boeing),
+    **dict.fromkeys(GRAPH, read_graph),
+    **dict.fromkeys(PETSC, read_petsc_matrix),
+}
 
 
 def read_matrix(path: PathLike) -> csr_array:
-    """Read a matrix from Matrix Market (``.mtx``, ``.mtx.gz``), SciPy's ``.npz`` or a dense ``.npy``.
+    """Read a matrix, in the format that its extension names.
+
+    That is Matrix Market (``.mtx``), SciPy's ``.npz``, a dense ``.npy``, MATLAB's ``.mat``, Harwell- or
+    Rutherford-Boeing (``.rb``, ``.rsa``, ...), PETSc's binary form (``.petsc``), or the adjacency of a METIS
+    or R-INLA ``.graph``. Text may be compressed, as ``.gz``, ``.xz`` or ``.bz2``.
 
     Returns
     -------
@@ -34,8 +54,7 @@ def read_matrix(path: PathLike) -> csr_array:
     ...     read_matrix(f"{folder}/A.mtx.gz").toarray().tolist()
     [[2.0, -1.0], [-1.0, 2.0]]
     """
-    reader = {".npz": read_npz, ".npy": read_npy}.get(checked_extension(path, MATRIX), read_matrix_market)
-    matrix = reader(path)
+    matrix = _READERS.get(checked_extension(path, MATRIX), read_matrix_market)(path)
     if matrix.ndim != 2:
         raise InputError(f"{path} holds an array of shape {matrix.shape}, not a matrix")
     check_shape(str(path), matrix.shape, matrix.size)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -10,28 +11,30 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, issparse
 
 from distbp.errors import InputError
-from distbp.formats.extensions import PathLike, is_compressed
+from distbp.formats.entries import assembled, check_shape, mirrored
+from distbp.formats.extensions import PathLike, compression
 from distbp.formats.files import PIECE, fault, quoted, reading, require_text, writing
 from distbp.formats.numbers import Numbers, number_lines, parse_numbers
-
-MAX_SIDE = 2**31 - 1
-# An empty row costs memory but no text, so beyond this many rows a file must have entries to show for them.
-MAX_HOLLOW_SIDE = 1 << 24
-_ROWS_PER_ENTRY = 16
 
 _LAYOUTS = ("coordinate", "array")
 _FIELD_WIDTHS = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
 _SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+_IF_WHOLE = "if it holds the whole matrix, change the header to 'general'"
 
 
 @dataclass(frozen=True)
 class _Header:
-    sparse: bool
+    axes: tuple[str, ...]
+    """Those along which an entry gives its place; none in an array file."""
     field: str
     symmetry: str
     shape: tuple[int, int]
     entries: int
     line: int
+
+    @property
+    def sparse(self) -> bool:
+        return bool(self.axes)
 
 
 def read_matrix_market(path: PathLike) -> Any:
@@ -41,7 +44,7 @@ def read_matrix_market(path: PathLike) -> Any:
         parts = [_entries(header, numbers, table) for numbers, table in _tables(stream, path, header)]
     columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
     parts.clear()
-    return _sparse(path, header, *columns) if header.sparse else _dense(header, *columns)
+    return _sparse(path, header, columns) if header.sparse else _dense(header, *columns)
 
 
 def write_matrix_market(path: PathLike, matrix: Any) -> None:
@@ -51,7 +54,10 @@ def write_matrix_market(path: PathLike, matrix: Any) -> None:
             from scipy.io import mmwrite
 
             symmetric = matrix.shape[0] == matrix.shape[1] and not (matrix != matrix.T).nnz
-            mmwrite(stream, matrix, symmetry="symmetric" if symmetric else "general")
+            # Given a stream that has `seek`, SciPy uses it, which a compressor refuses.
+            mmwrite(
+                SimpleNamespace(write=stream.write), matrix, symmetry="symmetric" if symmetric else "general"
+            )
             return
         field = "real" if matrix.dtype.kind == "f" else "integer"
         stream.write(
@@ -60,17 +66,6 @@ def write_matrix_market(path: PathLike, matrix: Any) -> None:
         for column in matrix.T:
             for start in range(0, len(column), PIECE):
                 stream.write(number_lines(column[start : start + PIECE]))
-
-
-def check_shape(place: str, shape: tuple[int, ...], entries: int) -> None:
-    """Refuse a sparse shape that would take memory out of all proportion to the file."""
-    if max(shape) > MAX_SIDE:
-        raise InputError(f"{place}: a side of {max(shape):,} is beyond the limit of {MAX_SIDE:,}")
-    if max(shape) > max(MAX_HOLLOW_SIDE, _ROWS_PER_ENTRY * entries):
-        raise InputError(
-            f"{place}: a side of {max(shape):,} with only {entries:,} entries is refused; above "
-            f"{MAX_HOLLOW_SIDE:,} the limit is {_ROWS_PER_ENTRY} rows for each entry"
-        )
 
 
 def _read_header(stream: IO[str], path: PathLike) -> _Header:
@@ -87,40 +82,51 @@ def _read_header(stream: IO[str], path: PathLike) -> _Header:
     raise InputError(f"{path} is empty, or ends before the line that gives the matrix's size")
 
 
-def _banner(path: PathLike, line: int, words: list[str]) -> tuple[bool, str, str]:
-    for k, known in enumerate((("matrix",), _LAYOUTS, tuple(_FIELD_WIDTHS), _SYMMETRIES)):
+def _banner(path: PathLike, line: int, words: list[str]) -> tuple[bool, bool, str, str]:
+    if len(words) == 3 and words[0] == "vector":
+        words = [*words, "general"]
+    for k, known in enumerate((("matrix", "vector"), _LAYOUTS, tuple(_FIELD_WIDTHS), _SYMMETRIES)):
         if k >= len(words) or words[k] not in known:
             found = quoted(words[k]) if k < len(words) else "nothing"
             raise fault(path, line, f"expected {' or '.join(known)} in the header, found {found}")
     if words[1:3] == ["array", "pattern"]:
         raise fault(path, line, "an array file needs values, so its field cannot be 'pattern'")
-    return words[1] == "coordinate", words[2], words[3]
+    return words[0] == "vector", words[1] == "coordinate", words[2], words[3]
 
 
-def _sized(numbers: Numbers, sparse: bool, field: str, symmetry: str) -> _Header:
-    numbers.rows(2 + sparse, "3 numbers (rows, columns, entries)" if sparse else "2 numbers (rows, columns)")
-    rows, columns, *declared = numbers.whole(slice(None), "a size").tolist()
+def _sized(numbers: Numbers, vector: bool, sparse: bool, field: str, symmetry: str) -> _Header:
+    axes = ("row",) if vector and len(numbers.values) != 2 + sparse else ("row", "column")
+    names = [f"{axis}s" for axis in axes] + ["entries"] * sparse
+    numbers.rows(len(names), _counted(names))
+    sizes = numbers.whole(slice(None), "a size").tolist()
+    rows, columns = sizes[0], sizes[1] if len(axes) == 2 else 1
     if symmetry != "general" and rows != columns:
         raise numbers.fault(0, f"a {symmetry} matrix must be square, not {rows} x {columns}")
     if sparse:
-        entries = declared[0]
+        entries = sizes[-1]
     elif symmetry == "general":
         entries = rows * columns
     else:
         entries = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
     check_shape(f"{numbers.path}, line {numbers.first_line}", (rows, columns), entries)
-    # Deflate packs at most 1032 bytes into one.
-    room = os.path.getsize(numbers.path) * (1032 if is_compressed(numbers.path) else 1)
-    if entries > room and os.path.isfile(numbers.path):
+    if (
+        os.path.isfile(numbers.path)
+        and not compression(numbers.path)
+        and entries > os.path.getsize(numbers.path)
+    ):
         raise numbers.fault(0, f"the header claims {entries:,} entries, more than the file can hold")
-    return _Header(sparse, field, symmetry, (rows, columns), entries, numbers.first_line)
+    return _Header(axes * sparse, field, symmetry, (rows, columns), entries, numbers.first_line)
+
+
+def _counted(names: list[str]) -> str:
+    return f"{len(names)} number{'s' * (len(names) > 1)} ({', '.join(names)})"
 
 
 def _tables(
     stream: IO[str], path: PathLike, header: _Header
 ) -> Iterator[tuple[Numbers, NDArray[np.float64]]]:
     """Yield the entries, one a row, in at least one piece."""
-    names = ["row", "column"] * header.sparse + ["value", "imaginary part"][: _FIELD_WIDTHS[header.field]]
+    names = [*header.axes, *["value", "imaginary part"][: _FIELD_WIDTHS[header.field]]]
     line, found, more = header.line + 1, 0, True
     while more:
         text = stream.read(PIECE)
@@ -128,9 +134,10 @@ def _tables(
         if len(rest) == PIECE:
             raise fault(path, line + text.count("\n"), f"this line is longer than {PIECE:,} characters")
         numbers = parse_numbers(text + rest, path, line)
-        table = numbers.rows(len(names), f"{len(names)} number{'s' * (len(names) > 1)} ({', '.join(names)})")
+        table = numbers.rows(len(names), _counted(names))
         if found + len(table) > header.entries:
             cause = f"there are more than the {header.entries:,} entries that line {header.line} declares"
+            cause += f"; {_IF_WHOLE}" * (header.symmetry != "general")
             raise numbers.fault((header.entries - found) * len(names), cause)
         yield numbers, table
         line, found, more = line + len(numbers.ends) - 1, found + len(table), len(text) == PIECE
@@ -153,47 +160,26 @@ def _entries(header: _Header, numbers: Numbers, table: NDArray[np.float64]) -> l
     if not header.sparse:
         return [values]
     indices = []
-    for axis, name in enumerate(("row", "column")):
+    for axis, name in enumerate(header.axes):
         given, side = table[:, axis].copy(), header.shape[axis]
         index = given.clip(1, max(side, 1)).astype(np.int32)
         for k in np.flatnonzero((index != given) | (side == 0))[:1]:
             cause = f"{name} {given[k]:.15g} does not exist: Matrix Market counts them from 1, here to {side}"
             raise numbers.fault(k * width, cause)
         indices.append(index - 1)
+    if len(indices) == 1:
+        indices.append(np.zeros_like(indices[0]))
     return [*indices, values]
 
 
-def _mirrored(values: NDArray[Any], symmetry: str) -> NDArray[Any]:
-    return -values if symmetry == "skew-symmetric" else values.conj() if symmetry == "hermitian" else values
+def _sparse(path: PathLike, header: _Header, entries: list[NDArray[Any]]) -> csr_array:
+    def blame(entry: int, cause: str) -> InputError:
+        return fault(path, _line_of(path, entry), f"{cause}; {_IF_WHOLE}")
 
-
-def _sparse(path: PathLike, header: _Header, rows: Any, columns: Any, values: Any) -> csr_array:
-    if header.symmetry != "general":
-        lower, upper = rows > columns, rows < columns
-        if lower.any() and upper.any():
-            _refuse_both_triangles(path, header, rows, columns)
-        off = lower | upper
-        stored = rows, columns, values
-        mirror = columns[off], rows[off], _mirrored(values[off], header.symmetry)
-        # With the lower triangle first, a sorted file gives sorted rows.
-        halves = (mirror, stored) if upper.any() else (stored, mirror)
-        rows, columns, values = map(np.concatenate, zip(*halves, strict=True))
-    matrix = csr_array((values, (rows, columns)), shape=header.shape)
+    matrix = assembled(entries, header.shape, header.symmetry, blame)
     if header.field == "pattern":
         matrix.data[:] = 1.0
     return matrix
-
-
-def _refuse_both_triangles(path: PathLike, header: _Header, rows: Any, columns: Any) -> None:
-    keys = np.maximum(rows, columns).astype(np.int64) * header.shape[0] + np.minimum(rows, columns)
-    for entry in np.flatnonzero((rows < columns) & np.isin(keys, keys[rows > columns]))[:1]:
-        i, j = rows[entry] + 1, columns[entry] + 1
-        raise fault(
-            path,
-            _line_of(path, entry),
-            f"both ({i}, {j}) and ({j}, {i}) are stored, but a {header.symmetry} file holds one triangle; "
-            "if it holds the whole matrix, change the header to 'general'",
-        )
 
 
 def _line_of(path: PathLike, entry: int) -> int:
@@ -210,6 +196,6 @@ def _dense(header: _Header, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape(header.shape, order="F")
     matrix = np.zeros(header.shape, values.dtype)
     columns, rows = np.triu_indices(header.shape[0], header.symmetry == "skew-symmetric")
-    matrix[columns, rows] = _mirrored(values, header.symmetry)
+    matrix[columns, rows] = mirrored(values, header.symmetry)
     matrix[rows, columns] = values
     return matrix

@@ -20,6 +20,9 @@ _DATA = re.compile(r"(?i)[-+\u2212$\u20ac]*(?:[.,]?\d|(?:nan|inf(?:inity)?|#?n/?
 # Neither a spreadsheet's #DIV/0! nor a column headed # is a comment.
 _COMMENT = re.compile(r"[#%](?<!\S.)(?![A-Z/0]+[!?]|N/A|[,;]).*")
 _QUOTED = re.compile(r'"[^"\n]*"')
+_SPACED_NAME = re.compile(r' *"[^"]*" +[^\s,]')
+_ROW_NAME = re.compile(r' *"[^"]*"(?: +[^\s,;]|[\t,;][^"])')
+_GROUPED = re.compile(r"(?:\s*+\d{1,3}+(?: \d{3}+)++(?:[.,]\d++)?+[ \t]*+(?:\n|\Z))++\s*+")
 _ONE_COLUMN = re.compile(r"(?:[ \t]*+(?:[-+]?\d++(?:,\d++)?+(?:[eE][-+]?\d++)?+)?+[ \t]*+(?:\n|\Z))*+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n]")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
@@ -31,14 +34,16 @@ def read_columns(path: PathLike) -> tuple[NDArray[np.float64], Numbers]:
     """Return the columns of values, without titles, header, labels or row numbers, and their lines."""
     text = read_whole(path)
     text = _COMMENT.sub("", text) if "#" in text or "%" in text else text
-    tail = _QUOTED.sub("", text[-100_000:].rstrip().rpartition("\n")[2]).lstrip(" ")
-    delimiter = next((mark for mark in ";\t" if mark in tail), ",")
+    last = text[-100_000:].rstrip().rpartition("\n")[2]
+    tail = _QUOTED.sub("", last).lstrip(" ")
+    delimiter = next((mark for mark in ";\t" if mark in tail), " " if _SPACED_NAME.match(last) else ",")
     try:
         headers, line, body = _split_header(path, text, delimiter)
         if delimiter == "," and "," in body and max(map(len, headers), default=0) < 2:
             delimiter = _comma_role(path, line, body, bool(headers))
         if delimiter not in body and len(headers[-1] if headers else ()) == 1:
             headers = [headers[-1][0].split()]
+        headers = _over_row_names(headers, body, delimiter)
         names, body = _plain_cells(path, line, body, delimiter, list(zip_longest(*headers, fillvalue="")))
     except csv.Error as error:
         raise InputError(f"{path} is not a sound table: {error}") from None
@@ -49,6 +54,9 @@ def read_columns(path: PathLike) -> tuple[NDArray[np.float64], Numbers]:
         raise InputError(f"{path} holds no column of numbers")
     width = int(numbers.ends[np.argmax(numbers.ends > 0)])
     table = numbers.rows(width, f"{width} number{'s' * (width > 1)}, as on line {numbers.line(0)}")
+    counted = len(table) > 2 and (table[:, 0] == np.arange(1, len(table) + 1)).all()
+    if counted and len(names) == width - 1 > 0 and not _GROUPED.fullmatch(body):
+        names = [("",), *names]  # R's write.table, without quotes
     if len(names) == 1 < min(table.shape):
         raise numbers.fault(0, f"there are {width} columns here, but the header names 1")
     return _without_row_numbers(numbers, table, names), numbers
@@ -82,6 +90,17 @@ def _split_header(path: PathLike, text: str, delimiter: str) -> tuple[list[list[
             return [row for row in headers if len(row) == widest], line, text[found.start() :]
         headers += [[cell.lower() for cell in cells]] if cells else []
     raise InputError(f"{path} holds no numbers")
+
+
+def _over_row_names(headers: list[list[str]], body: str, delimiter: str) -> list[list[str]]:
+    """Give an empty name to the quoted row names of R's ``write.table``, which has none above them."""
+    first = body[:100_000].partition("\n")[0]
+    if not _ROW_NAME.match(first):
+        return headers
+    width = len(_trimmed(next(csv.reader([first], delimiter=delimiter, skipinitialspace=delimiter == " "))))
+    if not headers and delimiter == " ":
+        return [[""] * width]
+    return [["", *headers[-1]]] if headers and len(headers[-1]) == width - 1 else headers
 
 
 def _comma_role(path: PathLike, line: int, body: str, named: bool) -> str:

@@ -12,11 +12,13 @@ from distbp.formats.numbers import Numbers, number_lines, number_rows, parse_num
 from distbp.formats.uai_orders import in_order
 from partitioners._core.segments import pointers
 
+_COMMENT_LINE = re.compile(r"(?m)^[ \t]*+[cC](?!\S).*")
 _KIND = re.compile(r"(?:\s++|[#%].*+)*+([^\s#%]*)")
 
 
 def read_uai(path: PathLike, table_order: str | None = None) -> Model:
     text = read_whole(path)
+    text = _COMMENT_LINE.sub("", text) if "c" in text or "C" in text else text
     kind = _KIND.match(text)
     assert kind is not None
     line = text.count("\n", 0, kind.end()) + 1

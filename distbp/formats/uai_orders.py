@@ -30,17 +30,17 @@ def in_order(model: Model, text: str, path: PathLike, order: str | None) -> Mode
         return _as_pyagrum(model, text, path)
     if order is None:
         if _commented_by_pyagrum(model, text) and not _same(model, _as_pyagrum(model, text, path)):
-            raise _order_needed(path, "pyAgrum", "comments")
+            raise order_needed(path, "pyAgrum", "comments")
         if _summed_by_pgmpy(model, text) and not _same(model, _as_pgmpy(model)):
-            raise _order_needed(path, "pgmpy", "row sums")
+            raise order_needed(path, "pgmpy", "row sums")
     return model
 
 
-def _order_needed(path: PathLike, writer: str, signs: str) -> InputError:
+def order_needed(path: PathLike, writer: str, signs: str) -> InputError:
     return InputError(
         f"{path}: state the table order, with table_order='{writer.lower()}' in read_model or --table-order "
         f"{writer.lower()}. By its {signs} this file is from {writer}, which orders tables otherwise than "
-        "the UAI standard; if it is not, state 'standard'"
+        "the standard; if it is not, state 'standard'"
     )
 
 

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from distbp.arrays import as_array
 from distbp.errors import InputError
-from distbp.formats.extensions import VECTOR, PathLike, checked_extension, extension
+from distbp.formats.conversions import advice_for
+from distbp.formats.extensions import BINARY, PETSC, VECTOR, PathLike, checked_extension, extension
 from distbp.formats.files import PIECE, writing
 from distbp.formats.json_files import read_json, write_json
 from distbp.formats.numbers import number_rows
@@ -18,7 +19,7 @@ _MAX_DENSE_ENTRIES = 1 << 31
 
 
 def read_vector(path: PathLike) -> NDArray[np.float64]:
-    """Read a vector from ``.mtx``, ``.npy``, ``.json``, or text such as a spreadsheet's ``.csv``.
+    """Read a vector from ``.mtx``, ``.npy``, ``.mat``, ``.petsc``, ``.json``, or text such as ``.csv``.
 
     Text may have titles, a header, comments, and a first column of labels or row numbers.
 
@@ -48,7 +49,7 @@ def read_partition(path: PathLike) -> NDArray[np.int64]:
         raise InputError(f"{path} has {blocks.shape[1]} columns; a partition is one block number per node")
     for node in np.flatnonzero(~((blocks >= 0) & (blocks < 2**31) & (blocks == np.floor(blocks))))[:1]:
         cause = f"the block of node {node} is {blocks[node]:.15g}, not a whole number from 0 up"
-        if extension(path) in (".mtx", ".mm", ".npy", ".npz", ".json"):
+        if extension(path) in (".mtx", ".mm", ".json", *BINARY):
             raise InputError(f"{path}: {cause}")
         numbers = read_columns(path)[1]
         raise numbers.fault(node * (len(numbers.values) // len(blocks)), cause)
@@ -94,14 +95,24 @@ def _write_columns(path: PathLike, table: NDArray[Any], separator: str, names: l
 
 def _read_array(path: PathLike) -> NDArray[Any]:
     kind = extension(path)
-    if kind in (".xls", ".xlsx", ".ods", ".numbers"):
-        raise InputError(f"{path} is a workbook; save its sheet as CSV")
+    if advice := advice_for(kind):
+        raise InputError(f"{path} is in a format that is not read. {advice}")
+    if kind in BINARY:
+        checked_extension(path, (*VECTOR, ".npz", ".mat", *PETSC))
+    if kind in PETSC:
+        from distbp.formats.petsc import read_petsc_vector
+
+        return read_petsc_vector(path)
     if kind == ".json":
         return as_array(read_json(path), str(path))
     if kind in (".mtx", ".mm"):
         from distbp.formats.matrix_market import read_matrix_market
 
         array = read_matrix_market(path)
+    elif kind == ".mat":
+        from distbp.formats.matlab import read_mat
+
+        array = read_mat(path, "b")
     elif kind in (".npy", ".npz"):
         array = read_npy(path) if kind == ".npy" else read_npz(path)
     else:
