@@ -272,10 +272,8 @@ def extended_rows(matrix: BlockMatrix) -> Rows:
     """Return the block's whole rows, with the ghosts numbered after the own nodes."""
     if not matrix.halo.sent:
         return matrix.own
-    lengths = np.zeros(matrix.size + 1, np.uint32)
-    lengths[matrix.boundary + 1] = np.diff(matrix.coupling.indptr)
-    coupling = Rows.of(np.cumsum(lengths), *matrix.coupling[1:]).to_scipy(len(matrix.halo.ghosts))
-    return rows_of(sp.hstack([matrix.own.to_scipy(), coupling], format="csr"))
+    nodes, ghosts, data = links_of(matrix)
+    return Rows.of(*matrix.own.with_entries(nodes, ghosts + matrix.size, data))
 
 
 def _flat(v: Vector) -> Vector:

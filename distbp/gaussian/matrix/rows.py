@@ -62,6 +62,16 @@ class Rows(NamedTuple):
         inside = nodes[places] == part.indices
         return Rows.of(np.append(0, np.cumsum(inside))[part.indptr], places[inside], part.data[inside])
 
+    def with_entries(self, rows: NDArray[Any], columns: NDArray[Any], data: Vector) -> "Rows":
+        """Return a copy that may be written to, with a few more entries at the ends of their `rows`."""
+        order = np.argsort(rows, kind="stable")
+        ends = self.indptr[rows[order] + 1].astype(np.intp)
+        indptr = self.indptr.copy()
+        indptr[1:] += np.cumsum(np.bincount(rows, minlength=len(indptr) - 1), dtype=np.uint32)
+        return Rows(
+            indptr, np.insert(self.indices, ends, columns[order]), np.insert(self.data, ends, data[order])
+        )
+
     def with_values(self, data: Vector) -> "Rows":
         """Return other values on the same pattern."""
         return Rows(self.indptr, self.indices, read_only(data, np.float64))

@@ -17,11 +17,12 @@ from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation
 from distbp.gaussian.methods.multigrid.cycle import CoarseSolver
-from distbp.gaussian.methods.multigrid.products import multiply, numbered, triple_product
+from distbp.gaussian.methods.multigrid.products import multiply, triple_product
 from distbp.gaussian.methods.panels import aligned, by_row
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import alltoall, exchange
 from partitioners._core.jit import kernel
+from partitioners._core.segments import spans
 
 _ONE = np.uint64(1)
 # The average leaves out links below this share of a node's strongest, which would only add entries.
@@ -76,14 +77,15 @@ class Interpolation(ABC):
         """Return the own `rows` of P, and then those of the ghosts, which their owners send."""
         if not matrix.halo.sent:
             return rows
-        own, outgoing = numbered(rows, len(self._ids)), {}
+        indptr, outgoing = rows.indptr.view(np.int32), {}
         for neighbour, nodes in matrix.halo.sent.items():
-            lengths, ids, places = self._packed(own[nodes])
-            outgoing[neighbour] = lengths, ids, rows.data[places]
+            lengths = indptr[nodes + 1] - indptr[nodes]
+            places = spans(indptr[nodes], lengths)
+            outgoing[neighbour] = lengths, self._ids[rows.indices[places]], rows.data[places]
         incoming = yield from exchange(block, outgoing)
         lengths, ids, data = map(np.concatenate, zip(*incoming.values(), strict=True))
         return Rows.of(
-            np.concatenate([own.indptr, own.nnz + np.cumsum(lengths)]),
+            np.concatenate([indptr, indptr[-1] + np.cumsum(lengths, dtype=np.int32)]),
             np.concatenate([rows.indices, self._local(ids)]),
             np.concatenate([rows.data, data]),
         )
@@ -112,10 +114,15 @@ class Interpolation(ABC):
         outgoing = {q: (self._ids[rows], *self._packed(partial[rows])) for q, rows in self._foreign.items()}
         incoming = yield from alltoall(block, outgoing)
         self._lent = {borrower: share[0] - layout.own.start for borrower, share in incoming.items()}
-        shares = (self._ids[: self._count], *self._packed(partial[: self._count])), *incoming.values()
-        ids, lengths, columns, data = map(np.concatenate, zip(*shares, strict=True))
-        places = np.repeat(ids - layout.own.start, lengths), columns
-        total = sp.csr_array((data, places), shape=(self._count, layout.total))
+        end = partial.indptr[self._count]
+        columns = self._ids.astype(np.uint32)[partial.indices[:end]]
+        own = Rows.of(partial.indptr[: self._count + 1], columns, partial.data[:end])
+        nothing = *np.empty((3, 0), np.intp), np.empty(0)
+        ids, lengths, columns, data = map(np.concatenate, zip(nothing, *incoming.values(), strict=True))
+        total = own.with_entries(np.repeat(ids - layout.own.start, lengths), columns, data).to_scipy(
+            layout.total
+        )
+        total.sum_duplicates()
         return layout.block([rows_of(total)])
 
 
