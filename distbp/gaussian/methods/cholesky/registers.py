@@ -31,6 +31,9 @@ def _stack_memory(_: Any, like: Any) -> Any:
     """Return room on the stack, as a pointer of the type of `like`."""
 
     def generate(context: Any, builder: Any, *_: Any) -> Any:
+        # Unrolled, or copied into each of its callers, the function would only take longer to compile.
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.add("optsize")
         memory = cgutils.alloca_once(builder, ir.DoubleType(), _STACK)
         memory.align = 8 * _LANES
         end = builder.gep(memory, [cgutils.intp_t(_STACK)])
