@@ -202,3 +202,14 @@ def test_constraints_that_do_not_suffice_are_named(Q, constraints, cause):
         distbp.variances(Q, constraints=constraints)
     with pytest.raises(distbp.InputError, match=cause):
         distbp.posterior(Q, [], [], noise_std=1, constraints=constraints)
+
+
+@pytest.mark.parametrize("constrained", [False, True])
+def test_dense_and_precise_observations_make_a_walk_proper_and_count_in_the_likelihood(constrained):
+    rng, Q = np.random.default_rng(3), 0.3 * walk(120, 2)
+    H = np.vstack([rng.uniform(0, 1, (3, 120)), np.eye(120)[5] - np.eye(120)[60]])
+    y, noise = rng.normal(size=4), np.array([0.5, 1e-9, 2, 1e-9])
+    C, e = np.ones((int(constrained), 120)), np.ones(int(constrained))
+    p = distbp.posterior(Q, H, y, noise_std=noise, constraints=(C, e), memory_limit=1.5e6)
+    np.testing.assert_allclose(p.log_likelihood, likelihood(Q, C, e, np.zeros(120), H, y, noise), atol=1e-6)
+    np.testing.assert_allclose(p.predict(H)[1], noise, rtol=0.1)

@@ -25,9 +25,9 @@ from distbp.gaussian.variances.options import Kriged, Variances
 from distbp.gaussian.variances.ties import Ties
 from partitioners._core.interruption import poll
 
-CANCELLED = 1e-7
-"""A sum that comes to less than this share of its terms has lost half its digits, and is redone."""
-
+# A sum below the first share of its terms has lost half its digits. One below the second may have, if the
+# matrix is ill-conditioned.
+_CANCELLED, _REDUCED = 1e-7, 1e-3
 # No noise variance counts as less than this share of the field's, so that redundant rows can be factored.
 _LEAST_NOISE = 1e-13
 # An estimate is told of each direction that loses at least this share of its variance.
@@ -115,6 +115,14 @@ class Kriging:
                 change += sign * (rows @ vector) ** 2
         return change
 
+    def cancelled(self, values: Vector, terms: Vector) -> np.ndarray:
+        """Say which variances to find again by `variances_of`, given the sizes of the terms that they sum."""
+        shares = np.divide(values, terms, out=np.ones(len(values)), where=terms > 0)
+        chosen, reduced = shares < _CANCELLED, np.flatnonzero(shares < _REDUCED)
+        # These take no more solves than the kriging did.
+        chosen[reduced[np.argsort(shares[reduced])[: len(self._noise)]]] = True
+        return chosen
+
     def variances_of(self, rows: sp.csr_array) -> Vector:
         """Return the variance of each row's product with the field, by a solve each that subtracts nothing.
 
@@ -125,9 +133,15 @@ class Kriging:
         for first in range(0, len(values), width):
             poll()
             left = rows[first : first + width].T.toarray(order="C")
-            shares, freed = self._whiten(self._lost @ left, transposed=True), self._freed @ left
-            if len(shares):
-                left -= observed.T @ shares
+            shares = np.zeros((len(weights), left.shape[1]))
+            # The second round makes up for rounding, and for the least noise that the factor assumes.
+            for _ in range(2 if len(weights) else 0):
+                step = self._whiten(
+                    self._lost @ left - self._whiten(shares / weights[:, None]), transposed=True
+                )
+                shares += step
+                left -= observed.T @ step
+            freed = self._basis.T @ left
             own = np.einsum("ij,ij->j", left, self._solve(left))
             values[first : first + width] = own + (1 / weights) @ shares**2 + (freed**2).sum(axis=0)
         return np.maximum(values, 0.0)
@@ -149,7 +163,7 @@ class Kriging:
         if not spread.exact:
             # An estimate may fall below the variance given all other nodes, which is a bound.
             values = np.maximum(values, 1 / (self._ties.source.matrix.diagonal + rows.power(2).T @ weights))
-        elif len(cancelled := np.flatnonzero(values < CANCELLED * spread.values)):
+        elif (cancelled := self.cancelled(values, spread.values)).any():
             values[cancelled] = self.variances_of(sp.eye_array(len(values), format="csr")[cancelled])
         if spread.covariances is not None:
             entries = spread.covariances.tocoo()

@@ -10,7 +10,6 @@ import scipy.sparse as sp
 from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.variances.field import Field
 from distbp.gaussian.variances.forms import quadratic_forms
-from distbp.gaussian.variances.kriging import CANCELLED
 
 _FEWEST_FOR_INVERSION = 64
 # For each entry of the prior, a solve takes about as long as this many operations of factoring and inverting.
@@ -29,7 +28,7 @@ def predicted_variances(rows: sp.csr_array, field: Field) -> Vector:
         assert field.factor
         forms, terms = quadratic_forms(field.factor.invert(covariances=True).covariances, pairs)
         values[short] = forms + field.kriging.change_in(pairs)
-        pending[short] = values[short] < CANCELLED * terms
+        pending[short] = field.kriging.cancelled(values[short], terms)
     else:
         field.factorise(_REMEDY)
     values[pending] = field.kriging.variances_of(rows[pending])
