@@ -5,7 +5,9 @@ x can be anything in the light ones while the residual is tiny.
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.equilibration import Operator
 from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector
 from distbp.gaussian.matrix.spectrum import dot
-from distbp.gaussian.stopping import spent
+from distbp.gaussian.stopping import StopRule, Sums, spent
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 from partitioners._core.breadth_first import ball
@@ -21,10 +23,33 @@ from partitioners._core.breadth_first import ball
 ERROR_PER_RTOL = 300
 """The estimated relative error of x may be this many times `rtol`."""
 
+# The steps over this last share of the iterations, and at least the last two, stand for the error.
+_RECENT = 0.1
 _PATCHES, _PATCH_NODES = 3, 80
 _BOUND_STEPS, _ROUGH = 30, 0.1
 # An estimate leaves this factor for its own error, which a bound does not need.
 _CAUTION = 3
+
+
+def recent_steps(squares: Sequence[Any]) -> Any:
+    """Bound the square of the distance that an iteration has lately moved, given that of each step."""
+    count = max(2, int(_RECENT * len(squares)))
+    return count * sum(squares[-count:]) if len(squares) >= count else math.inf
+
+
+def doubt(rule: StopRule, sums: Sums, steps: float, size: float, lightest: float) -> float:
+    """Return the factor by which the estimated error of a multilevel iterate x is too large.
+
+    `sums` are its residual's, `steps` its `recent_steps`, `size` its square, and `lightest` a patch's.
+    """
+    if rule.conclusive(sums):
+        return 0.0
+    error = rule.error(sums)
+    moved = math.sqrt(steps / size) if steps < size else 1.0
+    # Light directions move x only once the residual has come down to their level.
+    hidden = error / max(lightest, EPSILON)
+    excess = max(moved, hidden) / (ERROR_PER_RTOL * max(rule.rtol, EPSILON))
+    return min(excess, error / rule.conclusive_error)
 
 
 def lightest_patch(rows: Rows, diagonal: Vector) -> float:

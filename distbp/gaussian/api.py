@@ -42,9 +42,9 @@ def solve(
         One right-hand side, or one in each column.
     x0 : array_like, optional
         Where to start, in the shape of `b`.
-    method : {"auto", "min-sum", "multilevel", "exact", "jacobi", "gauss-seidel"}
+    method : {"auto", "min-sum", "multilevel", "async-multilevel", "exact", "jacobi", "gauss-seidel"}
         "auto" chooses between multilevel and exact, and switches if progress is slow. It takes min-sum when
-        an option asks for what only min-sum has.
+        an option asks for what only min-sum has. Under "async", it and "multilevel" take "async-multilevel".
     rtol, atol : float
         The tolerances; 1e-8 and 0 by default.
     block_size : int

@@ -17,6 +17,8 @@ class Listing(NamedTuple):
     title: str
     takes: frozenset[str] = frozenset()
     direct: bool = False
+    asynchronous: str | None = None
+    """The method that stands in for this one under `async`."""
 
 
 _SWEEPS = frozenset({"damping", "async"})
@@ -24,7 +26,8 @@ _SWEEPS = frozenset({"damping", "async"})
 # `auto` iterates with the first method that takes all that the options demand, and keeps the first such
 # direct one standing by.
 METHODS = {
-    "multilevel": Listing("multigrid.method", "Multigrid", frozenset({"c"})),
+    "multilevel": Listing("multigrid.method", "Multigrid", frozenset({"c"}), asynchronous="async-multilevel"),
+    "async-multilevel": Listing("schwarz.method", "Schwarz", frozenset({"c", "async"})),
     "exact": Listing("cholesky.method", "Cholesky", direct=True),
     "min-sum": Listing("relaxation.method", "MinSum", _SWEEPS | {"c", "any c", "sweep"}),
     "jacobi": Listing("relaxation.method", "Jacobi", _SWEEPS),

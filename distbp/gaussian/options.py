@@ -104,6 +104,8 @@ class SolveOptions(MatrixOptions):
         check_number("atol", self.atol, 0)
         if self.method == "auto":
             return
+        if self.schedule == "async" and (other := METHODS[self.method].asynchronous):
+            object.__setattr__(self, "method", other)
         unmet = self.demands - METHODS[self.method].takes
         for name in sorted(unmet - {"async", "any c"}):
             raise InputError(f"the option {name} does not apply to method {self.method!r}")

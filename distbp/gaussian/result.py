@@ -50,16 +50,17 @@ class SolveResult(RunResult):
 
 def concluded(outcome: Outcome, driver: Driver, run: Run) -> SolveResult:
     """Return the result, with a warning if only rounding keeps it from converging; or raise with it."""
+    method = outcome.settings.get("method", driver.active.name)
     result = run.result(
         SolveResult,
         outcome.reason,
-        method=driver.active.name,
+        method=method,
         iterations=outcome.iterations,
         x=outcome.x,
         residual=outcome.residual,
         c=outcome.settings.get("c"),
         damping=outcome.settings.get("damping"),
-        switched_from=driver.switched_from,
+        switched_from=driver.switched_from if method == driver.active.name else driver.active.name,
     )
     if outcome.reason in (Reason.CONVERGED, Reason.INTERRUPTED):
         return result

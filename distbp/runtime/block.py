@@ -138,6 +138,8 @@ class Block:
         self.control = control
         self.stats = BlockStats(index)
         self.emit = emit
+        self.sweep_ticks = 1.0
+        """The work of the last sweep, for a method whose sweeps cost more than those it is compared with."""
         self._route = route
         self._sent: dict[int, int] = {}
         self._taken: dict[int, int] = {}

@@ -64,7 +64,7 @@ class Criteria:
     `grace` iterations, the rate over the later half of the run forecasts more than `patience` further ones;
     `maxiter` turns that off. `start` is the iteration that a resumed run has reached. `first_check` is 1 for
     a method with nothing to measure before a sweep. `spaced` skips checks while the end is far, and no two
-    lie more than `widest_gap` iterations apart.
+    lie more than `widest_gap` iterations apart, nor fewer than `least_gap` until the end is nearer.
     """
 
     target: float = 1e-8
@@ -77,6 +77,7 @@ class Criteria:
     start: int = 0
     first_check: int = 0
     spaced: bool = False
+    least_gap: int = 1
     widest_gap: int = 200
 
 
@@ -189,7 +190,9 @@ class Coordinator:
         criteria = self._criteria
         if not (criteria.spaced or criteria.schedule == "async"):
             return 1
-        gap = min((iteration - self._iterations[0]) / 3, criteria.widest_gap, forecast)
+        gap = min(
+            max((iteration - self._iterations[0]) / 3, criteria.least_gap), criteria.widest_gap, forecast
+        )
         if criteria.maxiter is not None:
             gap = min(gap, criteria.maxiter - iteration)
         # Timing moves a check only to meet a time limit, so that runs without one repeat exactly.

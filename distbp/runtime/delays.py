@@ -13,7 +13,8 @@ class Delays:
     """Seeded disturbances of a run, passed as the option ``delays``.
 
     Durations count in sweeps: on Ray, the processor time of the block's last sweep; in process, ticks of
-    a modelled clock on which every sweep takes one.
+    a modelled clock on which every sweep takes one. A step of the asynchronous multilevel method counts as
+    the number of synchronous iterations whose arithmetic it does, for its duration and for its stalls.
 
     Parameters
     ----------
@@ -53,9 +54,13 @@ class Disturbance:
         self._delays = delays
         self._stalls = Random(f"stall {delays.seed} {block}")
         self._links = Random(f"link {delays.seed} {block}")
+        self._work = 0.0
 
-    def stall(self) -> float:
-        return self._delays.stall_sweeps if self._stalls.random() < self._delays.stall_probability else 0.0
+    def stall(self, ticks: float = 1.0) -> float:
+        """Return the stall after a sweep of so many `ticks`. There is a draw for each whole tick of work."""
+        draws, self._work = divmod(self._work + ticks, 1.0)
+        stalls = sum(self._stalls.random() < self._delays.stall_probability for _ in range(int(draws)))
+        return stalls * self._delays.stall_sweeps
 
     def link(self) -> float:
         return 2 * self._delays.link_sweeps * self._links.random()

@@ -156,14 +156,15 @@ class Host:
             stats.sweeps += 1
             if task.disturbance:
                 used = time.thread_time() - compile_seconds() - processor
-                task.sweep_time = 1.0 if self._network.modelled else max(used, 0.0)
+                task.sweep_time = 1.0 if self._network.modelled else max(used, 0.0) / task.block.sweep_ticks
             self._rest(task)
 
     def _rest(self, task: _Task) -> None:
         """Put a block aside for its sweep's modelled time, and for a stall if it draws one."""
         stats = task.block.stats
-        work = 1.0 if self._network.modelled else 0.0
-        stall = task.disturbance.stall() * task.sweep_time if task.disturbance else 0.0
+        ticks = task.block.sweep_ticks
+        work = (ticks if self._ticks else 1.0) if self._network.modelled else 0.0
+        stall = task.disturbance.stall(ticks) * task.sweep_time if task.disturbance else 0.0
         if self._ticks:
             _record(stats, stats.finished, stats.finished + work, stalled=False)
         if stall:

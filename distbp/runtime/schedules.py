@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from distbp.runtime.block import Block, Request, SavedArrays, Step
 from distbp.runtime.collectives import allreduce, exchange
-from distbp.runtime.coordinator import Coordinator, Criteria, Measurement, Status
+from distbp.runtime.coordinator import Coordinator, Criteria, Measurement, Status, limit_reached
 
 # Between checks that lie far apart, blocks ask this often whether the driver wants the run to stop.
 _SWEEPS_UNASKED = 16
@@ -99,6 +99,8 @@ def _check(block: Block, method: Relaxation, coordinator: Coordinator, sweeps: i
 class _Post(NamedTuple):
     clock: int
     active: bool
+    wakes: int
+    """The active posts so far. One may be replaced on its way, but the next still counts it."""
     payload: Any
 
 
@@ -115,8 +117,9 @@ class _Asynchronous:
         self._sweeps = 0
         self._clock = 0  # sweeps, plus the rounds that passed while asleep
         self._awake = True
+        self._wakes = 0
         self._allowance = math.inf if criteria.maxiter is None else criteria.maxiter - criteria.start
-        self._heard = dict.fromkeys(method.neighbours, _Post(0, True, None))
+        self._heard = dict.fromkeys(method.neighbours, _Post(0, True, 0, None))
 
     def run(self) -> Step[Status]:
         checks = self._checks()
@@ -136,7 +139,7 @@ class _Asynchronous:
         while True:
             if due:
                 while self._sweeps < due and self._may_sweep():
-                    if self._sweeps and self._block.control.stop:
+                    if self._sweeps and limit_reached(self._block.control, 0, None):
                         break
                     yield Request.WAIT
                 # All blocks then copy their states at nearly the same time.
@@ -158,24 +161,26 @@ class _Asynchronous:
         stats = self._block.stats
         lags = [self._clock - post.clock for post in self._heard.values() if post.active]
         stats.staleness = max([stats.staleness, *lags])
-        self._awake = bool(self._method.sweep())
+        self._awake = active = bool(self._method.sweep())
         self._sweeps += 1
         self._clock += 1
         yield Request.SWEPT
-        self._post(active=self._awake)
+        # A block that passes news on, as the owner of a coarse problem does, should post the newest.
+        self._listen()
+        self._post(active)
 
     def _post(self, active: bool) -> None:
+        self._wakes += active
         for neighbour in self._method.neighbours:
             payload = self._method.outgoing(neighbour)
-            self._block.post(neighbour, _Post(self._clock, active, payload))
+            self._block.post(neighbour, _Post(self._clock, active, self._wakes, payload))
 
     def _listen(self) -> None:
         news = self._block.news()
         asleep = not self._awake
         for neighbour, post in news.items():
             self._method.absorb(neighbour, post.payload)
-            # A active post may have been replaced by a quiet one on its way; the gap in clocks shows it.
-            self._awake |= post.active or post.clock > self._heard[neighbour].clock + 1
+            self._awake |= post.wakes > self._heard[neighbour].wakes
             self._heard[neighbour] = post._replace(payload=None)
         if asleep and news:
             self._keep_up()

@@ -65,14 +65,24 @@ def with_solver(system, **options):
 def linear_entries():
     for kind, system in INPUTS.items():
         linear = partial(Entry, field="x", truth=lambda: COVARIANCE @ B)
-        for method in ("auto", "exact", "multilevel", "min-sum", "jacobi", "gauss-seidel"):
+        for method in (
+            "auto",
+            "exact",
+            "multilevel",
+            "async-multilevel",
+            "min-sum",
+            "jacobi",
+            "gauss-seidel",
+        ):
+            if (method, kind) == ("async-multilevel", "source"):
+                continue  # "auto" and "multilevel" take it on a source
             iterates = method not in ("auto", "exact")
             yield linear(
                 f"solve-{method}-{kind}",
                 partial(distbp.solve, *system, method=method),
                 iterates=iterates,
                 resumes=iterates,
-                asynchronous=method not in ("exact", "multilevel"),
+                asynchronous=method != "exact",
             )
         call = partial(with_solver, system, method="multilevel")
         yield linear(f"Solver-{kind}", call, iterates=True, resumes=True)

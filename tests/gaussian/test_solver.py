@@ -101,7 +101,7 @@ def test_a_wrong_option_is_an_error(options, message):
         (10, {"c": "auto"}, "exact"),
         (10, {"c": 2}, "multilevel"),
         (10, {"c": -2}, "min-sum"),
-        (10, {"schedule": "async", "blocks": 2}, "min-sum"),
+        (10, {"schedule": "async", "blocks": 2}, "async-multilevel"),
         (10, {"sweep": "parallel"}, "min-sum"),
         (10, {"damping": 0.1}, "min-sum"),
     ],

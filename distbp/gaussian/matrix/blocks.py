@@ -27,7 +27,7 @@ NO_VALUES = read_only(np.empty(0), np.float64)
 _NO_INDICES = read_only(np.empty(0), np.uint32)
 _NO_ROWS = Rows.of(np.zeros(1), _NO_INDICES, NO_VALUES)
 
-ALONE = cast(Block, SimpleNamespace(index=0, count=1, control=Control()))
+ALONE = cast(Block, SimpleNamespace(index=0, count=1, control=Control(), send_each=lambda outgoing: None))
 """All that a step asks of a block with no neighbours."""
 
 

@@ -64,7 +64,7 @@ class Attempt(NamedTuple):
     iterations: int
     """Counted from the start of the call, as in `Status.iteration`."""
     settings: Mapping[str, Any] = {}
-    """What the method chose, "c" and "damping", or a "remedy" for its failure."""
+    """What the method chose, "c" and "damping", the "method" that it gave way to, or a "remedy"."""
 
 
 class Cost(NamedTuple):

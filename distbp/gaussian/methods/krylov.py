@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distbp.gaussian.accuracy import ERROR_PER_RTOL
+from distbp.gaussian.accuracy import doubt, recent_steps
 from distbp.gaussian.errors import NEGATIVE, IndefiniteError
 from distbp.gaussian.matrix.rows import EPSILON, Vector
 from distbp.gaussian.methods.base import Goal
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 _TRIAL, _TOO_MANY = 16, 40
 # The updated residual goes on falling after the true one has stopped, so it is not followed below this.
 _DEEPEST = EPSILON / 100
-# The steps over this last share of the iterations, and at least the last two, stand for the error.
-_RECENT = 0.1
 # Where rounding has spoilt the recurrences, starting afresh from the true residual helps a few times.
 _MOST_RESTARTS = 3
 # With a forecast of more iterations than this, the next check is not expected to be the last.
@@ -72,7 +70,7 @@ class _Recurrence:
 
     def __init__(self, rule: StopRule, lightest: float) -> None:
         self._rule = rule
-        self._lightest = max(lightest, EPSILON)
+        self._lightest = lightest
         self._breakdowns = 0
         self.failure: Reason | None = None
         self.energy = 0.0
@@ -102,29 +100,18 @@ class _Recurrence:
             found = measurement(self._rule, sums)
             assert found.distance is not None
             error = self._rule.error(sums)
-            doubt = self._doubt(sums, error)
-            converged = found.converged and doubt <= 1
+            excess = doubt(self._rule, sums, sums[2], sums[3], self._lightest)
+            converged = found.converged and excess <= 1
             failure = Reason.STALLED if error < _DEEPEST else self.failure
             if math.isnan(found.distance):
                 failure = Reason.DIVERGED
             self._found = found._replace(
                 converged=converged,
-                distance=max(found.distance, doubt),
+                distance=max(found.distance, excess),
                 reason=None if converged else failure,
             )
             self.ended = converged or failure is not None
         return self._found
-
-    def _doubt(self, sums: list[float], error: float) -> float:
-        """Return the factor by which the estimated error of x is too large."""
-        rule = self._rule
-        if rule.conclusive(sums):
-            return 0.0
-        steps = math.sqrt(sums[2] / sums[3]) if sums[2] < sums[3] else 1.0
-        # Light directions move x only once the residual has come down to their level.
-        hidden = error / self._lightest
-        doubt = max(steps, hidden) / (ERROR_PER_RTOL * max(rule.rtol, EPSILON))
-        return min(doubt, error / rule.conclusive_error)
 
 
 class _Iteration:
@@ -178,8 +165,7 @@ class _Iteration:
             return
         self.sums = top.advance(self._x, weights)
         self._moves.append(self.sums[2].copy())
-        count = max(2, int(_RECENT * len(self._moves)))
-        self.sums[2] = count * sum(self._moves[-count:]) if len(self._moves) >= count else math.inf
+        self.sums[2] = recent_steps(self._moves)
 
     def judge(self, sums: Vector) -> Measurement:
         """Judge each column. The run goes on while any does, at the pace of the slowest."""

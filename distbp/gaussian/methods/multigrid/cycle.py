@@ -88,6 +88,7 @@ class Level:
         self._z_ghosts: Vector | None = None
         # The vectors wait for the first solve, by when the rows of the matrix may have been freed.
         self.state = _NO_STATE
+        self._spare = _NO_STATE.y
 
     def residual(self, block: Block, x: Vector, b: Vector) -> Step[Vector]:
         """Return b - A x, in memory that the next pass overwrites."""
@@ -104,6 +105,18 @@ class Level:
         self._allocate(r.shape)
         self.state.coarse.fill(0.0)
         passes.inward_first(self._smoother, self.state, read_only(r, np.float64))
+
+    def add_to_residual(self, r: Vector) -> None:
+        """Add `r` to the residual at the first `len(r)` nodes, and keep the last direction."""
+        # A pass from the last node to the first leaves zero at all the others.
+        if self._spare.shape != self.state.y.shape:
+            self._spare = np.zeros(self.state.y.shape)
+        size, unused = len(r), np.empty(r.shape)
+        first = self._smoother._replace(diagonal=self._smoother.diagonal[:size])
+        state = self.state._replace(p=unused, q=unused, y=self._spare, z=unused)
+        passes.inward_first(first, state, read_only(r, np.float64))
+        self.state.y[:size] += self._spare[:size]
+        self._spare[:size] = 0.0
 
     def precondition(self, block: Block, fixed: bool, last: bool = False) -> Step[Vector]:
         """Finish the cycle that the last inward pass began, and return this block's z'r, z'Ap and z'Az.

@@ -155,6 +155,10 @@ class Averaged(Interpolation):
         coarse = yield from self._sum_over_blocks(block, product.to_scipy())
         return coarse, read_only((yield from self._restricted(block, mass))[: self._count], np.float64)
 
+    def restriction(self, size: int) -> tuple[sp.csr_array, NDArray[Any]]:
+        """Return the columns of P' at the block's `size` nodes, and the global id of each row."""
+        return self._transpose.to_scipy(size), self._ids
+
     def _restrict(self, fine: Vector, coarse: Vector) -> None:
         _restrict(self._transpose, read_only(fine, np.float64), coarse)
 
