@@ -17,10 +17,15 @@ from partitioners.ordering.annealing import Annealer
 # The order is annealed again after a variable that adds this much work, for this share of the work.
 _COSTLY, _ANNEALING_SHARE = 1.03, 0.001
 _FEWEST_SWEEPS, _MOST_SWEEPS, _WARM = 100, 3000, 3.0
-# Another variable must save this share of the time.
-_GAIN = 0.98
-# In operations: sending an entry of a message to another block.
-_SEND_WORK = 6
+# A larger cutset must take at most this share of the time. The search ends after so many that do not.
+_GAIN, _MISSES = 0.99, 2
+# In operations: sending an entry of a message to another block, and the first write to a byte.
+_SEND_WORK, _TOUCH_WORK = 6, 0.5
+
+
+def with_page_faults(plan: PropagationPlan, work: float, blocks: int) -> float:
+    """Return a block's `work` with that of getting its memory, which favours plans that use it again."""
+    return work + _TOUCH_WORK * plan.cost.memory / blocks
 
 
 class ExactChoice:
@@ -56,7 +61,7 @@ class ExactChoice:
         Cases differ in length, and an unfinished one is lost. So with several blocks, or if finished cases
         are to be saved, a plan is taken to need half a case more.
         """
-        best, least = None, math.inf
+        best, least, misses = None, math.inf, 0
         for tree in self._growing():
             cases = math.prod(self._factors.cardinalities[tree.order[len(tree.order) - tree.cut :]].tolist())
             plan = tree.within(memory, blocks)
@@ -65,10 +70,11 @@ class ExactChoice:
                 if cases * max(tree.plan.cluster_sizes.max(), 1e5) / blocks > min(most_work, least):
                     break
                 continue
-            work = plan.cost.once + (blocks > 1 or saves) * plan.case_work / 2
+            work = with_page_faults(plan, plan.cost.once + (blocks > 1 or saves) * plan.case_work / 2, blocks)
+            misses += len(plan.varying.recomputation.legs) == 1 and cases >= blocks
             if work < _GAIN * least:
-                best, least = plan, work
-            elif (len(plan.varying.recomputation.legs) == 1 and cases >= blocks) or work > 1.5 * least:
+                best, least, misses = plan, work, 0
+            elif misses >= _MISSES or work > 1.5 * least:
                 break
         return best if best and best.cost.once <= most_work else None
 

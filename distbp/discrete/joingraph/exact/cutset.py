@@ -14,9 +14,9 @@ from distbp.discrete.joingraph.tables.layout import UP
 from distbp.discrete.model.factors import Factors, joint_sizes
 from partitioners._core.segments import owners, pointers
 
-# In operations: the interpreter's share of a case, slicing a value or a scope's variable, summing an entry
-# over the cases in logarithms, and the first write to an entry.
-_CASE_WORK, _SLICE_WORK, _SUM_WORK, _TOUCH_WORK = 3e5, 10, 40, 2
+# In operations: the interpreter's share of a case, slicing a value or a scope's variable, and summing an
+# entry over the cases in logarithms.
+_CASE_WORK, _SLICE_WORK, _SUM_WORK = 3e5, 10, 40
 # The arrays that hold what is summed over the cases.
 _SUM_COPIES = 6
 
@@ -91,7 +91,7 @@ class CutsetPlan(PropagationPlan):
         """The operations of the busiest block, and the memory of all."""
         whole, messages = super().cost, self.table_sizes[self.graph.table[self.graph.kind == UP]].sum()
         memory = whole.memory + 8 * (self.length - messages + _SUM_COPIES * self._summed)
-        setting_up = self.making - messages + _TOUCH_WORK * self.length
+        setting_up = self.making - messages + self.length
         once = setting_up + self.shared.work + -(-self.cases // self.blocks) * self.case_work
         return PlanCost(float(once), 0.0, float(self.blocks * memory))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.joingraph.budget import WorkBudget
-from distbp.discrete.joingraph.exact.choice import ExactChoice
+from distbp.discrete.joingraph.exact.choice import ExactChoice, with_page_faults
 from distbp.discrete.joingraph.exact.cutset import CutsetPlan
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND, PropagationPlan
 from distbp.discrete.joingraph.planner import Planner
@@ -19,7 +19,7 @@ _LARGE = 2e8
 # Cases leave this much of the memory to the interpreter and its libraries, if they can.
 _PROCESS_BYTES = 2e8
 # Large tables are passed this much faster than the nominal pace.
-_PACE = 3.0
+_PACE = 2.0
 
 
 class ExactSplit(NamedTuple):
@@ -88,8 +88,11 @@ def _quickest(
     if work == math.inf or blocks > 1 or saves or plan.cost.memory > _LARGE:
         # The driver holds the plan, the order search, and the model along two orders.
         memory -= 3 * plan.own_bytes
+        to_beat = (1 + saves / 2) * with_page_faults(plan, work, blocks)
         for room in max(memory - _PROCESS_BYTES, memory / 2), memory:
-            cases = choice.conditioned(room, blocks, min(most_work, (1 + saves / 2) * work), saves)
-            if cases and budget.fits(cases):
+            cases = choice.conditioned(room, blocks, min(most_work, to_beat), saves)
+            if cases and budget.fits(cases) and with_page_faults(cases, cases.cost.once, blocks) < to_beat:
                 return ExactSplit(cases, turns * cases.cost.once, placement)
+            if work < math.inf:
+                break
     return ExactSplit(plan, turns * work, placement) if work < math.inf else None
