@@ -25,7 +25,7 @@ _STRICT = 2.0**30
 _FIRST_SWEEPS, _ANNEALING_MISSES = 300, 2
 # An order gains little if it keeps this share of the entries.
 _LITTLE = 0.93
-# Without a gain, the search goes on for as long again as it took to the last, and this share of its worth.
+# Without a gain, trials go on for as long again as they took to the last, and this share of the worth.
 _PATIENCE = 0.08
 # A shorter search is not worth ending early, nor worth annealing.
 _SHORT_STEPS = 3e6
@@ -73,6 +73,8 @@ class OrderSearch:
         self._tables = tables
         self._sweeps = _FIRST_SWEEPS
         self._misses = 0
+        self._outclassed = False  # whether annealing has left the heuristics far behind
+        self._annealed = 0  # steps
         self._graph = np.asarray(indptr, np.int64), np.asarray(indices, np.int64)
         self._states = np.minimum(states, 1024).astype(np.int64)
         self._bits = np.log2(states)
@@ -109,10 +111,12 @@ class OrderSearch:
         that last won. A long search for fewer entries also anneals, and ends early once it gains no more.
         """
         judge = score or (lambda found: (-found.followed, found.entries))
-        record, gained = None, self.steps
+        record, gained = None, self.steps - self._annealed
         while self.steps * (1 + 1 / self.trials) <= (allowed := worth(best)):
             opened = best.complete and self.trials >= len(HEURISTICS)
-            if opened and not score and self.steps > 2 * gained + max(_PATIENCE * allowed, _SHORT_STEPS):
+            patience = 2 * gained + max(_PATIENCE * allowed, _SHORT_STEPS)
+            settled = self._outclassed and self._misses == _ANNEALING_MISSES
+            if opened and not score and (settled or self.steps - self._annealed > patience):
                 break
             record = judge(best) if record is None else record
             found = None if score else self._anneal(best, allowed)
@@ -123,7 +127,7 @@ class OrderSearch:
                     heuristic, randomised, best.entries if best.complete and not score else np.inf
                 )
             if (mark := judge(found)) < record:
-                gained = self.steps if _gains(found, best) else gained
+                gained = self.steps - self._annealed if _gains(found, best) else gained
                 best, record, self._winner = found, mark, heuristic
         return best
 
@@ -147,8 +151,11 @@ class OrderSearch:
         # The heuristics keep their turns.
         self.trials -= 1
         self.steps += self._annealer.steps(sweeps)
+        self._annealed += self._annealer.steps(sweeps)
         self._sweeps *= 2
-        self._misses = 0 if _gains(found, best) else self._misses + 1
+        self._outclassed |= best.complete and found.complete and found.entries < best.entries / 10
+        # A run that gains nothing even on a heuristic's order counts twice.
+        self._misses = 0 if _gains(found, best) else self._misses + 1 + (self._sweeps == 2 * _FIRST_SWEEPS)
         return found
 
     @cached_property

@@ -1,17 +1,26 @@
 """Exact marginals under a memory limit and on several blocks: cutsets, recomputation and saved cases."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from enumeration import ising, log_joint, log_marginals, random_model
-from scipy.special import logsumexp
+from scipy.special import comb, logsumexp
 
 import distbp
-from distbp.discrete.joingraph.exact import cases, cutset, splitting
+from distbp.discrete.joingraph import driver
+from distbp.discrete.joingraph.exact import cutset, splitting
 from distbp.discrete.joingraph.exact.choice import ExactChoice
 from distbp.discrete.joingraph.exact.recomputation import arrange
+from distbp.discrete.joingraph.planner import Planner
+from distbp.discrete.joingraph.schedule import IboundSchedule
 from distbp.discrete.model.evidence import resolve_evidence
 from distbp.discrete.model.simplify import reduce_model
-from distbp.runtime import checkpoint
+from distbp.discrete.options import MarginalOptions
+from distbp.runtime import checkpoint, options
+from distbp.runtime.run import Run
+from distbp.runtime.session import Session
 
 
 def force(monkeypatch, choose):
@@ -83,15 +92,15 @@ def test_a_chain_needs_room_for_the_logarithm_of_its_length():
 
 
 def test_a_checkpoint_keeps_the_finished_cases(tmp_path, monkeypatch):
-    monkeypatch.setattr(cases, "_ROUND_WORK", 0)
+    monkeypatch.setattr(driver, "_ROUND_WORK", 0)
     monkeypatch.setattr(checkpoint, "SAVE_SECONDS", 0)
     pairs = np.array(np.triu_indices(17, 1)).T
     tables = np.exp(0.3 * np.random.default_rng(0).normal(size=(len(pairs), 2, 2)))
     model, path = distbp.Model.from_arrays(np.full(17, 2), [(pairs, tables)]), tmp_path / "cases"
-    options = {"method": "exact", "checkpoint": path}
+    saving = {"method": "exact", "checkpoint": path}
     with pytest.raises(distbp.NotConvergedError, match="stopped"):
-        distbp.marginals(model, memory_limit=4e5, callback=lambda check: check.iteration == 3, **options)
-    result = distbp.marginals(model, blocks=2, **options)
+        distbp.marginals(model, memory_limit=4e5, callback=lambda check: check.iteration == 3, **saving)
+    result = distbp.marginals(model, blocks=2, **saving)
     assert result.history[0].iteration == 6
     assert sum(block.sweeps for block in result.block_stats) == result.history[0].details["cases"] - 4
     np.testing.assert_allclose(result.probabilities, np.exp(log_marginals(log_joint(model))), rtol=1e-9)
@@ -105,3 +114,40 @@ def test_subtrees_that_no_case_changes_are_passed_once():
     choice = ExactChoice(reduced.factors.renumbered(by_column), np.empty(0, int), 0)
     plan = choice.given(np.r_[:460, 461:480, 460], 1, np.inf, 1)
     assert plan.varying.work < plan.shared.work / 2
+
+
+def complete_graph(n):
+    """Return a model of n alike variables, and its log Z."""
+    pairs, ones = np.array(np.triu_indices(n, 1)).T, np.arange(n + 1)
+    model = distbp.Model.from_arrays(np.full(n, 2), [(pairs, np.exp([[0.0, 0.0], [0.0, 0.01]]))])
+    return model, logsumexp(0.01 * comb(ones, 2), b=comb(n, ones))
+
+
+def test_a_lost_actor_costs_no_case_that_was_saved(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "_ROUND_WORK", 0)
+    monkeypatch.setattr(checkpoint, "SAVE_SECONDS", 0)
+    model, log_z = complete_graph(28)
+    path = tmp_path / "cases"
+    settings = options.RunOptions(cluster=cluster)
+    with Session(settings, settings.placement()) as session, Run(settings) as run:
+        victims = session.run(lambda *_: os.getpid(), None, run)[1:]
+
+    def kill(_):
+        if victims and path.exists():
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    result = distbp.marginals(
+        model, method="exact", cluster=cluster, checkpoint=path, callback=kill, memory_limit=1e7
+    )
+    assert result.recoveries == 1
+    assert 0 < sum(block.sweeps for block in result.block_stats) < result.history[0].details["cases"]
+    assert result.log_z == pytest.approx(log_z, rel=1e-12)
+
+
+@pytest.mark.parametrize(("variables", "workers"), [(24, 0), (34, 4)])
+def test_workers_are_planned_only_when_they_pay(variables, workers, monkeypatch):
+    monkeypatch.setattr(options, "usable_cores", lambda: 4)
+    model, settings = complete_graph(variables)[0], MarginalOptions(time_limit=100)
+    with Run(settings) as run:
+        planner = Planner(model, reduce_model(model, resolve_evidence(model, None)), settings)
+        assert IboundSchedule(planner, settings, run).exact().placement.workers == workers

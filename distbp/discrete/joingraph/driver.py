@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 _FEWEST_MORE, _MOST_MORE, _GRACE = 50, 2000, 40
 # Beliefs that were cut off before this many iterations do not replace those of smaller clusters.
 _TRUSTED_ITERATIONS = 3
+# The operations of a block between two checks of its cases, without a time limit and with one.
+_ROUND_WORK, _TIMED_ROUND_WORK = 1e9, 2e8
 _CUT_OFF = Reason.TIME_LIMIT, Reason.INTERRUPTED, Reason.BUDGET
 
 
@@ -321,6 +323,7 @@ class PlacedCases(PlacedStep):
             return CasesInput(
                 plan=plan,
                 factors=reduced.factors,
+                turns=max(1, int((_TIMED_ROUND_WORK if budget.timed else _ROUND_WORK) / plan.case_work)),
                 done=saved.iteration if saved else 0,
                 sums=saved.arrays["sums"] if saved and not k else None,
                 labels=labels,

@@ -16,9 +16,6 @@ from distbp.runtime.coordinator import Coordinator, Criteria, Measurement
 from partitioners._core.interruption import poll
 from partitioners._core.segments import pointers
 
-# The operations of a block between two checks, without a time limit and with one.
-_ROUND_WORK, _TIMED_ROUND_WORK = 1e9, 2e8
-
 
 class CaseSolver:
     """Passes the tree of a plan for one case after another. `factors` are numbered along the plan's order.
@@ -103,12 +100,14 @@ class CaseSolver:
 class CasesInput(NamedTuple):
     """A run of a plan, whose first cases may be `done`, with these `sums`. Snapshots also hold the `labels`.
 
+    Each block takes so many `turns` between two checks.
     One that `may_abort` is given up once it foresees that it will take too long, or more operations than
     its `allowance`.
     """
 
     plan: CutsetPlan
     factors: Factors
+    turns: int
     done: int
     sums: np.ndarray | None
     labels: dict[str, np.ndarray]
@@ -132,7 +131,6 @@ def sum_cases(block: Block, given: CasesInput) -> Step[CasesOutput | None]:
     block.control.abortable = True
     solver, began = CaseSolver(plan, given.factors), deadline.elapsed
     sums = given.sums.copy() if given.sums is not None and not block.index else np.full(solver.width, -np.inf)
-    work = _ROUND_WORK if deadline.limit == math.inf else _TIMED_ROUND_WORK
     stride, surcharge = _stride(plan.cases), 0.0
 
     def judge(total: float) -> Measurement:
@@ -144,7 +142,7 @@ def sum_cases(block: Block, given: CasesInput) -> Step[CasesOutput | None]:
         return Measurement(1 - done / plan.cases, done == plan.cases, reason=reason, details=details)
 
     while True:
-        first, done = done, min(done + block.count * max(1, int(work / plan.case_work)), plan.cases)
+        first, done = done, min(done + block.count * given.turns, plan.cases)
         for turn in range(first + block.index, done, block.count):
             solver.add(np.array(np.unravel_index(turn * stride % plan.cases, plan.states), np.int64), sums)
             block.stats.sweeps += 1
