@@ -3,6 +3,8 @@
 import itertools
 import json
 import math
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -13,7 +15,6 @@ import distbp
 from distbp.discrete.joingraph import anytime, budget, schedule
 from distbp.discrete.joingraph.plan import Queries
 from distbp.discrete.joingraph.refinement import oracle
-from distbp.discrete.joingraph.refinement.modes import pushed
 from distbp.discrete.joingraph.refinement.particles import Proposal, Sampler
 from distbp.discrete.joingraph.refinement.pool import Pool
 from distbp.discrete.joingraph.refinement.weighted import MiniBuckets
@@ -139,12 +140,15 @@ def test_without_samples_conditioning_finds_both_modes(monkeypatch):
     assert result.log_z == pytest.approx(log_z, abs=0.1)
 
 
-def test_a_push_leaves_the_distribution_as_it_is():
-    factors, random = factors_of(random_model(1, variables=12)[0])[0], np.random.default_rng(0)
-    other = pushed(factors, random.random(factors.cardinalities.sum()))
-    assert not np.allclose(other.values, factors.values)
-    for states in random.integers(factors.cardinalities, size=(20, factors.variable_count)):
-        assert other.log_value(states) == pytest.approx(factors.log_value(states))
+def test_conditioning_finds_both_modes_of_a_grid(monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 1.0)
+    monkeypatch.setattr(anytime, "_PILOTS", 0.0)
+    grid, signs = ising(30, 30), np.array([-1, 1])
+    links = grid.scope_vars[: 2 * 1740].reshape(-1, 2)
+    groups = [(links, np.exp(0.8 * np.outer(signs, signs))), (np.arange(900), np.exp(0.3 / 900 * signs))]
+    result = distbp.marginals(distbp.Model.from_arrays(np.full(900, 2), groups))
+    # At this temperature nearly all the spins agree, so the two modes weigh as exp(0.3) to exp(-0.3).
+    assert abs(result.probabilities[1::2] - 1 / (1 + math.exp(-0.6))).max() < 0.02
 
 
 def test_noise_does_not_replace_a_good_answer():
@@ -174,3 +178,34 @@ def test_sampling_and_cases_on_ray(cluster, monkeypatch):
     sampled = distbp.marginals(model, cluster=cluster)
     assert (sampled.method, sampled.workers) == ("sampling", 2)
     assert abs(sampled[0][1] - truth) < 0.02
+
+
+@pytest.mark.parametrize("by_signal", [False, True])
+def test_sampling_can_be_stopped_and_keeps_its_answer(by_signal, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 0.5)
+    model, log_z, truth = ferromagnet(40)
+
+    def stop(check):
+        if by_signal and "log_z_bounds" in check.details:
+            os.kill(os.getpid(), signal.SIGINT)
+        return "log_z_bounds" in check.details
+
+    try:
+        result = distbp.marginals(model, callback=stop)
+        assert not by_signal
+    except distbp.Interrupted as interruption:
+        result = interruption.result
+    assert (result.method, result.reason) == ("sampling", "interrupted")
+    assert sum("log_z_bounds" in check.details for check in result.history) == 1
+    assert abs(result[0][1] - truth) < 0.05
+    assert result.log_z_bounds[0] < log_z < result.log_z_bounds[1]
+
+
+@pytest.mark.parametrize("name", ["2bitmax_6", "log-1"])
+def test_published_counts_of_solutions_are_bounded_and_met(data, name, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 1.5)
+    path = data / "networks" / "hard" / f"{name}.cnf.uai"
+    truth = float(path.with_name(f"{path.name}.PR").read_text().split()[-1]) * math.log(10)
+    result = distbp.marginals(distbp.read_model(path))
+    assert -np.inf < result.log_z_bounds[0] < truth < result.log_z_bounds[1] < np.inf
+    assert abs(result.log_z - truth) < math.log(10)

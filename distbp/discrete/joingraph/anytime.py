@@ -5,30 +5,22 @@ the rest. If not, IJGP does: under conditioning if it has several fixed points, 
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from distbp.discrete.joingraph.driver import ClusterBeliefs, JoinGraphDriver, PlacedStep
+from distbp.discrete.joingraph.conditioning import Conditioning
+from distbp.discrete.joingraph.driver import ClusterBeliefs, JoinGraphDriver
 from distbp.discrete.joingraph.refinement.elementary import likeliest
-from distbp.discrete.joingraph.refinement.modes import conditioned, pushed
 from distbp.discrete.joingraph.refinement.pool import Blend
 from distbp.discrete.joingraph.refinement.sampling import SamplingRuns
 from distbp.discrete.joingraph.schedule import ITERATIONS, IboundSchedule, IboundStep, at_most
-from distbp.discrete.model.factors import Factors
-from distbp.discrete.model.simplify import Impossible
 from distbp.errors import Interrupted
 from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
-from partitioners._core.segments import owners, pointers
 
 # Shares of the budget.
 _OPENING, _UPPER, _PILOTS, _TRIAL, _LOWER, _ROUND = 0.15, 0.1, 0.1, 0.1, 0.05, 0.3
 # Pilot runs whose estimates of log Z differ by more than this do not get a trial, unless they refute IJGP.
 _HOPELESS = 3.0
-# Another fixed point counts if a probability differs by this much, and its log Z is at most so much lower.
-_DISTINCT, _NEGLIGIBLE = 0.5, 7.0
 _FIRST_ITERATIONS = 3 * ITERATIONS
 
 
@@ -134,81 +126,18 @@ class _Refiner:
                 self._ijgp = self._driver.beliefs(steps, best)
 
     def _condition(self) -> bool:
-        """Look for a second fixed point. If there is one, mix IJGP's answers for the cases of a cutset.
-
-        The case with the largest part of Z is split next, on the variable where its fixed points differ most.
-        """
+        """Look for a second fixed point of IJGP, and condition if there is one. Returns whether it did."""
         first, budget, run = self._ijgp, self._budget, self._budget.run
         assert first.step is not None
         step = first.step._replace(maxiter=_FIRST_ITERATIONS, may_abort=True)
-        work, factors = step.plan.cost.work(_FIRST_ITERATIONS), self._reduced.factors
-        # The changed tables take several arrays of their size.
-        if 5 * work > budget.left or budget.bytes_for(step.plan) + 12 * factors.values.nbytes > budget.memory:
+        work = step.plan.cost.work(min(_FIRST_ITERATIONS, 1.5 * first.iterations))
+        # The first messages are made beside the plan's own.
+        if 5 * work > budget.left or 3 * budget.bytes_for(step.plan) > budget.memory:
             return False
         with run.nested() as budget.run:
             try:
-                placed, owner = self._driver.place(step), owners(pointers(factors.cardinalities))
-                cases: list[tuple[ClusterBeliefs, Factors, ClusterBeliefs | None]] = [(first, factors, None)]
-                whole = []
-                while cases and not run.stopping and 3 * work < budget.left:
-                    cases.sort(key=lambda case: case[0].log_z)
-                    beliefs, tables, other = cases.pop()
-                    other = other or self._propagate(placed, pushed(tables, beliefs.probabilities))
-                    gaps = (
-                        np.abs(other.probabilities - beliefs.probabilities)[: len(owner)]
-                        if other
-                        else np.zeros(1)
-                    )
-                    variable = int(owner[gaps.argmax()])
-                    states = factors.cardinalities[variable]
-                    rivals = other and gaps.max() > _DISTINCT and other.log_z > beliefs.log_z - _NEGLIGIBLE
-                    if not (other and rivals) or 2 * states * work > budget.left:
-                        whole.append(other if other and other.log_z > beliefs.log_z + 1 else beliefs)
-                    else:
-                        split = [
-                            self._case(placed, conditioned(tables, variable, s), beliefs)
-                            for s in range(states)
-                        ]
-                        cases += filter(None, split)
-                    self._mix([*whole, *(case[0] for case in cases)])
+                for mixture in Conditioning(self._driver.place(step), budget, work).mixtures(first):
+                    self._ijgp = mixture
             finally:
                 budget.run = run
-        return self._ijgp.method is not None
-
-    def _case(
-        self, placed: PlacedStep, tables: Factors, known: ClusterBeliefs
-    ) -> tuple[ClusterBeliefs, Factors, ClusterBeliefs] | None:
-        """Return the fixed point of a case with the higher log Z, its tables, and the other one."""
-        found = [self._propagate(placed, each) for each in (tables, pushed(tables, known.probabilities))]
-        ranked = sorted(filter(None, found), key=lambda beliefs: beliefs.log_z)
-        return (ranked[-1], tables, ranked[0]) if ranked else None
-
-    def _propagate(self, placed: PlacedStep, tables: Factors) -> ClusterBeliefs | None:
-        """Return the beliefs under other tables, or None if these are impossible."""
-        try:
-            found = placed.sum_product(replace(self._reduced, factors=tables))
-        except Impossible:
-            return None
-        if found is None or found.reason in (Reason.TIME_LIMIT, Reason.INTERRUPTED):
-            raise LimitReached("a case was cut short")
-        return found
-
-    def _mix(self, cases: list[ClusterBeliefs]) -> None:
-        if not cases:
-            raise Impossible
-        if len(cases) > 1 or cases[0].log_z != self._ijgp.log_z:
-            logs = np.array([case.log_z for case in cases])
-            log_z, marginals = (
-                float(np.logaddexp.reduce(logs)),
-                np.array([case.probabilities for case in cases]),
-            )
-            mixed = (np.exp(logs - log_z) @ marginals).clip(np.finfo(float).tiny) * marginals.any(axis=0)
-            worst = max(cases, key=lambda case: case.residual)
-            change = float(np.abs(mixed - self._ijgp.probabilities).max()) or self._ijgp.change
-            self._ijgp = worst._replace(
-                reduced=self._reduced,
-                probabilities=mixed,
-                log_z=log_z,
-                method="conditioned ijgp",
-                change=change,
-            )
+        return self._ijgp is not first

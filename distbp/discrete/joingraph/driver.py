@@ -19,6 +19,7 @@ from distbp.discrete.joingraph.passes import IterationSettings
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND
 from distbp.discrete.joingraph.planner import USUAL_ITERATIONS, Planner
 from distbp.discrete.joingraph.program import PropagationInput, keep_subplan, propagate_block
+from distbp.discrete.joingraph.refinement.modes import contrary_messages
 from distbp.discrete.joingraph.schedule import IboundSchedule, IboundStep
 from distbp.discrete.joingraph.tables.layout import BACKWARD, FORWARD, QUERY
 from distbp.discrete.model.factors import copy_spans
@@ -180,10 +181,17 @@ class PlacedStep:
         if self._kept:
             self._session.prepare(keep_subplan, self._subplans.__getitem__, self._schedule.budget.run)
 
-    def sum_product(self, reduced: Reduced | None = None) -> ClusterBeliefs | None:
-        """Propagate, with the tables of `reduced` if given. Returns None if that was given up."""
+    def sum_product(
+        self, reduced: Reduced | None = None, shunned: np.ndarray | None = None
+    ) -> ClusterBeliefs | None:
+        """Propagate, with the tables of `reduced` if given. Returns None if that was given up.
+
+        The messages on loops start out against any `shunned` marginals.
+        """
         plan, reduced, budget = self.step.plan, reduced or self.reduced, self._schedule.budget
-        outputs = self._run(reduced, None, budget.allowance if self._schedule.automatic else math.inf)
+        outputs = self._run(
+            reduced, None, budget.allowance if self._schedule.automatic else math.inf, shunned
+        )
         budget.charge(sum(output.planned for output in outputs), sum(output.surcharge for output in outputs))
         # Those were its visits, and this is what making its tables took.
         budget.spent += plan.making
@@ -240,7 +248,13 @@ class PlacedStep:
             else reason
         )
 
-    def _run(self, reduced: Reduced, search: SearchSettings | None, allowance: float) -> list[Any]:
+    def _run(
+        self,
+        reduced: Reduced,
+        search: SearchSettings | None,
+        allowance: float,
+        shunned: np.ndarray | None = None,
+    ) -> list[Any]:
         run, plan = self._schedule.budget.run, self.step.plan
 
         def inputs(k: int) -> PropagationInput:
@@ -255,7 +269,7 @@ class PlacedStep:
                 ends=ends,
                 starts=starts,
                 tables=tables,
-                iterations=self._iterations(k, resumed) if search or len(plan.loop) else None,
+                iterations=self._iterations(k, resumed, shunned) if search or len(plan.loop) else None,
                 search=resumed,
                 may_abort=self.step.may_abort,
                 allowance=allowance,
@@ -280,12 +294,16 @@ class PlacedStep:
         """What snapshots of this cluster graph are filed under, so that no other takes them for its own."""
         return f"places {fingerprint(self.reduced.variables, self.step.plan.graph.cluster_variables)[:16]}"
 
-    def _iterations(self, k: int, search: SearchSettings | None) -> IterationSettings:
+    def _iterations(
+        self, k: int, search: SearchSettings | None, shunned: np.ndarray | None
+    ) -> IterationSettings:
         plan, subplan, options, maxiter = self.step.plan, self._subplans[k], self._options, self.step.maxiter
         name = self._name if options.checkpoint or self._session.placement.workers else ""
         snapshot, saved, start = self._schedule.budget.run.saved, None, 0
-        if snapshot and name in snapshot.arrays:
-            ids = subplan.end_ids[subplan.graph.kind & (FORWARD | BACKWARD) > 0]
+        ids = subplan.end_ids[subplan.graph.kind & (FORWARD | BACKWARD) > 0]
+        if shunned is not None:
+            saved = contrary_messages(plan, ids, shunned)
+        elif snapshot and name in snapshot.arrays:
             counts = plan.table_sizes[plan.graph.table[ids]].astype(np.int64) + 1
             saved = np.empty(counts.sum())
             start = snapshot.iteration
@@ -310,7 +328,9 @@ class PlacedCases(PlacedStep):
     def _distribute(self) -> None:
         """Leave the plan whole, as every block runs all of it."""
 
-    def sum_product(self, reduced: Reduced | None = None) -> ClusterBeliefs | None:
+    def sum_product(
+        self, reduced: Reduced | None = None, shunned: np.ndarray | None = None
+    ) -> ClusterBeliefs | None:
         plan, budget, given = self.step.plan, self._schedule.budget, reduced or self.reduced
         assert isinstance(plan, CutsetPlan)
         run, labels = budget.run, cutset_labels(given.variables, plan)
