@@ -2,6 +2,10 @@
 
 Times cover set-up and solve to a relative residual of 1e-8, without compilation. Each peer runs in a process
 of its own, and is stopped once it is slower than the best peer so far.
+
+A file NAME.npz or NAME.mtx may have NAME-b.npy and NAME-coordinates.npy beside it. Without the first, b is
+A times a random vector. A file in a folder named graphs stands for its Laplacian, grounded at one node
+of each component.
 """
 
 import argparse
@@ -12,7 +16,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +26,7 @@ from measuring import PeakMemory, best_of, geometric_mean, print_table, timed
 # isort: split
 import numpy as np
 import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components, laplacian
 from scipy.sparse.linalg import splu
 
 import distbp
@@ -38,8 +44,18 @@ FAMILIES = (
     "shuffled2d",
 )
 HYPRE = ("hypre-aggressive", "hypre")
-PEERS = ("amgcl", "cholmod-amd", "cholmod", *HYPRE, "petsc-icc", "petsc-jacobi", "pyamg-rs", "pyamg-sa")
-PARTS = ("families", "workers", "growth", "blocks", "columns")
+PEERS = (
+    "amgcl",
+    "cholmod-amd",
+    "cholmod",
+    *HYPRE,
+    "petsc-icc",
+    "petsc-jacobi",
+    "gamg",
+    "pyamg-rs",
+    "pyamg-sa",
+)
+PARTS = ("families", "files", "workers", "growth", "blocks", "columns")
 _PEER_SCRIPT = str(Path(__file__).with_name("linear_peer.py"))
 # No peer runs for longer than this many times distbp's time.
 _PATIENCE = 10
@@ -78,11 +94,21 @@ class Peers:
         self._mpiexec = Path(python).with_name("mpiexec")
 
     def run(
-        self, A: Any, b: np.ndarray, peers: Sequence[str], own: float, repeats: int, ranks: int = 1
+        self,
+        A: Any,
+        b: np.ndarray,
+        peers: Sequence[str],
+        own: float,
+        repeats: int,
+        ranks: int = 1,
+        points: Any = None,
     ) -> dict[str, Any]:
         """Return each peer's best seconds, or why it has none, where distbp takes `own` seconds."""
         sp.save_npz(self._folder / "A.npz", A, compressed=False)
         np.save(self._folder / "b.npy", b)
+        (self._folder / "coordinates.npy").unlink(missing_ok=True)
+        if points is not None:
+            np.save(self._folder / "coordinates.npy", points)
         figures: dict[str, Any] = {}
         for peer in peers:
             figures[peer] = self._once(peer, fastest(figures) or _PATIENCE * own, ranks)
@@ -115,28 +141,51 @@ def fastest(figures: dict[Any, Any]) -> float | None:
     return min((value for value in figures.values() if isinstance(value, float)), default=None)
 
 
-def families(peers: Peers, arguments: argparse.Namespace) -> None:
-    print(f"## One core, {arguments.unknowns:,.0f} unknowns: seconds\n")
+def saved_system(path: Path) -> tuple[Any, np.ndarray, Any]:
+    """Return the matrix, the right-hand side and the coordinates, if any, that a file stands for."""
+    A = sp.csr_array(distbp.read_matrix(path))
+    if path.parent.name == "graphs":
+        ground = np.zeros(A.shape[0])
+        ground[np.unique(connected_components(A)[1], return_index=True)[1]] = 1.0
+        A = sp.csr_array(laplacian(abs(A).maximum(abs(A).T)) + sp.diags_array(ground))
+    b, points = (path.with_name(f"{path.name.split('.')[0]}-{part}.npy") for part in ("b", "coordinates"))
+    rhs = np.load(b) if b.exists() else A @ np.random.default_rng(0).standard_normal(A.shape[0])
+    return A, rhs, np.load(points) if points.exists() else None
+
+
+def compare(peers: Peers, arguments: argparse.Namespace, systems: Iterable[tuple[Any, ...]]) -> None:
     rows, ratios = [], []
-    for family in arguments.families:
-        A, b = system(family, arguments.unknowns)
-        seconds, result = best_of(arguments.repeats, lambda A=A, b=b: distbp.solve(A, b))
-        figures = peers.run(A, b, arguments.peers, seconds, arguments.repeats)
+    for name, A, b, points in systems:
+        solve = partial(distbp.solve, A, b, coordinates=points, workers=0)
+        solve()
+        seconds, result = best_of(arguments.repeats, solve)
+        figures = peers.run(A, b, arguments.peers, seconds, arguments.repeats, points=points)
         best = fastest(figures)
         ratios += [best / seconds] if best else []
-        rows.append(
-            [
-                family,
-                seconds,
-                checked(A, b, result).iterations,
-                *figures.values(),
-                best / seconds if best else "-",
-            ]
-        )
-    print_table(["family", "distbp", "iterations", *arguments.peers, "best peer / distbp"], rows)
+        own = seconds, checked(A, b, result).method, result.iterations
+        rows.append([name, *own, *figures.values(), best / seconds if best else "-"])
+    print_table(["system", "distbp", "method", "iterations", *arguments.peers, "best peer / distbp"], rows)
     if ratios:
         mean, least = geometric_mean(ratios), min(ratios)
         print(f"Geometric mean {mean:.2f}x, least {least:.2f}x.\n")
+
+
+def families(peers: Peers, arguments: argparse.Namespace) -> None:
+    print(f"## One core, {arguments.unknowns:,.0f} unknowns: seconds\n")
+    compare(
+        peers, arguments, ((name, *system(name, arguments.unknowns), None) for name in arguments.families)
+    )
+
+
+def files(peers: Peers, arguments: argparse.Namespace) -> None:
+    paths = [
+        path for given in arguments.files for path in (sorted(given.iterdir()) if given.is_dir() else [given])
+    ]
+    if paths:
+        print("## One core, saved systems: seconds\n")
+        compare(
+            peers, arguments, ((p.name.split(".")[0], *saved_system(p)) for p in paths if p.suffix != ".npy")
+        )
 
 
 def workers(peers: Peers, arguments: argparse.Namespace) -> None:
@@ -239,13 +288,14 @@ def main() -> None:
     parser.add_argument("--unknowns", type=float, default=1e6)
     parser.add_argument("--repeats", type=int, default=2, help="runs of distbp and of the best peer")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--files", nargs="+", type=Path, default=[], help="systems, or folders of them")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
-    for family in arguments.families:
+    for family in arguments.families if arguments.parts != ["files"] else ():
         distbp.solve(*system(family, 100_000))
     with tempfile.TemporaryDirectory() as folder:
         peers = Peers(arguments.peer_python, Path(folder))
-        for part in (families, workers, growth, blocks, columns):
+        for part in (families, files, workers, growth, blocks, columns):
             if part.__name__ in arguments.parts:
                 part(peers, arguments)
 
