@@ -59,6 +59,11 @@ class MatrixOptions(RunOptions):
             keywords = keywords | {name: getattr(A, name, None) for name in _OF_NODES}
         return cls.parse(keywords)
 
+    @property
+    def of_nodes(self) -> dict[str, Any]:
+        """The options that describe the nodes, by name."""
+        return {name: getattr(self, name) for name in _OF_NODES}
+
     def check_grid(self, size: int) -> None:
         """Refuse a `grid` that has not a point for each unknown, and the like for the nodes' options."""
         self.hint(size, slice(0))

@@ -8,11 +8,13 @@ from partitioners._core.jit import kernel
 from partitioners._core.pointers import at
 
 
-def ball(indptr: np.ndarray, indices: np.ndarray, root: int, visits: int) -> np.ndarray:
+def ball(indptr: np.ndarray, indices: np.ndarray, root: int, visits: int, walls: Any = ()) -> np.ndarray:
     """Return the nodes that a search has found, in order, once it has read the neighbours of `visits`."""
     size = len(indptr) - 1
     queue, starts = np.empty((2, size + 1), np.int32)
-    return queue[: _ball(indptr, indices, np.zeros(size, np.int8), int(root), visits, queue, starts)]
+    seen = np.zeros(size, np.int8)
+    seen.put(walls, 1)
+    return queue[: _ball(indptr, indices, seen, int(root), visits, queue, starts)]
 
 
 class LevelOrder:

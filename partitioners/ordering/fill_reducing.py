@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from partitioners._core.segments import select
 from partitioners.ordering.dissection import by_level_sets, by_metis, by_vertex_separators, looks_like_lattice
 from partitioners.ordering.minimum_degree import KEPT, LAST, AssemblyTree, minimum_degree
 
@@ -82,7 +83,7 @@ def find_hubs(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
     candidates = large.nonzero()[0]
     if not len(candidates):
         return candidates
-    running = np.concatenate([[0], np.cumsum(~large[indices])])
-    small = running[indptr[candidates + 1]] - running[indptr[candidates]]
+    starts, neighbours = select(indptr, indices, candidates)
+    small = np.add.reduceat(~large[neighbours], starts[:-1].astype(np.intp), dtype=np.intp)
     order = np.argsort(-small, kind="stable")
     return candidates[order][small[order] > np.maximum(_HUB_DEGREE, np.arange(len(order)) / 5)]

@@ -84,6 +84,11 @@ def linear_entries():
                 resumes=iterates,
                 asynchronous=method != "exact",
             )
+        modes = {"block_size": 2, "near_null_space": np.c_[np.ones(N), np.arange(N) % SIDE]}
+        if kind == "source":
+            yield linear(
+                "solve-nodes", partial(distbp.solve, *system, method="multilevel", **modes), iterates=True
+            )
         call = partial(with_solver, system, method="multilevel")
         yield linear(f"Solver-{kind}", call, iterates=True, resumes=True)
         columns = np.c_[B, B[::-1], 1e6 * B**2]

@@ -96,6 +96,23 @@ def test_single_components_that_are_held_or_eliminated():
     assert max(held.iterations, pinned.iterations, eliminated.iterations) <= 40
 
 
+def test_a_floating_body_under_balanced_loads():
+    bars = sp.triu(A[::3, ::3]).tocoo()
+    ends = bars.row[bars.row < bars.col], bars.col[bars.row < bars.col]
+    along = (XYZ[ends[0]] - XYZ[ends[1]]).ravel()
+    rows = np.repeat(np.arange(len(ends[0])), 3)
+    strain = sum(
+        sp.csr_array(
+            (sign * along, (rows, (3 * end[:, None] + np.arange(3)).ravel())), (rows[-1] + 1, BEAM.n)
+        )
+        for sign, end in zip((1, -1), ends, strict=True)
+    )
+    truss = strain.T @ strain
+    result = solve(truss, truss @ B, coordinates=XYZ)
+    assert_right(strain @ result.x, strain @ B)
+    assert result.iterations <= 30
+
+
 def test_useless_vectors_cost_only_iterations():
     for vectors in (np.zeros(BEAM.n), np.random.default_rng(1).standard_normal((BEAM.n, 2))):
         assert_right(solve(A, B, near_null_space=vectors).x)

@@ -134,6 +134,13 @@ def test_auto_goes_straight_to_elimination_where_aggregates_fail_or_the_graph_is
         assert (result.method, result.switched_from) == ("exact", None)
 
 
+def test_auto_never_orders_a_social_graph(monkeypatch):
+    monkeypatch.delattr("distbp.gaussian.methods.cholesky.method.Cholesky.cost")
+    A, b = gallery.powerlaw(20_000)
+    A = A - sp.diags_array(0.0099999 * (np.arange(20_000) > 0))
+    assert distbp.solve(A, b).method == "multilevel"
+
+
 def test_auto_keeps_iterating_when_elimination_does_not_fit():
     A, b = with_random_signs(150)
     result = distbp.solve(A, b, memory_limit=6e6)

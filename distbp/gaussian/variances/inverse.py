@@ -7,22 +7,23 @@ from distbp.gaussian.driver import Driver
 from distbp.gaussian.errors import InconsistentError, SingularError
 from distbp.gaussian.matrix.rows import Vector
 from distbp.gaussian.matrix.sources import InMemory, Source
-from distbp.gaussian.options import SolveOptions
+from distbp.gaussian.options import MatrixOptions, SolveOptions
 from distbp.gaussian.refinement import Outcome
 from distbp.results import Reason
 from distbp.runtime.deadline import LimitReached
-from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
 
 LEAST_ROUNDINGS = 10
 """A least eigenvalue within this many roundings of the entries leaves no variance a correct digit."""
 
 
-def fast_driver(source: Source, options: RunOptions, columns: int = 1) -> closing[Driver]:
+def fast_driver(source: Source, options: MatrixOptions, columns: int = 1) -> closing[Driver]:
     """Return a driver under `auto` for a call whose own method is slow, in this process if it can be."""
     if isinstance(source, InMemory):
-        return closing(Driver(source, SolveOptions(workers=0), columns))
-    placed = SolveOptions(workers=options.workers, cluster=options.cluster, blocks=options.blocks)
+        return closing(Driver(source, SolveOptions(workers=0, **options.of_nodes), columns))
+    placed = SolveOptions(
+        workers=options.workers, cluster=options.cluster, blocks=options.blocks, **options.of_nodes
+    )
     return closing(Driver(source, placed, columns))
 
 

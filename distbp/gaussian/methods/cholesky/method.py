@@ -39,19 +39,22 @@ _NEGATIVE_ROUNDINGS, _POSITIVE_ROUNDINGS = 64, 0.5
 _FEWEST_COLUMNS, _MOST_COLUMNS = 32, 128
 # Ordering, analysis and the small fronts take as long as this many operations on a large front.
 _FLOPS_PER_ENTRY, _FLOPS_PER_NODE = 1900, 7000
-_BALLS, _BALL = 4, 3000
+_BALLS, _BALL, _EXPANDING = 4, 3000, 0.8
 
 
-def _half_way_surface(rows: Rows) -> float:
-    """Estimate the surface of a ball that holds half the graph, from the growth of small ones."""
-    size = len(rows.indptr) - 1
-    large = max(min(_BALL, size // 16), 8)
+def _half_way_surface(rows: Rows) -> tuple[float, float]:
+    """Estimate the surface of a ball that holds half the graph, and the power of the volume that it grows by.
+
+    Hubs, which are eliminated last, are added to the surface instead of being passed through.
+    """
+    size, hubs = len(rows.indptr) - 1, find_hubs(*rows[:2])
+    large, roots = max(min(_BALL, size // 16), 8), spread_out(size, _BALLS)
     small, surface = (
-        np.mean([max(len(ball(*rows[:2], root, nodes)) - nodes, 1) for root in spread_out(size, _BALLS)])
+        np.mean([max(len(ball(*rows[:2], root, nodes, hubs)) - nodes, 1) for root in roots])
         for nodes in (large // 8, large)
     )
     power = min(max(math.log(surface / small, 8), 0.0), 1.0)
-    return float(surface * (size / 2 / large) ** power)
+    return float(surface * (size / 2 / large) ** power) + len(hubs), power
 
 
 class Cholesky(Method):
@@ -80,14 +83,14 @@ class Cholesky(Method):
         size, entries, rows, _ = sample
         iteration = iteration_flops(size, entries)
         least = (_FLOPS_PER_ENTRY * entries + _FLOPS_PER_NODE * size) / iteration
-        if entries < THIN * size:
-            return least
+        thin = entries < THIN * size
         if rows is None:
-            return least + (entries**2 / size / 7) ** 1.5 / iteration
-        if len(find_hubs(rows.indptr, rows.indices)):
-            # Balls say nothing of a graph in which all is near a hub.
-            return 2 * least
-        return least + _half_way_surface(rows) ** 3 / iteration
+            return least if thin else least + (entries**2 / size / 7) ** 1.5 / iteration
+        surface, power = _half_way_surface(rows)
+        if thin:
+            # Chains and trees swell a ball's surface and cost nothing. Only cycles need separating.
+            surface = min(surface, max(entries - 3 * size, 0) / 6) if power > _EXPANDING else 0.0
+        return least + surface**3 / iteration
 
     @classmethod
     def partition(cls, matrix: Rows, speeds: Sequence[float], options: SolveOptions) -> NDArray[Any] | None:

@@ -28,9 +28,12 @@ from distbp.gaussian.methods.panels import WIDTH
 from distbp.gaussian.options import SolveOptions
 from distbp.runtime.block import Block, Step
 
-# The effort for a matrix whose diagonal dominates, for a diffusion on a mesh and on a graph of few cycles,
-# with a smoothed interpolation, and with several unknowns a node.
-_OF_DOMINANT, _OF_DIFFUSION, _OF_THIN, _OF_SMOOTHED, _OF_NODES = 15, 24, 50, 50, 70
+# The effort of a set-up and a solve, in iterations on a regular grid.
+_OF_DOMINANT = 15
+_OF_DIFFUSION = 24
+_OF_JUMPS = 37  # in the coefficients, along which aggregates stay small
+_OF_THIN = _OF_SMOOTHED = 50
+_OF_NODES = 70  # with their rotations; twice that without
 _OF_HOPELESS = 2000
 # In a Laplacian the magnitudes of a row sum to twice the diagonal. Dominance lowers that, and positive links
 # raise it.
@@ -65,7 +68,12 @@ class Multigrid(Method):
         if magnitude < _DOMINANT:
             return _OF_DOMINANT
         if magnitude + balance < _POSITIVE:
-            return _OF_THIN if entries < THIN * size else _OF_DIFFUSION
+            if entries < THIN * size:
+                return _OF_THIN
+            if diagonal is None:
+                return _OF_DIFFUSION
+            low, high = np.quantile(diagonal[survey.windows(size, 32)], [0.1, 0.9])
+            return _OF_JUMPS if high > 3 * low else _OF_DIFFUSION
         if enough < _OF_SMOOTHED:
             return _OF_SMOOTHED
         if rows is None or diagonal is None or options.given & {"coordinates", "near_null_space"}:

@@ -71,7 +71,7 @@ def found_block_size(block: Block, matrix: BlockMatrix, nodes: Nodes, profile: P
     but for a few links that cancel: far fewer than those that cross between components.
     """
     sizes = [size for size in _BLOCK_SIZES if not profile.size % size]
-    if not sizes or profile.entries < 6 * profile.size:
+    if not sizes or profile.entries < 6 * profile.size or profile.tally.positives <= profile.size:
         return 1
     sample = np.setdiff1d(windows(matrix.size, 12), matrix.boundary)
     sample = sample[matrix.diagonal[sample] > 0]

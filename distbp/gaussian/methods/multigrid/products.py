@@ -15,6 +15,7 @@ from partitioners._core.interruption import poll
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
+_BETWEEN_POLLS = 10**6
 
 
 class _Work(NamedTuple):
@@ -34,8 +35,8 @@ def numbered(rows: Rows, columns: int) -> Any:
 def multiply(left: Rows, right: Rows, columns: int) -> Rows:
     """Return the product, whose arrays may be written to."""
     ends = np.zeros(columns, np.uint32)
-    size, guess = len(left.indptr) - 1, len(left.data) // 8
-    return _filled(lambda *rest: _multiply(left, right, ends, *rest), size, guess, columns, right.data)
+    size, read = len(left.indptr) - 1, len(left.data)
+    return _filled(lambda *rest: _multiply(left, right, ends, *rest), size, read, columns, right.data)
 
 
 def triple_product(transpose: Rows, matrix: Rows, right: Rows, width: int = 1) -> Rows:
@@ -52,30 +53,34 @@ def triple_product(transpose: Rows, matrix: Rows, right: Rows, width: int = 1) -
         (right.data, transpose.data.view(np.uint32)) if panel else (transpose.data, right.indptr[:0])
     )
     factors = transpose._replace(data=values), matrix, right._replace(data=right.data.reshape(-1))
-    guess = len(transpose.indices) // 4
-    return _filled(
-        lambda *rest: _triple(factors, places, width, work, *rest), size, guess, size * width, sums
-    )
+    read = len(matrix.indices)
+    return _filled(lambda *rest: _triple(factors, places, width, work, *rest), size, read, size * width, sums)
 
 
-def _filled(fill: Callable[[int, Rows], int], size: int, guess: int, longest: int, like: Vector) -> Rows:
-    """Return the rows that `fill` writes from a given one on, for as long as the `longest` would fit."""
+def _filled(fill: Callable[[int, int, Rows], int], size: int, read: int, longest: int, like: Vector) -> Rows:
+    """Return the rows that `fill` writes, from one to before another, while the `longest` would fit.
+
+    They are made from about `read` entries.
+    """
     out = Rows(np.zeros(size + 1, np.uint32), np.empty(0, np.uint32), like[:0])
     done = filled = 0
     while done < size:
         poll()
-        # The rows so far tell how much room the rest will need.
-        room = (max(filled + size, int(1.15 * filled * size / done)) if done else guess) + longest + 1
-        old, out = out, Rows(out.indptr, np.empty(room, np.uint32), aligned((room, *like.shape[1:])))
-        out.indices[:filled], out.data[:filled] = old.indices[:filled], old.data[:filled]
-        del old
-        done = fill(done, out)
+        if filled + longest >= len(out.indices):
+            # The rows so far tell how much room the rest will need.
+            room = (
+                (max(filled + size, int(1.15 * filled * size / done)) if done else read // 64) + longest + 1
+            )
+            old, out = out, Rows(out.indptr, np.empty(room, np.uint32), aligned((room, *like.shape[1:])))
+            out.indices[:filled], out.data[:filled] = old.indices[:filled], old.data[:filled]
+            del old
+        done = fill(done, min(size, done + 1 + size * _BETWEEN_POLLS // (read + 1)), out)
         filled = int(out.indptr[done])
     return Rows(out.indptr, out.indices[:filled], out.data[:filled])
 
 
 @kernel(allocates=False)
-def _multiply(left: Rows, right: Rows, ends: Indices, start: int, out: Rows) -> int:
+def _multiply(left: Rows, right: Rows, ends: Indices, start: int, stop: int, out: Rows) -> int:
     # C_ib = sum_j A_ij B_jb. Returns the row reached.
     # Column b was last written just before `ends[b]`, which tells whether this row holds it yet.
     indptr, indices, data = left
@@ -83,7 +88,7 @@ def _multiply(left: Rows, right: Rows, ends: Indices, start: int, out: Rows) -> 
     out_indptr, out_indices, _ = out
     right_data, out_data = by_row((right.data, out.data))
     filled = np.uint64(out_indptr[start])
-    for row in range(start, len(indptr) - 1):
+    for row in range(start, stop):
         if np.int64(filled) + len(ends) >= len(out_indices):
             return row
         i, first = np.uint64(row), filled
@@ -98,12 +103,18 @@ def _multiply(left: Rows, right: Rows, ends: Indices, start: int, out: Rows) -> 
                     filled += _ONE
                     ends[b] = filled
         out_indptr[i + _ONE] = filled
-    return len(indptr) - 1
+    return stop
 
 
 @kernel(allocates=False)
 def _triple(
-    factors: tuple[Rows, Rows, Rows], places: Indices, width: int, work: _Work, start: int, out: Rows
+    factors: tuple[Rows, Rows, Rows],
+    places: Indices,
+    width: int,
+    work: _Work,
+    start: int,
+    stop: int,
+    out: Rows,
 ) -> int:
     # W = P'[a] A, and then C[a] = W R, with `ends` as in `_multiply`. R's data is flat.
     (left_indptr, left_indices, left), (indptr, indices, data), (right_indptr, right_indices, right) = factors
@@ -112,7 +123,7 @@ def _triple(
     left_data, sums, out_data = by_row((left, work.sums, out.data))
     count, stride = (np.uint64(width), np.uint64(WIDTH)) if left.ndim == 2 else (_ONE, _ONE)
     filled = np.uint64(out_indptr[start])
-    for row in range(start, len(ends)):
+    for row in range(start, stop):
         if np.int64(filled) + len(ends) * width >= len(out_indices):
             return row
         a, first, found = np.uint64(row), filled, np.uint64(0)
@@ -139,4 +150,4 @@ def _triple(
                 for c in range(count):
                     out_data[target + c] += value * right[m * stride + c]
         out_indptr[a + _ONE] = filled
-    return len(ends)
+    return stop

@@ -70,7 +70,8 @@ def link_counts(rows: Rows, diagonal: Vector) -> tuple[float, float, bool]:
     Also say whether those links mostly form lines, along which smoothing adds next to no entries.
     """
     sample = windows(len(diagonal), 32).ravel()
-    sample = sample[(diagonal[sample] > 0) & (rows.indptr[sample] < rows.indptr[sample + 1])]
+    lengths = rows.indptr[sample + 1] - rows.indptr[sample]
+    sample = sample[(diagonal[sample] > 0) & (lengths > 0) & (lengths <= _PATCH_NODES)]
     if not len(sample):
         return 0.0, 0.0, False
     indptr, _, data = rows_of(rows.to_scipy(np.iinfo(np.int32).max)[sample])
