@@ -121,6 +121,12 @@ class System:
             # The method's matrix is not quite the caller's, so its b is made to leave the true residual.
             if x is not None:
                 b = b - (yield from operator.original.times(self._block, x))
+            if operator.fixed is not None:
+                # The columns that the method's matrix lacks meet known values, and go to the right-hand side.
+                step = self._with_fixed_values(np.zeros(b.shape), b)
+                lifted = b - (yield from operator.original.times(self._block, step))
+                lifted[operator.fixed] = b[operator.fixed]
+                b = lifted
             if operator.null_space:
                 b = b - (yield from self._null_part(b))
                 if x is not None:
@@ -131,6 +137,12 @@ class System:
             b = b * operator.scale[:, None] * self._units[columns]
             x = None if x is None else x / operator.scale[:, None] * self._units[columns]
         return read_only(b, np.float64), None if x is None else read_only(x, np.float64)
+
+    def _with_fixed_values(self, x: Vector, b: Vector) -> Vector:
+        """Solve the Dirichlet rows for `b`, in the memory of `x`."""
+        fixed = self.operator.fixed
+        x[fixed] = b[fixed] / self.operator.original.diagonal[fixed, None]
+        return x
 
     def rule_for_method(self, column: int, margin: float) -> StopRule:
         """Return a column's rule on the operator's form, tightened by `margin`."""
@@ -147,7 +159,9 @@ class System:
         return x if scale is None or self._units is None else x * scale[:, None] / self._units[columns]
 
     def shortest(self, x: Vector, columns: Columns) -> Step[Vector]:
-        """Of a Laplacian's many solutions, return the shortest."""
+        """Of a Laplacian's many solutions, return the shortest. Dirichlet rows get their exact values."""
+        if self.operator.fixed is not None:
+            x = self._with_fixed_values(x.copy(), self.b[:, columns])
         if not self.operator.null_space:
             return x
         x = x - (yield from self._null_part(x))

@@ -42,6 +42,16 @@ class Profile(NamedTuple):
     """The epsilon of the caller's type."""
     floats: bool = False
     """Whether it has a `NullSpace`."""
+    dirichlet: str = ""
+    """If Dirichlet rows make it asymmetric, a pair of entries that shows this."""
+
+    def require_symmetric(self) -> None:
+        """Refuse Dirichlet rows, which only a solve can take."""
+        if self.dirichlet:
+            raise AsymmetricError(
+                f"the matrix is not symmetric: {self.dirichlet} (counting from 0). Only a solve takes rows "
+                "that hold just their diagonal entry; for anything else, clear their columns too"
+            )
 
     @property
     def entries(self) -> int:
@@ -60,8 +70,10 @@ class Matrix:
     local: BlockMatrix
     profile: Profile
     given: BlockMatrix | None
-    """The caller's values, where they were symmetric only to rounding. A whole one may lack mirror images."""
+    """The caller's values, where they were not quite symmetric. A whole one may lack mirror images."""
     null_space: NullSpace | None = None
+    fixed: NDArray[np.intp] | None = None
+    """The own Dirichlet rows, which hold only their diagonal entry. In `local` so do their columns."""
 
     @property
     def rows(self) -> Rows:
@@ -88,11 +100,13 @@ class Matrix:
         return self.rows.to_scipy()
 
 
-def check_matrix(A: Any, copy: bool = False, minors: bool = True, zeros: bool = False) -> Matrix:
+def check_matrix(
+    A: Any, copy: bool = False, minors: bool = True, zeros: bool = False, dirichlet: bool = False
+) -> Matrix:
     """Return all of `A` as a checked `Matrix`, or raise an `InputError` that names the cause and the entry.
 
     Without `copy` it may share the caller's memory, and is good only while the caller cannot change that.
-    See `check_rows` for the rest.
+    With `dirichlet` it may have `Matrix.fixed` rows. See `check_rows` for the rest.
     """
     if isinstance(A, Matrix):
         return A
@@ -100,7 +114,10 @@ def check_matrix(A: Any, copy: bool = False, minors: bool = True, zeros: bool = 
     if copy and csr is A:
         csr = csr.copy()
     layout = Layout((0, csr.shape[0]), 0)
-    return alone(check_rows(ALONE, [rows_of(csr)], layout, rounding_of(csr), minors, zeros))
+    matrix = alone(check_rows(ALONE, [rows_of(csr)], layout, rounding_of(csr), minors, zeros))
+    if not dirichlet:
+        matrix.profile.require_symmetric()
+    return matrix
 
 
 def check_rows(
@@ -119,7 +136,7 @@ def check_entries(
     block: Block, pieces: list[Rows], layout: Layout, rounding: float, minors: bool, zeros: bool
 ) -> Step[tuple[Matrix, NDArray[np.bool_]]]:
     """Do as `check_rows` but for the null space, and also return `Findings.anchored`."""
-    given = None
+    given, fixed, dirichlet = None, None, ""
     tally, found = yield from scan(block, pieces, layout, rounding)
     if tally.faults or (tally.zeros and not zeros):
         first = layout.own.start
@@ -134,7 +151,7 @@ def check_entries(
                 given = BlockMatrix.whole(pieces[0], read_only(found.diagonal, np.float64))
             pieces[0] = mean
         else:
-            given = yield from _symmetrise(block, pieces, layout, rounding)
+            given, fixed, dirichlet = yield from _symmetrise(block, pieces, layout, rounding)
             yield from _check_diagonal(block, pieces[0], layout)
         tally, found = yield from scan(block, pieces, layout, rounding)
     if block.count == 1 and len(pieces) == 1:
@@ -143,7 +160,8 @@ def check_entries(
         local = layout.block(pieces)
     if minors and tally.undominated:
         yield from _check_minors(block, local)
-    return Matrix(local, Profile(layout.total, tally, rounding), given), found.anchored
+    profile = Profile(layout.total, tally, rounding, dirichlet=dirichlet)
+    return Matrix(local, profile, given, fixed=fixed), found.anchored
 
 
 def with_null_space(block: Block, matrix: Matrix, anchored: NDArray[np.bool_]) -> Step[Matrix]:
@@ -269,8 +287,11 @@ def _allowed_asymmetry(rounding: float) -> float:
 
 def _symmetrise(
     block: Block, pieces: list[Rows], layout: Layout, rounding: float
-) -> Step[BlockMatrix | None]:
-    """Put the symmetric part in the place of `pieces`. Return the rows as they were, if that differs."""
+) -> Step[tuple[BlockMatrix | None, NDArray[np.intp] | None, str]]:
+    """Put the symmetric part in the place of `pieces`, with the columns of Dirichlet rows cleared.
+
+    Return the rows as they were, if that differs, then `Matrix.fixed` and `Profile.dirichlet`.
+    """
     rows = sp.vstack([piece.to_scipy(layout.total) for piece in pieces], format="csr")
     # One complex sum puts the rows and their mirror images on one pattern. NaN keeps a stored zero in it.
     rows.data = np.where(rows.data == 0, np.nan, rows.data)
@@ -282,8 +303,8 @@ def _symmetrise(
     pieces[:] = [given]
     differs = given.data != mirror.data
     if not (yield from allreduce(block, bool(differs.any()))):
-        return None
-    pieces[:] = [given.with_values(given.data * 0.5 + mirror.data * 0.5)]
+        return None, None, ""
+    values = given.data * 0.5 + mirror.data * 0.5
     matrix = layout.block([given])
     root = np.sqrt(np.abs(matrix.diagonal))
     ghost_roots = yield from matrix.halo.exchange(block, root)
@@ -293,20 +314,36 @@ def _symmetrise(
     slots = j - layout.own.start
     slots[~inside] = layout.size + np.searchsorted(matrix.halo.ghosts, j[~inside])
     with np.errstate(divide="ignore", over="ignore"):
-        gaps = (
-            np.abs(given.data[places] - mirror.data[places]) / root[i] / np.append(root, ghost_roots)[slots]
-        )
-    worst = (0.0, "")
-    for k in np.argsort(-gaps, kind="stable")[:1] if gaps.max(initial=0.0) > _ASYMMETRY_FLOAT64 else ():
-        row, at = layout.own.start + i[k], places[k]
-        worst = gaps[k], f"{_entry(row, j[k], given.data[at])} but {_entry(j[k], row, mirror.data[at])}"
-    gap, entries = yield from allreduce(block, worst, lambda a, b: b if b[0] > a[0] * (1 + 1e-9) else a)
-    if gap <= _allowed_asymmetry(rounding):
-        return matrix
-    sides = np.sign(given.indices - (layout.own.start + given.entry_rows()))[given.data != 0]
-    triangles = yield from allreduce(block, np.array([(sides < 0).sum(), (sides > 0).sum()]))
-    advice = "" if triangles.all() else "; it holds one triangle only, so add the other"
-    raise AsymmetricError(f"the matrix is not symmetric: {entries} (counting from 0){advice}")
+        # Both ends of an entry must arrive at the same figure.
+        scales = root[i] * np.append(root, ghost_roots)[slots]
+        gaps = np.abs(given.data[places] - mirror.data[places]) / scales
+
+    def worst(among: NDArray[np.bool_]) -> Step[str]:
+        found = (0.0, "")
+        for k in np.flatnonzero(among)[np.argsort(-gaps[among], kind="stable")[:1]]:
+            row, at = layout.own.start + i[k], places[k]
+            found = gaps[k], f"{_entry(row, j[k], given.data[at])} but {_entry(j[k], row, mirror.data[at])}"
+        return (yield from allreduce(block, found, lambda a, b: b if b[0] > a[0] * (1 + 1e-9) else a))[1]
+
+    wide, fixed = gaps > _allowed_asymmetry(rounding), None
+    if entries := (yield from worst(wide)):
+        sides = np.sign(given.indices - (layout.own.start + given.entry_rows())) * (given.data != 0)
+        if not (yield from allreduce(block, np.array([(sides < 0).sum(), (sides > 0).sum()]))).all():
+            raise _asymmetric(entries, "; it holds one triangle only, so add the other")
+        lone = matrix.diagonal > 0
+        lone[given.entry_rows()[sides != 0]] = False
+        ghosts_lone = (yield from matrix.halo.exchange(block, lone.astype(np.float64))) > 0
+        cleared = lone[i] | np.append(lone, ghosts_lone)[slots]
+        if others := (yield from worst(wide & ~cleared)):
+            raise _asymmetric(others)
+        values[places[cleared]] = 0.0
+        fixed = np.flatnonzero(lone)
+    pieces[:] = [given.with_values(values)]
+    return matrix, fixed, entries
+
+
+def _asymmetric(entries: str, advice: str = "") -> AsymmetricError:
+    return AsymmetricError(f"the matrix is not symmetric: {entries} (counting from 0){advice}")
 
 
 def _transposed(block: Block, rows: sp.csr_array, layout: Layout) -> Step[sp.csr_array]:

@@ -42,7 +42,8 @@ class Operator:
     """A block's share of 2^-exponent A.
 
     Residuals are measured on `original`, which has the caller's values, and ones as the `diagonal` of empty
-    rows. `symmetric` is its symmetric part. A method works on `form`, which `scale` has equilibrated unless
+    rows. `symmetric` is its symmetric part, less the columns of the `fixed` rows.
+    A method works on `form`, which `scale` has equilibrated unless
     that is None. `nodes` holds the caller's numbers of the own nodes.
     """
 
@@ -53,6 +54,7 @@ class Operator:
     def __init__(self, matrix: Matrix, nodes: slice | NDArray[Any], extremes: tuple[float, float]) -> None:
         self.profile = matrix.profile
         self.null_space = matrix.null_space
+        self.fixed = matrix.fixed
         self.nodes = nodes
         self.ground = _NO_NODES
         self._extremes = extremes

@@ -279,7 +279,7 @@ Source = InMemory | Streamed
 def source_of(A: Any, run: Run, zeros: bool = False, copy: bool = False) -> Source:
     """Return the source that `A` is. With `zeros`, stored zeros stay in its pattern."""
     if not reads_rows(A):
-        return InMemory(check_matrix(A, copy=copy, zeros=zeros))
+        return InMemory(check_matrix(A, copy=copy, zeros=zeros, dirichlet=True))
     # A checkpoint must be of one kind whatever the number of blocks.
     source = Streamed(A, zeros, digested=run.options.checkpoint is not None)
     if source.digested or source.entries > _SMALL or run.options.placement(nodes=source.size) != (0, 1):
@@ -290,7 +290,9 @@ def source_of(A: Any, run: Run, zeros: bool = False, copy: bool = False) -> Sour
 def whole_of(A: Any, run: Run, **settings: bool) -> Matrix:
     """Return a matrix, or all the rows of a reader, in this process; `settings` as for `check_matrix`."""
     if reads_rows(A):
-        return Streamed(A, settings.get("zeros", False)).whole(run, settings.get("minors", True)).matrix
+        matrix = Streamed(A, settings.get("zeros", False)).whole(run, settings.get("minors", True)).matrix
+        matrix.profile.require_symmetric()
+        return matrix
     return check_matrix(A, **settings)
 
 

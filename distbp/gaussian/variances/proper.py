@@ -14,7 +14,10 @@ from distbp.runtime.run import Run
 def load_proper(deployment: Deployment, run: Run) -> None:
     """Load the matrix, and raise `SingularError` if it has a `NullSpace`."""
     deployment.load(run)
-    if deployment.source.profile and deployment.source.profile.floats:
+    profile = deployment.source.profile
+    if profile:
+        profile.require_symmetric()
+    if profile and profile.floats:
         deployment.run(_refuse, lambda _: None, run)
 
 
