@@ -3,10 +3,17 @@
 #
 #   pip wheel --no-deps --wheel-dir dist . && ray get-auth-token --generate > /dev/null
 #   ray up cluster-configs/aws.yaml
-#   ray exec cluster-configs/aws.yaml "distbp solve --address auto --problem membrane --size 8000x8000"
+#   ray exec cluster-configs/aws.yaml "distbp solve --address auto --workers 64 --problem membrane --size 8000x8000"
 #   ray down cluster-configs/aws.yaml
 #
-# The nodes get no public address; they need a NAT gateway to fetch packages.
+# With --workers, the job waits for the nodes that are still starting. After a new wheel, `ray up` again.
+# The nodes get no public address; they need a NAT gateway to fetch packages. Make their group once:
+#
+#   aws ec2 create-security-group --vpc-id YOUR_VPC --group-name distbp --description distbp
+#   aws ec2 authorize-security-group-ingress --group-id YOUR_SECURITY_GROUP --protocol tcp --port 0-65535 \
+#       --source-group YOUR_SECURITY_GROUP
+#   aws ec2 authorize-security-group-ingress --group-id YOUR_SECURITY_GROUP --protocol tcp --port 22 \
+#       --cidr YOUR_NETWORK
 cluster_name: distbp
 max_workers: 3
 head_node_type: head
@@ -26,12 +33,15 @@ available_node_types:
     node_config: &node
       InstanceType: m7i.4xlarge
       ImageId: YOUR_UBUNTU_24_04_IMAGE
+      # The image's own 8 GB would not hold the packages and what Ray spills.
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 100, VolumeType: gp3, DeleteOnTermination: true}
       NetworkInterfaces:
         - DeviceIndex: 0
           AssociatePublicIpAddress: false
           SubnetId: YOUR_PRIVATE_SUBNET
-          # A group that admits its own members on any TCP port, and SSH from your network.
-          # The one Ray would make admits SSH from everywhere.
+          # The group that Ray would make admits SSH from everywhere.
           Groups: [YOUR_SECURITY_GROUP]
   worker:
     min_workers: 3
@@ -45,22 +55,27 @@ file_mounts:
 
 # All three lists are set, because Ray's defaults install a nightly build of Ray.
 setup_commands:
-  - sudo apt-get update && sudo apt-get install -y python3-venv
+  - cloud-init status --wait || true  # a new machine's own set-up holds apt's lock
+  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
   - chmod 600 ~/.ray/auth_token
   - python3 -m venv ~/distbp-venv
   - ~/distbp-venv/bin/pip install ~/distbp-wheel/distbp-*.whl "ray[default]" boto3
+  # A new wheel may have the old version number.
+  - ~/distbp-venv/bin/pip install --force-reinstall --no-deps ~/distbp-wheel/distbp-*.whl
   - sudo ln -sf ~/distbp-venv/bin/ray ~/distbp-venv/bin/distbp /usr/local/bin/
 head_setup_commands: []
 worker_setup_commands: []
 
 # Ray's defaults would open the dashboard to every address.
 head_start_ray_commands:
+  - ray stop
   - >-
     ulimit -n 65536;
     RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
     ray start --head --port=6379 --include-dashboard=false --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
+  - ray stop
   - >-
     ulimit -n 65536;
     RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 ray start --address=$RAY_HEAD_IP:6379

@@ -3,11 +3,16 @@
 #
 #   pip wheel --no-deps --wheel-dir dist . && ray get-auth-token --generate > /dev/null
 #   ray up cluster-configs/gcp.yaml
-#   ray exec cluster-configs/gcp.yaml "distbp solve --address auto --problem membrane --size 8000x8000"
+#   ray exec cluster-configs/gcp.yaml "distbp solve --address auto --workers 64 --problem membrane --size 8000x8000"
 #   ray down cluster-configs/gcp.yaml
 #
-# The nodes get no public address; they need a NAT gateway to fetch packages. The firewall must let them
-# reach each other on any TCP port.
+# With --workers, the job waits for the nodes that are still starting. After a new wheel, `ray up` again.
+# The nodes get no public address; they need a NAT gateway to fetch packages. Open the firewall once:
+#
+#   gcloud compute firewall-rules create distbp-nodes --network YOUR_VPC --allow tcp \
+#       --source-tags distbp --target-tags distbp
+#   gcloud compute firewall-rules create distbp-ssh --network YOUR_VPC --allow tcp:22 \
+#       --source-ranges YOUR_NETWORK --target-tags distbp
 cluster_name: distbp
 max_workers: 3
 head_node_type: head
@@ -27,6 +32,7 @@ available_node_types:
     resources: {}
     node_config: &node
       machineType: n2-standard-16
+      tags: {items: [distbp]}
       disks:
         - boot: true
           autoDelete: true
@@ -49,22 +55,27 @@ file_mounts:
 
 # All three lists are set, because Ray's defaults install a nightly build of Ray.
 setup_commands:
-  - sudo apt-get update && sudo apt-get install -y python3-venv
+  - cloud-init status --wait || true  # a new machine's own set-up holds apt's lock
+  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv
   - chmod 600 ~/.ray/auth_token
   - python3 -m venv ~/distbp-venv
   - ~/distbp-venv/bin/pip install ~/distbp-wheel/distbp-*.whl "ray[default]" google-api-python-client cryptography
+  # A new wheel may have the old version number.
+  - ~/distbp-venv/bin/pip install --force-reinstall --no-deps ~/distbp-wheel/distbp-*.whl
   - sudo ln -sf ~/distbp-venv/bin/ray ~/distbp-venv/bin/distbp /usr/local/bin/
 head_setup_commands: []
 worker_setup_commands: []
 
 # Ray's defaults would open the dashboard to every address.
 head_start_ray_commands:
+  - ray stop
   - >-
     ulimit -n 65536;
     RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
     ray start --head --port=6379 --include-dashboard=false --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
+  - ray stop
   - >-
     ulimit -n 65536;
     RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 ray start --address=$RAY_HEAD_IP:6379

@@ -4,19 +4,25 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=16
 #SBATCH --time=01:00:00
+#SBATCH --no-kill
 #SBATCH --signal=B:TERM@120
 #
-# Submit from the checkout:
+# With an environment that has distbp, on a file system that the nodes share:
 #
-#   DISTBP_SOURCE=dist/distbp-0.1.0-py3-none-any.whl \
-#       sbatch cluster-configs/slurm.sbatch solve --problem membrane --size 8000x8000 --checkpoint run.ckpt
+#   DISTBP_PYTHON=$HOME/env/bin/python \
+#       sbatch slurm.sbatch solve --problem membrane --size 8000x8000 --checkpoint run.ckpt
 #
-# Two minutes before the time is up the job is asked to end, which saves its checkpoint.
-# Set DISTBP_HEAD_IP if the first node's name does not lead to its address on the cluster's network.
+# Or submit from the checkout with DISTBP_SOURCE=dist/distbp-0.1.0-py3-none-any.whl, to install it first.
+# Nodes without a package index then need PIP_NO_INDEX=1 and PIP_FIND_LINKS, a folder from `pip download`.
+#
+# The run outlives any node but the first. Two minutes before the time is up it is asked to end, which saves
+# its checkpoint. Set DISTBP_HEAD_IP to use another network than the one that the nodes' names lead to.
 set -eu
-exec python3 "$SLURM_SUBMIT_DIR/scripts/launch.py" \
-    --hosts "$(scontrol show hostnames "$SLURM_JOB_NODELIST")" --head-ip "${DISTBP_HEAD_IP:-}" \
+python=${DISTBP_PYTHON:-python3}
+set -- --hosts "$(scontrol show hostnames "$SLURM_JOB_NODELIST")" --head-ip "${DISTBP_HEAD_IP:-}" \
     --shell "srun --nodes=1 --ntasks=1 --cpus-per-task=$SLURM_CPUS_PER_TASK --nodelist={host} sh -c" \
-    --cpus "$SLURM_CPUS_PER_TASK" \
-    --install "${DISTBP_SOURCE:?set DISTBP_SOURCE to a wheel or a git URL of distbp}" \
-    -- "$@"
+    --cpus "$SLURM_CPUS_PER_TASK" --python "$python" -- "$@"
+if [ -n "${DISTBP_SOURCE:-}" ]; then
+    exec "$python" "$SLURM_SUBMIT_DIR/scripts/launch.py" --install "$DISTBP_SOURCE" "$@"
+fi
+exec "$python" -P -m distbp launch "$@"

@@ -3,9 +3,11 @@
 import math
 import os
 import resource
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -38,10 +40,14 @@ def usable_cores() -> int:
     return max(1, int(min(allowed, _core_quota())))
 
 
+def _physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 @cache
 def usable_memory() -> int:
     """Return the bytes allowed by the machine, the control groups and the address-space limit."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [_physical_memory()]
     for (value,) in (*_cgroup_values("memory.max"), *_cgroup_values("memory.limit_in_bytes", "memory")):
         if value.isdigit():
             limits.append(int(value))
@@ -49,6 +55,38 @@ def usable_memory() -> int:
     if address_space != resource.RLIM_INFINITY:
         limits.append(address_space)
     return min(limits)
+
+
+class MemoryShare(NamedTuple):
+    """What a process may use, and the machine and control group in which others use the same."""
+
+    machine: str
+    physical: int
+    group: str
+    usable: int
+
+    @classmethod
+    def here(cls) -> "MemoryShare":
+        """Return this process's."""
+        boot, membership = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/cgroup")
+        machine = boot.read_text() if boot.exists() else socket.gethostname()
+        # Each container sees its own group as the root, so the root's identity is part of the name.
+        known = membership.exists() and _CGROUPS.exists()
+        group = f"{_CGROUPS.stat().st_dev} {_CGROUPS.stat().st_ino} {membership.read_text()}" if known else ""
+        return cls(machine, _physical_memory(), group, usable_memory())
+
+
+def total_memory(shares: Iterable[MemoryShare]) -> int:
+    """Return the bytes that processes may use together.
+
+    >>> one, other = MemoryShare("a", 10, "x", 6), MemoryShare("a", 10, "y", 6)
+    >>> total_memory([one, one]), total_memory([one, other]), total_memory([one, one._replace(machine="b")])
+    (6, 10, 12)
+    """
+    machines: dict[tuple[str, int], dict[str, int]] = {}
+    for share in shares:
+        machines.setdefault((share.machine, share.physical), {})[share.group] = share.usable
+    return sum(min(physical, sum(groups.values())) for (_, physical), groups in machines.items())
 
 
 def format_bytes(count: float) -> str:

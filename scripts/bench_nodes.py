@@ -26,7 +26,6 @@ from typing import Any
 from measuring import best_of, geometric_mean, print_table, timed
 
 # isort: split
-import launch
 import namespaces
 import numpy as np
 import psutil
@@ -181,7 +180,18 @@ class Benchmark:
         shell = f"sh -c 'exec taskset -c $(({first} + {{host}} * {second - first})) sh -c \"$0\"'"
         if delayed:
             shell = f"ip netns exec {namespaces.host_name('{host}')} {shell}"
-        command = [sys.executable, launch.__file__, "--hosts", "0,1", "--shell", shell, "--cpus", "1"]
+        command = [
+            sys.executable,
+            "-m",
+            "distbp",
+            "launch",
+            "--hosts",
+            "0,1",
+            "--shell",
+            shell,
+            "--cpus",
+            "1",
+        ]
         command += ["--python", sys.executable, "--head-ip", namespaces.HEAD_IP if delayed else "127.0.0.1"]
         command += ["--", __file__, "--unknowns", str(self._arguments.unknowns)]
         command += ["--repeats", str(self._arguments.repeats), "--families", *families]

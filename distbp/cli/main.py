@@ -24,6 +24,7 @@ COMMANDS = {
     "marginals": "Compute the marginals of a Bayesian or Markov network.",
     "map": "Find the most probable assignment of a network or a grid.",
     "partition": "Cut a graph into blocks.",
+    "launch": "Run a command on several hosts, over SSH or Slurm.",
 }
 
 
@@ -75,6 +76,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except MemoryError as error:
         notify(f"error: this problem does not fit in memory. {error}")
+        return InputError.exit_code
+    except ImportError as error:
+        if error.name != "numba":
+            raise
+        notify(f"error: {error}")
         return InputError.exit_code
     except OSError as error:
         notify(f"error: {error}")

@@ -109,7 +109,7 @@ class RunOptions(Options):
         if workers is None:
             cores = min(usable_cores(), blocks or MOST_WORKERS)
             pays = _RAY_SECONDS + seconds / (1 + _EFFICIENCY * (cores - 1)) < seconds
-            workers = cores if pays and not limits.obstacle() else 0
+            workers = cores if pays and not (limits.obstacle() or limits.remoteness()) else 0
         return Placement(int(workers), int(max(1, min(blocks or workers, nodes))))
 
     def partition(self, graph: Any, blocks: int, speeds: Sequence[float] = (), **hints: Any) -> np.ndarray:

@@ -16,6 +16,7 @@ from distbp.runtime.coordinator import Checked, limit_reached
 from distbp.runtime.deadline import GRACE_SECONDS, Deadline, LimitReached
 from distbp.runtime.monitor import Account, Monitor
 from distbp.runtime.options import RunOptions
+from distbp.runtime.ray import limits
 from distbp.runtime.waiting import holding
 from partitioners._core.interruption import checking
 
@@ -41,6 +42,7 @@ class Run:
         self.monitor = Monitor(Control(self.deadline), self.account, options.callback)
         self._lock = lock
         self._signals: list[int] = []
+        self._leases: dict[int, Any] = {}
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
@@ -134,11 +136,22 @@ class Run:
 
         Without a `memory_limit` that is a `share` of what there is.
         """
-        limit, cluster = self.options.memory_limit, self.options.cluster
-        if cluster is not None and not driver:
-            return share * cluster.memory if limit is None else limit
+        limit, cluster, workers = self.options.memory_limit, self.options.cluster, self.options.workers
+        joined = cluster is not None or (bool(workers) and limits.elsewhere())
+        if joined and not driver:
+            return share * (cluster or self._implicit_pool()).memory if limit is None else limit
         own = share * usable_memory()
-        return own if limit is None else limit if cluster is None else min(limit, own)
+        return own if limit is None else min(limit, own) if joined else limit
+
+    def _implicit_pool(self) -> Any:
+        """Return the actors that the call's sessions will share, on a Ray that distbp has not started."""
+        from distbp.runtime.ray.lease import Lease
+
+        workers = int(self.options.workers or 0)
+        if workers not in self._leases:
+            self._leases[workers] = Lease(self._exits, workers)
+            self._exits.callback(self._leases[workers].end)
+        return self._leases[workers].renew()
 
     def require_memory(self, needed: float, what: str, remedy: str = "", driver: bool = False) -> None:
         """Refuse `what` before it is allocated, if it needs more bytes than `memory` allows."""

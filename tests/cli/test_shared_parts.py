@@ -164,3 +164,11 @@ def test_a_full_disk_under_standard_output_is_no_traceback():
     assert run.returncode
     assert "No space left" in run.stderr
     assert "Traceback" not in run.stderr
+
+
+def test_numba_without_its_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    command = [sys.executable, "-m", "distbp", "solve", "--problem", "poisson2d", "--size", "3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("distbp: error: NUMBA_DISABLE_JIT is set")

@@ -9,11 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jsonschema
-import launch
 import pytest
 import yaml
 
+from distbp.cli import launcher
+from distbp.cli.main import main
+
 ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "scripts" / "launch.py"
 CONFIGS = ROOT / "cluster-configs"
 
 # Stands in for ssh, srun and the local shell: notes the call, and answers as a node or an installer would.
@@ -84,7 +87,7 @@ def test_a_script_installs_everywhere_and_runs_the_job(stand_ins, script, variab
 def test_a_host_that_fails_stops_the_others(stand_ins, tmp_path):
     command = [
         sys.executable,
-        launch.__file__,
+        SCRIPT,
         "--hosts",
         "n1,n2,n3",
         "--head-ip",
@@ -102,15 +105,39 @@ def test_a_dry_run_prints_and_starts_nothing(stand_ins, tmp_path):
     hosts = tmp_path / "hosts.txt"
     hosts.write_bytes("\ufeffn1  # head\r\n\r\nn2\r\n".encode())
     options = ["--hosts", f"@{hosts}", "--install", "file:///srv/distbp.git", "--dry-run"]
-    done, calls = stand_ins(sys.executable, launch.__file__, *options, "--", "solve", "A.mtx")
+    done, calls = stand_ins(sys.executable, SCRIPT, *options, "--", "solve", "A.mtx")
     assert calls == []
     assert [shlex.split(line)[-2] for line in done.stdout.splitlines()] == ["n1", "n2", "n1", "n2"]
     assert "git+file:///srv/distbp.git" in done.stdout
 
 
 def test_a_host_cannot_pose_as_an_option():
-    with pytest.raises(SystemExit):
-        launch.parse(["--hosts=-oProxyCommand=x", "--", "solve"])
+    assert main(["launch", "--hosts=-oProxyCommand=x", "--dry-run", "--", "solve"]) == 2
+
+
+def test_the_script_needs_no_package(stand_ins):
+    options = ["--hosts", "n1,n2", "--head-ip", "127.0.0.1", "--", "solve"]
+    done, _ = stand_ins(sys.executable, "-I", "-S", SCRIPT, *options)
+    assert (done.returncode, done.stdout) == (3, "the job's output\n"), done.stderr
+
+
+def test_slurm_with_an_environment_that_has_distbp(stand_ins):
+    variables = {"DISTBP_SOURCE": "", "DISTBP_PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+    done, calls = stand_ins(
+        CONFIGS / "slurm.sbatch",
+        "solve",
+        DISTBP_HEAD_IP="127.0.0.1",
+        **SLURM | variables | {"SLURM_SUBMIT_DIR": "/"},
+    )
+    assert done.returncode == 3, done.stderr
+    assert [shlex.split(words[-1])[1] for words, _ in calls] == [sys.executable] * 3
+
+
+@pytest.mark.parametrize(("other", "head"), [("10.0.0.2", "facing 10.0.0.2"), ("127.0.0.1", "127.0.1.1")])
+def test_a_head_whose_own_name_is_loopback(monkeypatch, other, head):
+    monkeypatch.setattr(launcher.socket, "gethostbyname", {"n1": "127.0.1.1", "n2": other}.get)
+    monkeypatch.setattr(launcher, "address_facing", "facing {}".format)
+    assert launcher.head_address(launcher.parse(["--hosts", "n1,me@n2", "--", "solve"])) == head
 
 
 def test_shell_scripts_pass_shellcheck():
@@ -128,7 +155,8 @@ def test_cloud_descriptions_fit_the_schema_and_stay_private(cloud):
     assert "accessConfigs" not in str(config)
     assert any("distbp-*.whl" in command for command in config["setup_commands"])
     assert "~/.ray/auth_token" in config["file_mounts"]
-    for command in config["head_start_ray_commands"] + config["worker_start_ray_commands"]:
+    for stop, command in (config["head_start_ray_commands"], config["worker_start_ray_commands"]):
+        assert stop == "ray stop"  # or a second `ray up` finds one running
         assert "RAY_AUTH_MODE=token" in command
         assert "RAY_USAGE_STATS_ENABLED=0" in command
 

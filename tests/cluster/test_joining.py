@@ -5,13 +5,17 @@ import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import distbp
+from distbp.runtime.options import RunOptions
+from distbp.runtime.ray import limits
 
+ROOT = Path(distbp.__file__).parents[1]
 TOKEN = "ab" * 32
 JOIN = """
 import sys, distbp
@@ -109,3 +113,71 @@ def test_an_address_where_no_head_answers(tmp_path, listening):
 
 def test_an_address_without_a_port(tmp_path):
     assert join("127.0.0.1", tmp_path)[0] == 2
+
+
+def program(folder, text, **variables):
+    """Run a program that imports this distbp, whatever its working folder holds."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "RAY_AUTH_TOKEN": TOKEN} | variables
+    command = [sys.executable, "-P", "-c", textwrap.dedent(text)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=folder, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_job_on_a_growing_cluster_from_a_checkout(tmp_path):
+    """The job finds its cluster as one from ``ray job submit`` does, and starts the second node itself."""
+    (tmp_path / "distbp").mkdir()
+    (tmp_path / "distbp" / "__init__.py").write_text("raise ImportError('the checkout')")
+    text = f"""
+        import os, subprocess, sys, threading, time, ray, distbp
+        from distbp.resources import usable_memory
+        from distbp.runtime import run
+        from distbp.runtime.options import RunOptions
+
+        def autoscale():
+            while not (ray.is_initialized() and ray.util.placement_group_table()):
+                time.sleep(0.2)
+            command = "-P -m distbp.runtime.ray.node --cpus 1 --join".split() + [os.environ["RAY_ADDRESS"]]
+            nodes.append(subprocess.Popen([sys.executable, *command], stdin=subprocess.PIPE, text=True))
+            print("{TOKEN}", file=nodes[0].stdin, flush=True)
+
+        nodes = []
+        threading.Thread(target=autoscale, daemon=True).start()
+        run.usable_memory = lambda: 1000  # a small driver
+        with run.Run(RunOptions(workers=2)) as call:
+            assert call.memory(share=1) == usable_memory()
+            assert call.memory(driver=True, share=1) == 1000
+            assert len(ray.nodes()) == 2
+        assert not ray.is_initialized()
+        nodes[0].communicate()
+    """
+    with node("--head", "127.0.0.1", env=os.environ | {"RAY_NODE_TYPE_NAME": "head"}) as address:
+        program(tmp_path, text, RAY_ADDRESS=address)
+
+
+def test_a_cluster_without_authentication(tmp_path):
+    text = """
+        import os, subprocess, sys, time, distbp, ray
+        from distbp.runtime.ray import connection, pool
+
+        join = "import distbp, ray; distbp.Cluster(1, %r).pool()"
+        with connection.scratch_folder() as folder, connection.discreet_ray():
+            slow = {"env_vars": {"A": "1"}, "config": {"setup_timeout_seconds": 900}}
+            head = ray.init("local", num_cpus=1, include_dashboard=False, _temp_dir=folder, runtime_env=slow)
+            try:
+                assert pool._setup_seconds() == 900
+                del os.environ["RAY_AUTH_MODE"]
+                subprocess.run([sys.executable, "-c", join % head["gcs_address"]], check=True)
+            finally:
+                ray.shutdown()
+    """
+    program(tmp_path, text, RAY_AUTH_MODE="disabled")
+
+
+def test_ray_client_is_refused_and_never_chosen(monkeypatch):
+    with pytest.raises(distbp.ClusterError, match="ray job submit"):
+        distbp.Cluster(address="ray://127.0.0.1:10001").pool()
+    monkeypatch.setattr(limits, "_connected", lambda: False)
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(distbp.ClusterError, match="unset RAY_ADDRESS"):
+        distbp.Cluster(2).pool()
+    assert RunOptions().placement(seconds=1e6).workers == 0

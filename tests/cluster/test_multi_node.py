@@ -6,7 +6,6 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import launch
 import namespaces
 import psutil
 import pytest
@@ -24,7 +23,16 @@ def hosts():
 
 
 def launch_command(hosts, job):
-    command = [sys.executable, launch.__file__, "--hosts", ",".join(hosts), "--head-ip", namespaces.HEAD_IP]
+    command = [
+        sys.executable,
+        "-m",
+        "distbp",
+        "launch",
+        "--hosts",
+        ",".join(hosts),
+        "--head-ip",
+        namespaces.HEAD_IP,
+    ]
     command += ["--cpus", "1", "--shell", "ip netns exec {host} sh -c", "--python", sys.executable]
     return [*command, "--", str(Path(__file__).with_name(job))]
 

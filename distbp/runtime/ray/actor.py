@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ray
 
 import distbp
-from distbp.resources import usable_memory
+from distbp.resources import MemoryShare
 from distbp.results import BlockStats
 from distbp.runtime.block import Control, Program
 from distbp.runtime.deadline import Deadline, working_time
@@ -79,8 +79,8 @@ class Actor:
         self._compiled = 0.0
         self._reporting = threading.Lock()
 
-    def describe(self) -> tuple[dict[str, str], int, int]:
-        return versions(), usable_memory(), os.getpid()
+    def describe(self) -> tuple[dict[str, str], MemoryShare, int]:
+        return versions(), MemoryShare.here(), os.getpid()
 
     def compiled(self) -> float:
         return compile_seconds()

@@ -5,7 +5,7 @@ import threading
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
-from distbp.errors import InputError
+from distbp.errors import ClusterError, InputError
 from distbp.options import check_number
 from distbp.resources import usable_cores
 from distbp.runtime.ray import limits
@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 class Cluster:
     """Ray actors that serve any number of calls, passed to them as the option ``cluster``.
 
-    Without `address` it uses the Ray that the caller has started, and leaves that running; failing that, it
-    starts a private one that listens on loopback only. It starts on entry or on first use.
+    Without `address` it uses the Ray that the caller has started, and leaves that running, or else the one
+    that ``RAY_ADDRESS`` names; failing that, it starts a private one that listens on loopback only. It starts
+    on entry or on first use.
 
     Parameters
     ----------
@@ -71,7 +72,7 @@ class Cluster:
 
     @property
     def memory(self) -> int:
-        """The bytes that the actors' nodes allow, added up."""
+        """The bytes that the actors' nodes allow, added up. Memory that nodes share counts once."""
         return self.pool().memory
 
     def pool(self) -> "ActorPool":
@@ -87,13 +88,19 @@ class Cluster:
 
     def _start(self) -> None:
         limits.check()
+        if refusal := limits.remoteness(self.address):
+            raise ClusterError(refusal)
+        from distbp.runtime.ray.autoscaler import await_nodes
         from distbp.runtime.ray.connection import connection
         from distbp.runtime.ray.pool import ActorPool, check_room
 
-        if self.address is None:
+        address = limits.cluster_address(self.address)
+        if address is None and not limits.elsewhere():
             check_room(self._wanted or 1)
         with ExitStack() as exits:
-            connection.use(self.address, min(self._wanted or MOST_WORKERS, usable_cores()), exits)
+            connection.use(address, min(self._wanted or MOST_WORKERS, usable_cores()), exits)
+            if not connection.private:
+                await_nodes(self._wanted)
             pool = ActorPool(connection.private)
             exits.callback(pool.close)
             pool.start(self._wanted)

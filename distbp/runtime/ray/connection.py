@@ -6,10 +6,12 @@ import secrets
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -17,8 +19,9 @@ import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._private.services import find_node_ids
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._private.services import canonicalize_bootstrap_address_or_die, find_node_ids
+from ray._raylet import AuthenticationTokenLoader, Config, GcsClient
+from ray.job_config import JobConfig
 
 from distbp.errors import ClusterError, InputError
 from distbp.runtime.ray import limits
@@ -111,7 +114,12 @@ def _log(message: dict[str, Any], ignore_prefix: bool) -> None:
 
 
 def _init(**settings: Any) -> None:
-    with patch.dict(os.environ, RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"):
+    with patch.dict(os.environ, RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1"), ExitStack() as patches:
+        # Ray puts the working folder first on the actors' path, where a checkout would hide this package.
+        there = Path("distbp", "__init__.py")
+        if there.is_file() and not there.parent.samefile(Path(__file__).parents[2]):
+            patches.enter_context(patch.object(JobConfig, "_runtime_env_has_working_dir"))
+            settings["job_config"] = JobConfig(_py_driver_sys_path=sys.path[:1])
         ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **settings)
 
 
@@ -143,7 +151,7 @@ def _kill_workers(raylet: psutil.Process) -> None:
 def _knock(address: str) -> None:
     """Fail within seconds if no head is there, where Ray would keep trying for minutes."""
     host, _, port = address.rpartition(":")
-    if "/" in host or not host or not port.isdigit() or int(port) > 65535:
+    if not host or not port.isdigit() or int(port) > 65535:
         raise InputError(f"address must be the head's HOST:PORT, or 'auto', not {address!r}")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS) as line:
@@ -152,6 +160,19 @@ def _knock(address: str) -> None:
                 raise ConnectionError("something else answers there")
     except OSError as error:
         raise ClusterError(f"cannot reach a Ray head at {address}: {error}") from error
+
+
+def _is_open(address: str) -> bool:
+    """Say whether the head answers a client that has no token."""
+    with patch.dict(os.environ, RAY_AUTH_MODE="disabled"):
+        reread_authentication()
+        try:
+            GcsClient(address=canonicalize_bootstrap_address_or_die(address)).get_all_node_info(
+                _REACH_SECONDS
+            )
+        except ray.exceptions.AuthenticationError:
+            return False
+    return True
 
 
 def _join(address: str, exits: ExitStack) -> None:
@@ -164,6 +185,10 @@ def _join(address: str, exits: ExitStack) -> None:
     exits.callback(reread_authentication)
     exits.callback(ray.shutdown)
     with discreet_ray(), patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
+        # Ray takes it that a cluster has a token, though none had by default before version 2.61.
+        if "RAY_AUTH_MODE" not in os.environ and _is_open(address):
+            os.environ["RAY_AUTH_MODE"] = "disabled"  # `discreet_ray` restores the environment
+        reread_authentication()
         _init(address=address)
 
 

@@ -1,4 +1,4 @@
-"""What keeps a process from using Ray: a fork, or too little address space. Ray is not imported here."""
+"""What keeps a process from using Ray: a fork, Ray Client, or too little address space. It imports no Ray."""
 
 import atexit
 import ctypes
@@ -37,6 +37,35 @@ def obstacle() -> str | None:
             "Start it with multiprocessing's 'spawn' method, or pass workers=0"
         )
     return None if _connected() else _lack_of_room(_RAY_BYTES + (object_store_bytes() or 0), "Ray")
+
+
+def cluster_address(address: str | None = None) -> str | None:
+    """Return the cluster to join: at `address`, or as ``ray.init`` would find it in ``RAY_ADDRESS``."""
+    named = os.environ.get("RAY_ADDRESS")
+    if address in (None, "auto") and named and named != "local" and not _connected():
+        return named
+    return address
+
+
+def remoteness(address: str | None = None) -> str | None:
+    """Return the refusal and its remedy, if this process would reach its cluster through Ray Client."""
+    client = sys.modules.get("ray.util.client")
+    address = cluster_address(address) or ""
+    if "://" not in address and not (client and hasattr(client, "ray") and client.ray.is_connected()):
+        return None
+    return (
+        f"cannot work through {address or 'Ray Client'}: distbp must run on a node of the cluster. Run the "
+        "program there, or send it with 'ray job submit -- python program.py'. To work on this machine, "
+        "unset RAY_ADDRESS and leave Ray Client unconnected"
+    )
+
+
+def elsewhere() -> bool:
+    """Say whether actors would run on a Ray that distbp has not started."""
+    if not _connected():
+        return cluster_address() is not None
+    ours = sys.modules.get("distbp.runtime.ray.connection")
+    return not (ours and ours.connection.private)
 
 
 def check() -> None:

@@ -1,4 +1,4 @@
-"""One node of a scripted launch: ``python -m distbp.runtime.ray.node``, as `scripts/launch.py` runs it.
+"""One node of a scripted launch: ``python -m distbp.runtime.ray.node``, as ``distbp launch`` runs it.
 
 The first line of standard input is the cluster's token. The node prints ``ready HOST:PORT`` once it is up,
 and ends with all its processes when standard input closes, so a broken connection leaves nothing behind.
@@ -84,7 +84,7 @@ def _await_nodes(node: Node, count: int, seconds: float, ended: threading.Event)
 
 
 def _run_job(job: Sequence[str], address: str, ended: threading.Event) -> int:
-    module = [] if job[0].endswith(".py") else ["-m", "distbp"]
+    module = [] if job[0].endswith(".py") else ["-P", "-m", "distbp"]
     command = [sys.executable, *module, job[0], "--address", address, *job[1:]]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
         while process.poll() is None and not ended.wait(0.1):

@@ -1,6 +1,7 @@
 """A cluster's actors: placing them on nodes, linking them, and replacing the ones that die."""
 
 import itertools
+import math
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distbp.errors import ClusterError
-from distbp.resources import format_bytes, usable_cores, usable_memory
+from distbp.resources import MemoryShare, format_bytes, total_memory, usable_cores, usable_memory
 from distbp.runtime.deadline import Deadline
 from distbp.runtime.ray.actor import RemoteActor, versions
 from distbp.runtime.ray.calls import answers, results, unanswered
@@ -29,6 +30,7 @@ SILENCE_SECONDS = 120.0
 # The same, once its call has to end.
 LAST_SILENCE_SECONDS = 0.7
 _START_SECONDS = 20.0
+_SETUP_SECONDS = 600  # Ray's default
 _FREEING_SECONDS = 3.0
 _TRIES = 3
 _ACTOR_BYTES = 200e6
@@ -37,7 +39,7 @@ _ACTOR_BYTES = 200e6
 class Member(NamedTuple):
     node: str
     actor: Any
-    memory: int
+    memory: MemoryShare
     process: psutil.Process | None  # known on a private Ray
 
 
@@ -80,6 +82,13 @@ def _spread(workers: int | None) -> list[str]:
     return [nodes[rank] for rank in sorted(rank for _, rank in slots[:workers])]
 
 
+def _setup_seconds() -> float:
+    """Return how long Ray lets a node prepare the job's runtime environment, if it has one."""
+    environment = ray.get_runtime_context().runtime_env
+    seconds = environment.get("config", {}).get("setup_timeout_seconds", _SETUP_SECONDS) if environment else 0
+    return math.inf if seconds < 0 else seconds
+
+
 def last_line(error: BaseException) -> str:
     """Return the end of one of Ray's long messages, where the cause stands."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]
@@ -104,7 +113,7 @@ class ActorPool:
 
     @property
     def memory(self) -> int:
-        return sum({member.node: member.memory for member in self.members}.values())
+        return total_memory(member.memory for member in self.members)
 
     def start(self, workers: int | None) -> None:
         here = ray.get_runtime_context().get_node_id()
@@ -185,7 +194,7 @@ class ActorPool:
         """Try once to start the actors that `nodes` lists and the pool lacks."""
         present = Counter([member.node for member in self.members] + [each.node for each in self._pending])
         missing = list((Counter(nodes) - present).elements())
-        due = time.monotonic() + _START_SECONDS + (10 * len(missing) if self._private else 0)
+        due = time.monotonic() + _START_SECONDS + (10 * len(missing) if self._private else _setup_seconds())
         for node in missing:
             actor = self._spawn(node)
             self._pending.append(_Pending(node, actor, actor.describe.remote(), due))
