@@ -41,6 +41,8 @@ _MOST_NODES, _MOST_PAIR_COSTS = 1500, 2e5
 _MOST_CONTRAST = 1e8
 # With up to so many labels, expansion is quicker than min-sum. With more, it follows if this gap is left.
 _FEW_LABELS, _WIDE_GAP = 16, 0.01
+# With more terms than this, min-sum's own search of whole trees gains faster than neighbourhoods do.
+_MANY_TERMS = 50_000
 _ENDLESS = 10**9
 
 
@@ -257,7 +259,7 @@ def _by_all_means(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run
             counts = lengths(model.label_ptr)
             entries = counts[model.edges].prod(axis=1).sum() if model.ragged else len(model.edges) * labels**2
             searches = affordable(entries + len(model.costs), yardstick.terms, placement.blocks, run)
-            best = _min_sum(model, yardstick, best, options, run, searches)
+            best = _min_sum(model, yardstick, best, options, run, searches and yardstick.terms < _MANY_TERMS)
             timed = options.time_limit is not None
             wide = timed or best.energy - best.lower_bound > _WIDE_GAP * abs(best.energy - yardstick.offset)
             if metric and wide and best.reason == Reason.STALLED:

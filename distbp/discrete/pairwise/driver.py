@@ -37,7 +37,7 @@ def run_min_sum(
     forest = np.bincount(earlier, minlength=1).max() <= 1
     c = _reweighting(model, options.c, forest)
     settings = _settings(model, scales_of(model, yardstick), options, forest)
-    settings = settings._replace(search_rounds=0) if brief else settings
+    settings = settings._replace(search_rounds=None) if brief else settings
     seconds = _SECONDS_PER_WORK * _work(model)
     placement = options.placement(seconds, model.n_variables)
     _check_memory(model, settings, run, placement.blocks)

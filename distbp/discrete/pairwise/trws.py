@@ -46,7 +46,7 @@ class TrwsSettings(NamedTuple):
     forest: bool  # no node has two later neighbours
     coarse_grid: tuple[int, ...] | None  # the grid's shape, if the run starts from coarser grids
     min_marginals: bool
-    search_rounds: int
+    search_rounds: int | None  # None if another search follows
     row_length: int  # of saved messages; it divides every number of labels
     seed: int
 
@@ -321,7 +321,7 @@ class GapHistory:
     settled short of the energy, more sweeps are useless and `searching` begins, for at least `rounds`.
     """
 
-    def __init__(self, scales: Scales, rtol: float, rounds: int, bound: float) -> None:
+    def __init__(self, scales: Scales, rtol: float, rounds: int | None, bound: float) -> None:
         self._scales, self._rtol, self._rounds = scales, rtol, rounds
         self._entries: list[Assessment] = []
         self._first_gap = math.inf
@@ -374,7 +374,7 @@ class GapHistory:
             or now.bound - then.bound > _BOUND_GAIN * self._first_gap
             or now.change < _CLOSING * then.change
         )
-        rounds = max(self._rounds, _INFEASIBLE_ROUNDS if energy == math.inf else 0)
+        rounds = 0 if self._rounds is None else max(self._rounds, _INFEASIBLE_ROUNDS * (energy == math.inf))
         if not self.searching and (now.bound - then.bound < _SETTLED * now.gap or (rounds and not moving)):
             self._search_began = iteration
         searched = 0 if self._search_began is None else iteration - self._search_began

@@ -30,6 +30,8 @@ WALK_SECONDS, FIRST_SECONDS = 3.0, 20.0
 # Each round is this many times as long as the one before. Beside the walk, the bound and a proof each get
 # this share of its work.
 _GROWTH, _SHARE = 3, 0.15
+# Planning a proof takes this long for each table, whatever comes of it.
+_PLAN_SECONDS = 2e-6
 # The walk of a tiny model ends after so many operations for each of its assignments.
 _VISITS = 1e4
 # Min-sum has settled when this many sweeps close less than this share of the gap.
@@ -135,7 +137,8 @@ class Search:
             if not self._over():
                 self._walk(done, until)
             self._prune()
-            if prove and not self._over() and self._provable:
+            worth = until == budget or share > _PLAN_SECONDS * self._costs.factors.factor_count
+            if prove and worth and not self._over() and self._provable:
                 exact = math.inf if until == budget else min(share / _SHARE, self._run.deadline.remaining / 2)
                 self._prove(prove, exact, min(share, self._run.deadline.remaining / 4))
             done, length = until, length * _GROWTH
