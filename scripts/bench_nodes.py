@@ -42,7 +42,8 @@ from distbp.runtime.session import Session
 # Each family's unknowns, in units of --unknowns.
 SYSTEMS = {"poisson2d": 4, "poisson3d": 4, "jump2d": 1, "thinplate": 1}
 PARTS = ("local", "nodes", "delayed", "latency", "ceiling", "hypre", "half", "others")
-MESSAGE_BYTES = (8, 1 << 10, 1 << 16, 1 << 20)
+_HALO_BYTES = 1 << 16
+MESSAGE_BYTES = (8, 1 << 10, _HALO_BYTES, 1 << 20)
 _DELAY_SECONDS = 0.25e-3
 _SIGNAL_SECONDS = 1e-3
 _SPAWN = multiprocessing.get_context("spawn")
@@ -216,7 +217,8 @@ class Benchmark:
 
     def _modelled(self, family: str, round_trips: Sequence[float]) -> float:
         """Return the solve phase by the model of docs/scaling.md, at the measured latency and bandwidth."""
-        latency, per_byte = round_trips[0] / 2, (round_trips[-1] - round_trips[0]) / 2 / MESSAGE_BYTES[-1]
+        latency = round_trips[0] / 2
+        per_byte = (round_trips[MESSAGE_BYTES.index(_HALO_BYTES)] / 2 - latency) / _HALO_BYTES
         return max(
             block.compute_seconds + block.messages * latency + block.bytes * per_byte
             for block in self._accounts(family)

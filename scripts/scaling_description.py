@@ -26,7 +26,14 @@ SOLVER = (
     "maxiter",
     "rtol",
 )
-DEFAULTS = {"problem": "poisson2d", "workers": 0, "seed": 0, "repeats": 1, "latency": 5e-4, "bandwidth": 1e9}
+DEFAULTS = {
+    "problem": "poisson2d",
+    "workers": 0,
+    "seed": 0,
+    "repeats": 1,
+    "latency": 5.5e-5,
+    "bandwidth": 1e9,
+}
 KEYS = (*DEFAULTS, *DELAYS, *SOLVER, "size", "unknowns_per_block", "x", "y")
 MOST_CASES = 10_000
 

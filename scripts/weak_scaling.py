@@ -14,6 +14,7 @@ from measuring import print_table
 
 # isort: split
 import numpy as np
+from scaling_description import DEFAULTS
 
 import distbp
 from distbp import gallery
@@ -60,8 +61,8 @@ def measure(side: int, blocks: int) -> Hierarchy:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, nargs="+", default=[4, 16, 64, 256, 1024])
-    parser.add_argument("--latency", type=float, default=5e-5, help="seconds a message")
-    parser.add_argument("--bandwidth", type=float, default=1e9, help="bytes a second")
+    parser.add_argument("--latency", type=float, default=DEFAULTS["latency"], help="seconds a message")
+    parser.add_argument("--bandwidth", type=float, default=DEFAULTS["bandwidth"], help="bytes a second")
     arguments = parser.parse_args()
     one, small = measure(SIDE, 1), measure(SIDE // SHRINKING, 1)
     sizes = [[each.entries, each.passes] for each in (one, small)]
