@@ -34,7 +34,7 @@ def _codec(path: PathLike) -> Any:
 def reading(path: PathLike, *, text: bool = True) -> Iterator[IO[Any]]:
     """Open a file, decompressed if it is so named, and turn every failure to read it into an InputError."""
     codec = _codec(path)
-    opener = codec.open if codec else open
+    opener: Any = codec.open if codec else open
     # Bytes that are not UTF-8 are harmless in a comment. Anywhere else they end as a fault with a line.
     mode = {"mode": "rt", "encoding": "utf-8-sig", "errors": "surrogateescape"} if text else {"mode": "rb"}
     try:

@@ -55,7 +55,8 @@ def _metis(numbers: Numbers, text: str, header: int) -> csr_array:
 
 def _inla(numbers: Numbers) -> csr_array:
     words = numbers.whole(slice(None), "a node or a count")
-    size, at, heads = int(words[0]), 1, []
+    size, at = int(words[0]), 1
+    heads: list[int] = []
     while len(heads) < size and at + 1 < len(words):
         heads.append(at)
         at += 2 + words.item(at + 1)
