@@ -1,7 +1,8 @@
 """SciPy's BLAS and LAPACK, callable from cached kernels.
 
 Each routine takes Fortran's arguments, with numbers by value and matrices as pointers. Compiled code refers
-to it by a symbol that is bound at import, so no address ends up in the cache.
+to it by a symbol that is bound at import, so no address ends up in the cache. The library's integers may
+have 32 or 64 bits, so one that it writes needs room for 64.
 """
 
 from collections.abc import Callable
@@ -49,8 +50,8 @@ def _routine(library: str, name: str, shapes: Callable[..., Any]) -> Any:
         addresses = []
         for kind, value in zip(kinds, values, strict=True):
             if isinstance(kind, types.Integer):
-                # A letter travels as an integer whose first byte it is, on a little-endian machine.
-                value = context.cast(builder, value, kind, types.int32)
+                # On a little-endian machine this also reads as a letter, and as an integer of 32 bits.
+                value = context.cast(builder, value, kind, types.int64)
             if isinstance(kind, types.CPointer):
                 value = address(context, builder, kind, value, cgutils.intp_t(0), next(extents, 1))
             else:
