@@ -25,6 +25,7 @@ COMMANDS = {
     "map": "Find the most probable assignment of a network or a grid.",
     "partition": "Cut a graph into blocks.",
     "launch": "Run a command on several hosts, over SSH or Slurm.",
+    "scale": "Run a scaling study on your own matrix or model.",
 }
 
 

@@ -1,0 +1,1 @@
+"""Scaling studies: a TOML description becomes cases, a table of their figures, and pictures."""
