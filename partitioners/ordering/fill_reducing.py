@@ -54,8 +54,10 @@ def fill_reducing(
         lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))
     else:
         improves(stages)
+        by_degree = best.work if best else math.inf
         lattice = pays(_LEVEL_SETS_COST, 0.4) and improves(by_level_sets(indptr, indices, stages))
-    # Where level sets win, METIS seldom does better.
+        lattice = lattice and best is not None and best.work < 0.55 * by_degree
+    # Where level sets win by far, METIS seldom does better.
     if pays(_SEPARATORS_COST, 0.03 if lattice else 0.3):
         improves(by_vertex_separators(indptr, indices, stages))
     elif pays(_METIS_COST, 0.02 if lattice else 0.5):

@@ -82,18 +82,18 @@ class Hierarchy:
         counts = np.array([expands, matrix.size, _entries(matrix), *votes])
         expanding, nodes, entries, useless, smoothed = (yield from allreduce(block, counts)).tolist()
         self._smoothed = 2 * smoothed > nodes
-        if 2 * useless > nodes > _DENSE:
-            self._waiting = None
-            if survey.scattered(matrix.own):
-                matrix, self.order = survey.renumbered(matrix)
-        if self._waiting is None or (2 * expanding > block.count and entries < 40 * nodes):
+        hopeless = 2 * useless > nodes > _DENSE
+        waits = 2 * expanding > block.count and entries < 40 * nodes
+        order = survey.by_degree(matrix.own) if waits and not self._modes else None
+        if order is not None or (not (waits or self._modes) and survey.scattered(matrix.own)):
+            matrix, self.order = survey.renumbered(matrix, order)
+        self._waiting = None if hopeless else matrix
+        if hopeless or waits:
             # With no long paths to carry messages along, the over-relaxation of a finite c only does harm.
-            c = self._c or (np.inf if self.shallow else 0.0)
+            c = self._c or (np.inf if waits else 0.0)
             self.top = Level(matrix, (yield from cut_weights(block, matrix)), c, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
-        if self._modes is None and survey.scattered(matrix.own):
-            self._waiting, self.order = survey.renumbered(matrix)
         del matrix
         yield from self.deepen(block)
 
