@@ -1,7 +1,8 @@
 """What ``method="auto"`` does with its budget where exact marginals are out of reach.
 
-A little IJGP comes first, then bounds and a trial of sampling. If the samples correct the marginals, they get
-the rest. If not, IJGP does: under conditioning if it has several fixed points, and else with larger clusters.
+A little IJGP comes first, then bounds and a trial of sampling. If the samples correct the marginals, or are
+steadier than they, sampling gets the rest. If not, IJGP does: under conditioning if it has several fixed
+points, and else with larger clusters.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ from distbp.runtime.deadline import LimitReached
 # Shares of the budget.
 _OPENING, _UPPER, _PILOTS, _TRIAL, _LOWER, _ROUND = 0.15, 0.1, 0.1, 0.1, 0.05, 0.3
 # Pilot runs whose estimates of log Z differ by more than this do not get a trial, unless they refute IJGP.
-_HOPELESS = 3.0
+_HOPELESS = 6.0
+# Messages that change by less than this are near a fixed point.
+_SETTLED = 1e-3
 _FIRST_ITERATIONS = 3 * ITERATIONS
 
 
@@ -73,11 +76,13 @@ class _Refiner:
             if runs.pool.runs and (self._blend().sampled or runs.pool.log_zs.std() < _HOPELESS):
                 runs.sample(_TRIAL, afresh=True)
         runs.bound_below(_LOWER, likeliest(self._reduced.factors, self._ijgp.probabilities))
-        if not (blend := self._blend()).share:
+        blend = self._blend()
+        if not blend.share and blend.spread >= (self._ijgp.change or 0.0):
             runs.release()
-            if not self._condition():
-                # Samples that refute its log Z go on afterwards.
-                self._rise(0.5 if blend.sampled else 1.0)
+            # Samples that refute its log Z go on afterwards.
+            with self._budget.reserving(0.7 * blend.sampled):
+                if not self._condition():
+                    self._rise()
             wanted = blend.sampled or (self._budget.timed and runs.pool.runs)
             if not wanted or self._budget.share_left < _UPPER or run.spent():
                 return
@@ -87,22 +92,26 @@ class _Refiner:
 
     def result(self) -> ClusterBeliefs:
         runs, run, blend, scale = self._runs, self._budget.run, self._blend(), self._reduced.log_scale
+        limit = Reason.TIME_LIMIT if self._budget.timed else Reason.BUDGET
         best = self._ijgp._replace(bounds=(runs.lower + scale, runs.upper + scale))
         if blend.sampled:
             best = best._replace(
                 probabilities=blend.probabilities,
                 log_z=blend.log_z + scale,
-                reason=Reason.TIME_LIMIT if self._budget.timed else Reason.BUDGET,
+                reason=limit,
                 iterations=runs.pool.particles,
                 method="sampling",
-                change=blend.change if blend.share else best.change,
+                change=blend.share * blend.spread if blend.share else best.change,
             )
         if run.stopping or (self.cut_short and not best.reason.converged):
-            best = best._replace(reason=run.spent() or Reason.INTERRUPTED)
+            best = best._replace(reason=Reason.INTERRUPTED if run.stopping else limit)
         return best
 
     def _blend(self) -> Blend:
-        return self._runs.pool.blend(self._ijgp.probabilities, self._ijgp.log_z - self._reduced.log_scale)
+        ijgp, runs = self._ijgp, self._runs
+        # Among hard constraints, the Bethe estimate of messages that have not settled can be anything.
+        credible = ijgp.residual < _SETTLED or not runs.constrained
+        return runs.pool.blend(ijgp.probabilities, ijgp.log_z - self._reduced.log_scale, credible)
 
     def _report(self) -> bool:
         """Record the state of sampling, and say whether the call must end."""
@@ -115,15 +124,14 @@ class _Refiner:
         run.report(self._runs.pool.particles, best.change or 0.0, **details)
         return run.stopping
 
-    def _rise(self, share: float) -> None:
-        """Go on with the larger clusters that this share of the rest of the budget allows."""
+    def _rise(self) -> None:
+        """Go on with the larger clusters that the rest of the budget allows."""
         best, schedule = self._ijgp, self._driver.schedule
         assert best.step is not None
         least = (best.step.ibound or 0) + (best.reason != Reason.BUDGET)
         steps = (step for step in schedule.rising(reorder=False) if (step.ibound or 0) >= least)
         if self._budget.share_left > 0 and not self._budget.run.stopping:
-            with self._budget.reserving(1 - share):
-                self._ijgp = self._driver.beliefs(steps, best)
+            self._ijgp = self._driver.beliefs(steps, best)
 
     def _condition(self) -> bool:
         """Look for a second fixed point of IJGP, and condition if there is one. Returns whether it did."""
@@ -132,7 +140,11 @@ class _Refiner:
         step = first.step._replace(maxiter=_FIRST_ITERATIONS, may_abort=True)
         work = step.plan.cost.work(min(_FIRST_ITERATIONS, 1.5 * first.iterations))
         # The first messages are made beside the plan's own.
-        if 5 * work > budget.left or 3 * budget.bytes_for(step.plan) > budget.memory:
+        if (
+            first.residual >= _SETTLED
+            or 5 * work > budget.left
+            or 3 * budget.bytes_for(step.plan) > budget.memory
+        ):
             return False
         with run.nested() as budget.run:
             try:

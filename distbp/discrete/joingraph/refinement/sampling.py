@@ -65,6 +65,11 @@ class SamplingRuns:
         self._seeds = 0
         self._pace = OPERATIONS_PER_SECOND
 
+    @property
+    def constrained(self) -> bool:
+        """Whether the samples need the oracle."""
+        return self._proposal is not None and self._proposal.oracle
+
     def bound_above(self, share: float) -> bool:
         """Make the largest mini-buckets that can be tightened in this share. Returns False if none fit."""
         work, chosen = self._work(share), None
