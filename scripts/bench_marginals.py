@@ -94,9 +94,7 @@ def uai2014(networks: Path) -> None:
         seconds, result = timed(partial(solve, path, time_limit=20))
         rows.append([path.stem, result.exact, result.ibound, seconds, hellinger(path, result)])
     exact, error = sum(row[1] for row in rows), statistics.mean(row[4] for row in rows)
-    rows.append(
-        ["all (targets 28 exact, 0.005)", f"{exact} of {len(rows)}", "", sum(r[3] for r in rows), error]
-    )
+    rows.append(["all", f"{exact} of {len(rows)}", "", sum(r[3] for r in rows), error])
     print_table(["model, 20 s allowed", "exact", "cluster size", "seconds", "mean Hellinger"], rows)
 
 

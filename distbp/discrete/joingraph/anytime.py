@@ -77,7 +77,7 @@ class _Refiner:
                 runs.sample(_TRIAL, afresh=True)
         runs.bound_below(_LOWER, likeliest(self._reduced.factors, self._ijgp.probabilities))
         blend = self._blend()
-        if not blend.share and blend.spread >= (self._ijgp.change or 0.0):
+        if not blend.share and blend.spread >= max(self._ijgp.change or 0.0, self._ijgp.residual):
             runs.release()
             # Samples that refute its log Z go on afterwards.
             with self._budget.reserving(0.7 * blend.sampled):

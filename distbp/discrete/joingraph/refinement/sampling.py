@@ -107,8 +107,9 @@ class SamplingRuns:
         """Try proposals at equal cost. The logs of unbiased estimates are the higher, the less they vary."""
         fits = oracle_bytes(self._factors) <= _ORACLE_MEMORY * self._memory
         proposals = [proposal for proposal in _PROPOSALS if fits or not proposal.oracle]
-        work, record = self._work(share) / len(proposals), (0, -math.inf)
-        for proposal in proposals if work > 3 * self._overhead else ():
+        del proposals[int(self._work(share) / (3 * self._overhead)) :]
+        work, record = self._work(share) / max(len(proposals), 1), (0, -math.inf)
+        for proposal in proposals:
             pool = Pool()
             each = self._sample(Pool(), proposal, _FEWEST_PARTICLES, 1, work)
             runs = self._runs(_PILOT_RUNS)
