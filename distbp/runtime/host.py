@@ -40,6 +40,7 @@ class _Task:
     disturbance: Disturbance | None
     waiting: bool = False
     sweep_time: float = 0.0
+    used: float = 0.0  # processor time since the last sweep ended: one with exchanges takes several turns
 
 
 def _steps(program: Program, block: Block, payload: Any) -> Step[Any]:
@@ -152,10 +153,12 @@ class Host:
         if not self._ticks:
             _record(stats, stats.finished - spent, stats.finished, stalled=False)
         task.waiting = request is Request.WAIT
+        if task.disturbance:
+            task.used += time.thread_time() - compile_seconds() - processor
         if request is Request.SWEPT:
             stats.sweeps += 1
             if task.disturbance:
-                used = time.thread_time() - compile_seconds() - processor
+                used, task.used = task.used, 0.0
                 task.sweep_time = 1.0 if self._network.modelled else max(used, 0.0) / task.block.sweep_ticks
             self._rest(task)
 
