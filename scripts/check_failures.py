@@ -74,7 +74,7 @@ def jobs(side: int) -> list[Job]:
         found.append(
             Job(f"map, {schedule}", partial(distbp.most_probable, grid, schedule=schedule), near_optimum)
         )
-        for method in ("min-sum", "jacobi", "gauss-seidel"):
+        for method in ("async-multilevel", "min-sum", "jacobi", "gauss-seidel"):
             call = partial(distbp.solve, A, b, method=method, schedule=schedule)
             found.append(Job(f"{method}, {schedule}", call, solves))
     return found

@@ -21,6 +21,7 @@ from scaling_description import Case, Experiment, options_of, problem_of, read
 
 import distbp
 from distbp.atomic import atomic_write
+from distbp.results import BlockStats
 
 Row = dict[str, Any]
 
@@ -55,6 +56,13 @@ def solve(case: Case, cluster: distbp.Cluster | None, **changes: Any) -> distbp.
         return error.result
 
 
+def busy_ticks(block: BlockStats) -> float:
+    """Return the modelled time of a block's sweeps, of which its `activity` may list only the first."""
+    return block.sweeps * statistics.fmean(
+        [end - start for start, end, stalled in block.activity if not stalled] or [0]
+    )
+
+
 def figures(case: Case, result: distbp.SolveResult) -> Row:
     """Take the counts from the iterations of a run. In process, model its time from them."""
     blocks = result.block_stats
@@ -76,7 +84,7 @@ def figures(case: Case, result: distbp.SolveResult) -> Row:
     seconds = max(map(sum, zip(compute, exchange, strict=True)))
     if blocks[0].modelled:
         row["ticks"] = max(block.finished for block in blocks)
-        seconds *= max(1, row["ticks"] / max(1, *(block.sweeps for block in blocks)))
+        seconds *= max(1, row["ticks"] / max(1, *map(busy_ticks, blocks)))
     means = {"compute": statistics.fmean(compute), "exchange": statistics.fmean(exchange)}
     return row | means | {"wait": seconds - sum(means.values()), "time": "modelled", "seconds": seconds}
 

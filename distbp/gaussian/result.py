@@ -93,7 +93,7 @@ def concluded(outcome: Outcome, driver: Driver, run: Run) -> SolveResult:
 
 def _remedy(reason: Reason, driver: Driver) -> str:
     slow = not driver.active.kind.scalable
-    faster = "use method='auto' with schedule='sync' and no c, sweep or damping, which is far faster"
+    faster = "use method='auto' with no c, sweep or damping, which is far faster"
     if reason in (Reason.MAXITER, Reason.TIME_LIMIT):
         return reason.remedy + f", or {faster}" * slow
     if slow:

@@ -20,7 +20,15 @@ def by_name():
 
 
 @pytest.mark.parametrize(
-    "name", ["multilevel", "exact", "min-sum, async", "marginals ijgp, sync", "map, async"]
+    "name",
+    [
+        "multilevel",
+        "exact",
+        "async-multilevel, async",
+        "min-sum, async",
+        "marginals ijgp, sync",
+        "map, async",
+    ],
 )
 def test_a_kill_at_a_seeded_moment_leaves_the_answer_right(cluster, by_name, name):
     job = by_name[name]

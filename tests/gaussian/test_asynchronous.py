@@ -135,3 +135,23 @@ def test_it_outruns_rounds_on_slow_links():
     A, b = gallery.poisson2d(150)
     slow = {"delays": Delays(link_sweeps=1), "blocks": 16, "method": "multilevel"}
     assert 2 * ticks(solve(A, b, **slow)) < ticks(solve(A, b, **slow, schedule="sync"))
+
+
+def test_a_checkpoint_resumes_on_other_blocks(tmp_path):
+    A, b = gallery.poisson2d(60)
+    options = {"checkpoint": tmp_path / "run.ckpt", "delays": DISTURBED}
+    with pytest.raises(distbp.NotConvergedError) as failure:
+        solve(A, b, maxiter=15, **options)
+    stopped, result = failure.value.result, solve(A, b, blocks=3, **options)
+    assert stopped.residual < 0.1
+    assert result.history[0].residual == pytest.approx(stopped.residual)
+    assert result.history[0].iteration == stopped.iterations
+    assert error(A, b, result.x) < 1e-6
+
+
+@pytest.mark.parametrize("size", [2, 5, 40])
+def test_blocks_may_be_single_nodes_or_have_no_links(size):
+    b = np.arange(1.0, size + 1)
+    chain = sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(size, size))
+    for A in (chain, sp.diags_array(b**2)):
+        assert error(A, b, solve(A, b, blocks=size).x) < 1e-6

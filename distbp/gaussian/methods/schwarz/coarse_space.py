@@ -23,8 +23,8 @@ from partitioners._core.interruption import poll
 from partitioners._core.segments import lengths
 
 # The coarse matrix may have this many entries for each block, but no more than this share of one block's, so
-# that solving with it takes less than a step. It may always have the last number.
-_ENTRIES_PER_BLOCK, _SHARE_OF_BLOCK, _ALWAYS = 25_000, 0.25, 40_000
+# that solving with it takes about a step at most. It may always have the last number.
+_ENTRIES_PER_BLOCK, _SHARE_OF_BLOCK, _ALWAYS = 25_000, 0.8, 40_000
 _LEAST_SHRINKING = 0.75
 # The roughness of each level's interpolation multiplies that of P, so the small levels are smoothed twice.
 _SMOOTH_TWICE_UP_TO, _SMOOTH_UP_TO, _LONGEST_SMOOTHED_ROW = 40, 300, 1000
