@@ -18,7 +18,7 @@ from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
 from distbp.gaussian.methods.multigrid.fitted import Fitted
 from distbp.gaussian.methods.multigrid.interpolation import Averaged, Interpolation
 from distbp.gaussian.methods.multigrid.nodes import Modes, aggregate_nodes
-from distbp.gaussian.methods.multigrid.trial import Kind, trial
+from distbp.gaussian.methods.multigrid.trial import Kind, Trial, trial
 from distbp.gaussian.methods.panels import packed, unpacked
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
@@ -77,21 +77,23 @@ class Hierarchy:
         assert matrix is not None
         self.lightest = yield from allreduce(block, self.lightest, min)
         expands = survey.expands(matrix.own)
-        kind = Kind.CONSTANT if expands or self._modes else trial(matrix.own, matrix.diagonal).kind
-        votes = [matrix.size * (kind is each) for each in (Kind.NOTHING, Kind.SMOOTHED)]
+        found = Trial(Kind.CONSTANT) if expands or self._modes else trial(matrix.own, matrix.diagonal)
+        mixed = bool(self._modes) or (found.kind is Kind.CONSTANT and found.ratio > 1)
+        votes = matrix.size * np.array([found.kind is Kind.NOTHING, found.kind is Kind.SMOOTHED, mixed])
         counts = np.array([expands, matrix.size, _entries(matrix), *votes])
-        expanding, nodes, entries, useless, smoothed = (yield from allreduce(block, counts)).tolist()
+        expanding, nodes, entries, useless, smoothed, mixed = (yield from allreduce(block, counts)).tolist()
         self._smoothed = 2 * smoothed > nodes
         hopeless = 2 * useless > nodes > _DENSE
-        waits = 2 * expanding > block.count and entries < 40 * nodes
+        waits = 2 * expanding > block.count
         order = survey.by_degree(matrix.own) if waits and not self._modes else None
         if order is not None or (not (waits or self._modes) and survey.scattered(matrix.own)):
             matrix, self.order = survey.renumbered(matrix, order)
         self._waiting = None if hopeless else matrix
+        if waits or (2 * mixed > nodes and not hopeless):
+            # The over-relaxation of a finite c does harm among positive links, and with no long paths.
+            self._c = self._c or np.inf
         if hopeless or waits:
-            # With no long paths to carry messages along, the over-relaxation of a finite c only does harm.
-            c = self._c or (np.inf if waits else 0.0)
-            self.top = Level(matrix, (yield from cut_weights(block, matrix)), c, 1)
+            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c, 1)
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
         del matrix

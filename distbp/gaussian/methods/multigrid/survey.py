@@ -29,7 +29,10 @@ def band(rows: Rows, first: int = 0) -> int:
 def expands(rows: Rows) -> bool:
     """Say whether most of a ball lies on its surface, as in a random graph, where sweeps alone mix fast."""
     size = len(rows.indptr) - 1
-    if size < 10 * _BALL:
+    # The balls of a mesh with long rows are mostly surface too, but its rows are much of a length.
+    if size < 10 * _BALL or (
+        len(rows.data) > 40 * size and np.diff(rows.indptr).std() < len(rows.data) / size / 2
+    ):
         return False
     roots = np.linspace(0, size - 1, _BALLS, dtype=int)
     full = sum(len(ball(rows.indptr, rows.indices, root, _BALL)) >= 4 * _BALL for root in roots)
