@@ -20,7 +20,7 @@ _TYPE = re.compile(r"(?i)\s*([rcipq])([urshz])([ae])(\s.*)")
 _FORMAT = re.compile(r"(?i)\((?:(-?\d)P,?)?([1-9]\d{0,3})?\(?([IEDFG])S?([1-9]\d{0,2})(?:\.(\d+))?(?:E\d)?\)")
 # Fortran drops the letter from an exponent of three digits, and may write a blank for its plus sign.
 _BLANK_SIGN = re.compile("[EeDd] ")
-_BARE_EXPONENT = re.compile(r"(?<=[\d.])(?=[-+]\d)")
+_BARE_EXPONENT = re.compile(r"[-+](?<=[\d.].)")
 
 
 class _Format(NamedTuple):
@@ -98,7 +98,7 @@ def _formats(path: PathLike, line: int, text: str, count: int) -> list[_Format]:
 def _section(path: PathLike, line: int, lines: list[str], form: _Format, count: int) -> Numbers:
     widths = [min(form.per_line, count - k * form.per_line) for k in range(len(lines))]
     lines = [_fields(text, form.width, fields) for text, fields in zip(lines, widths, strict=True)]
-    text = _BARE_EXPONENT.sub("E", "\n".join(lines))
+    text = _BARE_EXPONENT.sub(r"E\g<0>", "\n".join(lines))
     numbers = parse_numbers(text, path, line)
     if len(numbers.values) != count:
         cause = f"expected {count:,} numbers from here, found {len(numbers.values):,}; is the file cut short?"

@@ -59,6 +59,13 @@ def test_what_needs_a_symmetric_matrix_refuses_them():
             call()
 
 
+def test_the_diagnosis_names_the_method_that_solves_them():
+    A, b = system()
+    found = distbp.diagnose(A)
+    assert (found.symmetric, found.method) == (False, distbp.solve(A, b).method)
+    assert "refuse" not in str(found)
+
+
 def test_they_excuse_no_other_asymmetry():
     A, b = system()
     A[30, 31] = -0.999

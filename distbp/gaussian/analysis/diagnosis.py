@@ -68,7 +68,7 @@ class MatrixDiagnosis(Result):
     def summary(self) -> dict[str, str]:
         """Return a label and a few plain words for each finding."""
         if not self.symmetric:
-            return {"symmetric": f"no: {self.evidence}", "auto would": "refuse it"}
+            return {"symmetric": f"no: {self.evidence}", "auto would": self._choice()}
         words = {
             "symmetric": "yes",
             "positive definite": f"{_word(self.positive_definite)}: {self.evidence}",
@@ -78,10 +78,13 @@ class MatrixDiagnosis(Result):
         if self.c is not None:
             damped = f", with damping {self.damping:.3g} for parallel sweeps or many blocks"
             words["safe c"] = f"{self.c:.4g}{damped if self.damping else ''}"
+        return words | {"auto would": self._choice()}
+
+    def _choice(self) -> str:
         if self.method is None or self.memory is None:
-            return words | {"auto would": "refuse it"}
+            return "refuse it"
         fallback = ", and switch to exact if it is slow" * (not METHODS[self.method].direct)
-        return words | {"auto would": f"take {self.method}, in about {format_bytes(self.memory)}{fallback}"}
+        return f"take {self.method}, in about {format_bytes(self.memory)}{fallback}"
 
     def _radius(self) -> str:
         lower, upper = self.spectral_radius, self.spectral_radius_bound
@@ -106,14 +109,17 @@ def diagnose_matrix(A: Any, **options: Any) -> MatrixDiagnosis:
 
 def _diagnose(A: Any, options: SolveOptions, run: Run) -> MatrixDiagnosis:
     try:
-        matrix = whole_of(A, run)
+        matrix = whole_of(A, run, dirichlet=True)
     except AsymmetricError as error:
         return MatrixDiagnosis(False, evidence=str(error).partition(": ")[2])
     except IndefiniteError as error:
         try:
-            return _indefinite(error, diagnose_walks(whole_of(A, run, minors=False)))
+            return _indefinite(error, diagnose_walks(whole_of(A, run, minors=False, dirichlet=True)))
         except IndefiniteError:
             return _indefinite(error, None)  # Without a positive diagonal there is no R.
+    if matrix.profile.dirichlet:
+        evidence = f"{matrix.profile.dirichlet} (counting from 0), but only Dirichlet rows make it so"
+        return MatrixDiagnosis(False, evidence=evidence, **_first_method(matrix, options, run))
     walks = diagnose_walks(matrix)
     try:
         found = _safe_settings(matrix, walks) | _definiteness(matrix, walks, options, run)

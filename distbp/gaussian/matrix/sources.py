@@ -291,7 +291,8 @@ def whole_of(A: Any, run: Run, **settings: bool) -> Matrix:
     """Return a matrix, or all the rows of a reader, in this process; `settings` as for `check_matrix`."""
     if reads_rows(A):
         matrix = Streamed(A, settings.get("zeros", False)).whole(run, settings.get("minors", True)).matrix
-        matrix.profile.require_symmetric()
+        if not settings.get("dirichlet"):
+            matrix.profile.require_symmetric()
         return matrix
     return check_matrix(A, **settings)
 
