@@ -6,15 +6,17 @@ from .algorithm import Beliefs as Beliefs
 from .algorithm import Subgraph as Subgraph
 from .algorithm import pass_messages as pass_messages
 from .diagnosis import diagnose as diagnose
-from .discrete.api import Inference as Inference
 from .discrete.api import marginals as marginals
 from .discrete.api import most_probable as most_probable
 from .discrete.diagnosis import ModelDiagnosis as ModelDiagnosis
+from .discrete.inference import Inference as Inference
 from .discrete.joingraph.inspection import JoinGraph as JoinGraph
 from .discrete.joingraph.inspection import join_graph as join_graph
 from .discrete.model.adapters import as_model as as_model
 from .discrete.model.names import Index as Index
 from .discrete.model.network import Model as Model
+from .discrete.model.tables import NoisyOr as NoisyOr
+from .discrete.model.tables import Parity as Parity
 from .discrete.pairwise.model import PairwiseModel as PairwiseModel
 from .discrete.pairwise.model import graph_model as graph_model
 from .discrete.pairwise.model import grid_model as grid_model
@@ -24,6 +26,7 @@ from .discrete.pairwise.terms import TruncatedLinear as TruncatedLinear
 from .discrete.pairwise.terms import TruncatedQuadratic as TruncatedQuadratic
 from .discrete.results import Labelling as Labelling
 from .discrete.results import Marginals as Marginals
+from .discrete.sampling import sample as sample
 from .errors import ClusterError as ClusterError
 from .errors import InputError as InputError
 from .errors import Interrupted as Interrupted
@@ -32,6 +35,7 @@ from .fields import posterior as posterior
 from .fields import variances as variances
 from .formats.answers import write_assignment as write_assignment
 from .formats.answers import write_marginals as write_marginals
+from .formats.cases import read_cases as read_cases
 from .formats.evidence import read_evidence as read_evidence
 from .formats.evidence import write_evidence as write_evidence
 from .formats.matrices import read_matrix as read_matrix

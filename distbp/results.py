@@ -93,12 +93,13 @@ def _is_interval(value: Any) -> bool:
     return isinstance(value, tuple) and [*map(type, value)] == [float, float]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Return a value as data that `json.dumps` takes, with None for non-finite numbers."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, np.ndarray | np.generic):
         return (
-            _plain(value.tolist())
+            plain(value.tolist())
             if value.dtype.kind == "f" and not np.isfinite(value).all()
             else value.tolist()
         )
@@ -106,15 +107,15 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if hasattr(value, "tocoo"):
         entries = value.tocoo()
-        return _plain(
+        return plain(
             {"shape": entries.shape, "rows": entries.row, "columns": entries.col, "values": entries.data}
         )
     if is_dataclass(value):
-        return {entry.name: _plain(getattr(value, entry.name)) for entry in fields(value) if entry.repr}
+        return {entry.name: plain(getattr(value, entry.name)) for entry in fields(value) if entry.repr}
     if isinstance(value, Mapping):
-        return {str(key): _plain(entry) for key, entry in value.items()}
+        return {str(key): plain(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(entry) for entry in value]
+        return [plain(entry) for entry in value]
     return value if _is_scalar(value) else repr(value)
 
 
@@ -136,7 +137,7 @@ class Result:
         With ``vectors=False`` only the scalar fields, the history and the blocks' figures are included.
         """
         return {
-            name: _plain(value)
+            name: plain(value)
             for name, value in self._public().items()
             if vectors or _is_scalar(value) or _is_interval(value) or name in ("history", "block_stats")
         }
@@ -151,7 +152,7 @@ class Result:
             elif _is_interval(value):
                 summary[name] = f"({value[0]:.6g}, {value[1]:.6g})"
             elif value is not None and _is_scalar(value) and (value or name not in ("recoveries", "workers")):
-                summary[name] = repr(_plain(value))
+                summary[name] = repr(plain(value))
         return summary
 
     def __repr__(self) -> str:

@@ -11,7 +11,8 @@ from distbp.cli.flags import model_flags, output_flag, run_flags
 from distbp.cli.invocation import Invocation, run_fields
 from distbp.cli.sources import gathered_evidence
 from distbp.cli.terminal import print_table
-from distbp.formats.extensions import MARGINALS
+from distbp.errors import InputError
+from distbp.formats.extensions import MARGINALS, SCORES
 
 _ROWS, _STATES = 60, 12
 
@@ -24,7 +25,10 @@ _ROWS, _STATES = 60, 12
 @click.option("--ibound", type=int, help="Most variables in a cluster.  [default: 10; for auto, no cap]")
 @click.option("--construction", metavar="NAME", help="Of ijgp's join-graph: partition or grouping.")
 @click.option("--order", metavar="NAME", help="min-fill, weighted-min-fill, min-size, sweep or index.")
-@click.option("--query", metavar="VARIABLE", multiple=True, help="Show only this variable; may be repeated.")
+@click.option("--query", metavar="VARIABLE", multiple=True, help="Only this variable; may be repeated.")
+@click.option(
+    "--cases", metavar="FILE", help="A CSV file of evidence: a column per variable, a row per case."
+)
 @click.option("--joint", metavar="VARIABLE", multiple=True, help="Repeat for each variable of a joint.")
 @run_flags
 def command(
@@ -33,6 +37,7 @@ def command(
     observe: tuple[str, ...],
     table_order: str | None,
     query: tuple[str, ...],
+    cases: str | None,
     **flags: Any,
 ) -> None:
     """Compute every variable's distribution in MODEL (.uai, .bif, ...), and the probability of the evidence.
@@ -41,26 +46,33 @@ def command(
     approximation reached, with certain bounds on log Z.
     """
     joint = flags["joint"] = list(flags["joint"]) or None
-    call = Invocation(flags, inputs=[model, evidence], extensions=MARGINALS)
+    call = Invocation(flags, inputs=[model, evidence, cases], extensions=SCORES if cases else MARGINALS)
+    if cases and call.plot:
+        raise InputError("--plot does not apply to --cases")
     network = distbp.read_model(model, table_order=table_order)
     given = gathered_evidence(network, evidence, observe)
     shown = [network.index(name) for name in query]
+    table = distbp.read_cases(cases, network) if cases else None
+    # The file of a single evidence holds every variable.
+    asked = shown if shown and (cases or not call.output) else None
     extra: dict[str, Any] = {}
 
     def solve(**options: Any) -> Any:
-        result = distbp.marginals(network, given, **options)
-        extra.update(result.selected(shown))
+        result = distbp.marginals(network, given, query=asked, cases=table, **options)
+        extra.update(result.to_dict() if cases and call.as_json else result.selected([] if cases else shown))
         return result
 
     def details(result: Any) -> None:
-        if shown or not (joint or call.output):
+        if cases and not call.output:
+            _print_cases(result)
+        if not cases and (shown or not (joint or call.output)):
             _print_marginals(result, shown, given)
         if joint:
             _print_joint(result, joint)
 
     call.run(
         solve,
-        summary=_summary,
+        summary=_cases_summary if cases else _summary,
         details=details,
         save=distbp.write_marginals,
         draw=lambda result, ax: distbp.plots.marginals(result, shown or None, ax=ax),
@@ -80,15 +92,37 @@ def _summary(result: Any) -> dict[str, Any]:
     return {
         "method": result.method if sampled else result.method + bound,
         "exact": result.exact,
+        "exact marginals": f"{len(result.exact_variables):,} variables" if result.exact_variables else None,
         "converged": "yes" if result.converged else f"no ({result.reason})",
         "iterations": f"{result.iterations}, last change {result.residual:.2g}" if iterated else None,
         "samples": f"{result.iterations:,}" if sampled else None,
         "last refinement": None if result.exact or moved is None else f"moved a probability by {moved:.2g}",
         "log Z": f"{result.log_z:.10g} (log10: {result.log_z / math.log(10):.10g}), {result.log_z_kind}",
         "log Z bounds": None if result.exact else bounds,
-        "evidence": None if result.exact or result.model.values.all() else possible,
+        "evidence": None if result.exact or not result.model.has_zeros else possible,
         **run_fields(result),
     }
+
+
+def _cases_summary(result: Any) -> dict[str, Any]:
+    return {
+        "method": result.method,
+        "exact": result.exact,
+        "converged": "yes" if result.converged else f"no ({result.reason})",
+        "cases": f"{len(result.log_z):,}",
+        "impossible": int((result.log_z == -math.inf).sum()) or None,
+        **run_fields(result),
+    }
+
+
+def _print_cases(result: Any) -> None:
+    model = result.model
+    header = [f"{model.name(v)}={state}" for v in result.variables for state in model.state_names(v)]
+    rows = zip(result.probabilities[:_ROWS, :_STATES].tolist(), result.log_z.tolist(), strict=False)
+    print_table([["case", *header[:_STATES], "log Z"], *([k, *row, z] for k, (row, z) in enumerate(rows, 1))])
+    if len(result.log_z) > _ROWS or len(header) > _STATES:
+        click.echo("... and more: use -o FILE.csv")
+    click.echo()
 
 
 def _print_marginals(result: Any, shown: list[int], given: dict[int, Any]) -> None:

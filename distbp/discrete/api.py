@@ -2,46 +2,48 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
-from distbp.discrete.joingraph.anytime import best_beliefs
-from distbp.discrete.joingraph.budget import MEMORY_SHARE
-from distbp.discrete.joingraph.driver import ClusterBeliefs, JoinGraphDriver, timely
-from distbp.discrete.joingraph.planner import Planner
-from distbp.discrete.joingraph.question import Question
-from distbp.discrete.joingraph.refinement.elementary import elementary_bounds, widened
-from distbp.discrete.joingraph.search import find_witness
+from distbp.discrete.batch import answer_cases
+from distbp.discrete.gibbs import as_distribution
 from distbp.discrete.labelling import minimise
 from distbp.discrete.model.adapters import as_model
-from distbp.discrete.model.evidence import Evidence, resolve_evidence
+from distbp.discrete.model.cases import resolve_cases
+from distbp.discrete.model.evidence import resolve_evidence
 from distbp.discrete.model.network import Model
-from distbp.discrete.model.simplify import Reduced, explained
+from distbp.discrete.model.simplify import explained
 from distbp.discrete.options import MapOptions, MarginalOptions
 from distbp.discrete.pairwise.model import PairwiseModel
+from distbp.discrete.propagation import require_written
+from distbp.discrete.queries import answer, checked_query
 from distbp.discrete.results import Labelling, Marginals
-from distbp.errors import InputError, Interrupted, NotConvergedError
+from distbp.discrete.unfolding import eliminated_minimum, unfolded_minimum
+from distbp.errors import InputError, NotConvergedError
 from distbp.results import Reason
-from distbp.runtime.checkpoint import fingerprint
-from distbp.runtime.deadline import LimitReached
-from distbp.runtime.run import Reusable, Run
-
-_ESTIMATES = {"mini-clustering": "mini-bucket estimate", "sampling": "sampling estimate"}
+from distbp.runtime.run import Run
 
 
 def marginals(
-    model: Model, evidence: Mapping[Any, Any] | None = None, *, joint: Any = None, **options: Any
+    model: Any,
+    evidence: Mapping[Any, Any] | None = None,
+    *,
+    query: Any = None,
+    joint: Any = None,
+    cases: Any = None,
+    **options: Any,
 ) -> Marginals:
     """Return every variable's distribution given the evidence, and the log of its probability.
 
     Parameters
     ----------
-    model : Model
-        Or a network of pgmpy or pyAgrum.
+    model : Model or PairwiseModel
+        Or a network of pgmpy or pyAgrum. With costs, p is proportional to exp(-energy).
     evidence : mapping, optional
         From variables to states, each by name or index; or to a likelihood per state, as soft evidence.
+    query : list, optional
+        The variables whose distributions are wanted. What cannot affect them is left out.
+    cases : DataFrame, list of mappings, or array, optional
+        Further observations, a row for each case. The result then has a row for each too.
     joint : list, optional
         A few variables whose joint distribution is wanted too, or a list of such lists.
     method : {"auto", "ijgp", "bp", "mini-clustering", "exact"}
@@ -78,77 +80,18 @@ def marginals(
     ...     [(["rain"], [0.8, 0.2]), (["rain", "grass"], [[0.9, 0.1], [0.1, 0.9]])],
     ... )
     >>> result = marginals(model, {"grass": "wet"})
-    >>> result["rain"].round(3).tolist(), result.exact, np.exp(result.log_z).round(3).item()
+    >>> result["rain"].round(3).tolist(), result.exact, round(math.exp(result.log_z), 3)
     ([0.308, 0.692], True, 0.26)
     """
     settings = MarginalOptions.parse(options)
-    model = as_model(model)
-    given = resolve_evidence(model, evidence)
-    with Run(settings) as run, ExitStack() as exits, explained(model, given):
-        _resume(run, model, settings, joint, given)
-        question = Question(model, given, joint)
-        driver = _driver(model, question, settings, run, exits)
-        beliefs = best_beliefs(driver) if driver else _decided(question.reduced)
-        return _marginals(model, question, beliefs, settings, run)
-
-
-class Inference(Reusable):
-    """Orders a model and builds its join-graph once, to answer for one evidence after another.
-
-    Takes the arguments of `marginals`. Its `evidence` holds for every call, and simplifies the model; later
-    evidence only changes tables. Use it in a ``with`` block, or `close` it, when it has workers.
-    Threads may share it: their calls take turns, and the wait counts towards a `time_limit`.
-
-    Examples
-    --------
-    >>> model = Model({"a": 2, "b": 2}, [(["a", "b"], [[3, 1], [1, 1]])])
-    >>> with Inference(model) as inference:
-    ...     [inference.marginals({"b": state})["a"].round(2).tolist() for state in (0, 1)]
-    [[0.75, 0.25], [0.5, 0.5]]
-    """
-
-    def __init__(
-        self, model: Model, evidence: Mapping[Any, Any] | None = None, *, joint: Any = None, **options: Any
-    ) -> None:
-        super().__init__()
-        model = self._model = as_model(model)
-        self._joint = joint
-        self._options = MarginalOptions.parse(options)
-        self._evidence = resolve_evidence(model, evidence)
-        with Run(self._options) as run, ExitStack() as exits, explained(model, self._evidence):
-            self._question = Question(model, self._evidence, joint, open_to_evidence=True)
-            self._driver = _driver(model, self._question, self._options, run, exits)
-            if self._driver:
-                self._keep(self._driver, exact=True)
-            self._exits.enter_context(exits.pop_all())
-
-    def marginals(self, evidence: Mapping[Any, Any] | None = None) -> Marginals:
-        """Return the marginals under this evidence and the one given at the start; earlier calls' is gone."""
-        model = self._model
-        question = self._question
-        given = resolve_evidence(self._model, evidence)
-        with self._run(self._options) as run, explained(model, self._evidence, given):
-            _resume(run, model, self._options, self._joint, self._evidence, given)
-            if self._driver:
-                beliefs = self._propagate(self._driver, given, run)
-            else:
-                beliefs = _decided(question.under(given, question.reduced))
-            return _marginals(model, question, beliefs, self._options, run)
-
-    def _keep(self, driver: JoinGraphDriver, exact: bool) -> None:
-        step = driver.schedule.single(exact)
-        self._placed = driver.place(step._replace(may_abort=step.plan.exact), keep=True)
-
-    def _propagate(self, driver: JoinGraphDriver, evidence: Evidence, run: Run) -> ClusterBeliefs:
-        budget = driver.schedule.budget
-        budget.run = run
-        budget.spent = 0.0
-        beliefs = self._placed.sum_product(self._question.under(evidence, self._placed.reduced))
-        if beliefs is None and driver.schedule.automatic and not budget.timed:
-            # Logarithms put the exact plan over the budget, which now knows how slow they are.
-            self._keep(driver, exact=False)
-            beliefs = self._placed.sum_product(self._question.under(evidence, self._placed.reduced))
-        return timely(beliefs)
+    model = as_distribution(model)
+    given, wanted = resolve_evidence(model, evidence), checked_query(model, query)
+    if cases is not None and joint is not None:
+        raise InputError("joint does not apply to cases; ask for it one case at a time")
+    with Run(settings) as run, explained(model, given):
+        if cases is None:
+            return answer(model, given, wanted, joint, run)
+        return answer_cases(model, given, resolve_cases(model, cases), wanted, run)
 
 
 def most_probable(
@@ -209,8 +152,14 @@ def most_probable(
         model = as_model(model)
         evidence = resolve_evidence(model, evidence)
     with Run(settings) as run:
-        if query is None:
-            best = minimise(model, evidence, start, settings, run)
+        if isinstance(model, Model) and model.tables.structured:
+            best, query = unfolded_minimum(model, evidence, query, start, settings, run)
+        elif query is None:
+            quick = isinstance(model, Model) and start is None
+            found = eliminated_minimum(model, evidence, settings, run) if quick else None
+            if found is None and isinstance(model, Model):
+                require_written(model, run)
+            best = found or minimise(model, evidence, start, settings, run)
         else:
             from distbp.discrete.marginal_map.driver import marginal_map
 
@@ -228,71 +177,3 @@ def most_probable(
             result,
         )
     return result
-
-
-def _resume(run: Run, model: Model, options: MarginalOptions, joint: Any, *evidence: Evidence) -> None:
-    given = (part for each in evidence for part in each.arrays)
-    graph = options.method, options.ibound, options.construction, options.seed, options.order, joint
-    run.resume(lambda: fingerprint(*model.arrays, *given, *graph))
-
-
-def _driver(
-    model: Model, question: Question, options: MarginalOptions, run: Run, exits: ExitStack
-) -> JoinGraphDriver | None:
-    if not len(question.reduced.variables):
-        return None
-    planner = Planner(model, question.reduced, options, run.deadline, question.joints)
-    return JoinGraphDriver(planner, options, run, exits)
-
-
-def _decided(reduced: Reduced) -> ClusterBeliefs:
-    return ClusterBeliefs(reduced, np.empty(0), reduced.log_scale)
-
-
-def _possible(beliefs: ClusterBeliefs, run: Run) -> bool | None:
-    factors, step = beliefs.reduced.factors, beliefs.step
-    if step is None or step.plan.exact or beliefs.bounds[0] > -math.inf or factors.values.all():
-        return True
-    in_use = step.plan.own_bytes if run.account.placement.workers else step.plan.cost.memory
-    spare = run.memory(driver=True, share=MEMORY_SHARE) - in_use
-    try:
-        return None if run.stopping else find_witness(factors, run.deadline, spare)
-    except (Interrupted, LimitReached):
-        return None
-
-
-def _bounds(beliefs: ClusterBeliefs, possible: bool) -> tuple[float, float]:
-    factors, scale = beliefs.reduced.factors, beliefs.reduced.log_scale
-    lower, upper = elementary_bounds(factors, beliefs.probabilities, possible)
-    lower, upper = max(lower + scale, beliefs.bounds[0]), min(upper + scale, beliefs.bounds[1])
-    return widened(lower, upper, factors.factor_count)
-
-
-def _marginals(
-    model: Model, question: Question, beliefs: ClusterBeliefs, options: MarginalOptions, run: Run
-) -> Marginals:
-    step = beliefs.step
-    exact = beliefs.reason == Reason.EXACT
-    method = step.method if step else "exact" if options.method == "auto" else options.method
-    method = beliefs.method or method
-    if not (step and len(step.plan.loop)):
-        run.report(beliefs.iterations, beliefs.residual, beliefs.reason)
-    possible = _possible(beliefs, run)
-    lower, upper = (beliefs.log_z,) * 2 if exact else _bounds(beliefs, bool(possible))
-    return run.result(
-        Marginals,
-        beliefs.reason,
-        method=method,
-        iterations=beliefs.iterations,
-        probabilities=question.marginals(beliefs),
-        exact=exact,
-        ibound=step.ibound if step else options.ibound,
-        residual=beliefs.residual,
-        log_z=min(max(beliefs.log_z, lower), upper) if options.method == "auto" else beliefs.log_z,
-        log_z_kind="exact" if exact else _ESTIMATES.get(method, "Bethe estimate"),
-        log_z_bounds=(lower, upper),
-        marginal_change=0.0 if exact else beliefs.change,
-        evidence_possible=True if lower > -math.inf else possible,
-        _model=model,
-        _joints=question.joint_tables(beliefs),
-    )

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from distbp.discrete.gibbs import as_distribution
 from distbp.discrete.joingraph.budget import MEMORY_SHARE, WorkBudget
 from distbp.discrete.joingraph.plan import OPERATIONS_PER_SECOND, PropagationPlan
 from distbp.discrete.joingraph.planner import Planner
@@ -12,8 +13,10 @@ from distbp.discrete.joingraph.schedule import ITERATIONS, IboundSchedule, Iboun
 from distbp.discrete.model.adapters import as_model
 from distbp.discrete.model.evidence import resolve_evidence
 from distbp.discrete.model.network import Model
+from distbp.discrete.model.part import Part
 from distbp.discrete.model.simplify import explained, reduce_model
 from distbp.discrete.options import JoinGraphOptions
+from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.resources import format_bytes
 from distbp.results import Result
 from distbp.runtime.deadline import LimitReached
@@ -109,7 +112,9 @@ class ModelDiagnosis(Result):
         return "\n".join([*findings, "", *rows])
 
 
-def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **limits: Any) -> ModelDiagnosis:
+def diagnose_model(
+    model: Model | PairwiseModel, evidence: Mapping[Any, Any] | None = None, **limits: Any
+) -> ModelDiagnosis:
     """Return a model's induced width, and the memory and work of each cluster size.
 
     `time_limit`, `memory_limit` and `seed` are those of the run to be judged. The diagnosis keeps to the
@@ -124,10 +129,11 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     """
     options = JoinGraphOptions.parse(limits)
     options.reject(*sorted(options.given - {"time_limit", "memory_limit", "seed"}), because="to a diagnosis")
-    model = as_model(model)
+    model = as_distribution(model) if isinstance(model, PairwiseModel) else as_model(model)
     given = resolve_evidence(model, evidence)
-    with Run(options) as run, explained(model, given):
-        planner = Planner(model, reduce_model(model, given), options, run.deadline)
+    part = Part(model, given)
+    with Run(options) as run, explained(model, given), part.blaming():
+        planner = Planner(part.model, reduce_model(part.model, part.evidence), options, run.deadline)
         width, complete, costs, step, memory = 0, True, [], None, 0.0
         if len(planner.reduced.variables):
             schedule = IboundSchedule(planner, options, run)
@@ -138,8 +144,8 @@ def diagnose_model(model: Model, evidence: Mapping[Any, Any] | None = None, **li
     return ModelDiagnosis(
         variables=model.n_variables,
         factors=model.n_factors,
-        undecided=len(planner.reduced.variables),
-        has_zeros=not model.values.all(),
+        undecided=int((part.variables[planner.reduced.variables] >= 0).sum()),
+        has_zeros=model.has_zeros,
         induced_width=width if complete else None,
         width_at_least=width,
         method=step.method if step else "exact",

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from distbp.discrete.model.names import Index
 from distbp.discrete.model.network import Key, Model
 from distbp.errors import InputError
-from distbp.results import RunResult
+from distbp.results import Reason, RunResult, plain
+from distbp.runtime.run import Run
 from partitioners._core.segments import pointers
 
 
@@ -18,7 +20,8 @@ from partitioners._core.segments import pointers
 class Marginals(RunResult):
     """Each variable's distribution given the evidence: ``result["HR"]`` or ``result[3]``, in state order.
 
-    Iterating gives the distributions in the model's order.
+    Iterating gives the distributions in the model's order, or in that of the ``query``. With ``cases``,
+    each distribution, `probabilities`, `log_z` and its bounds have a first axis of cases.
 
     Attributes
     ----------
@@ -46,7 +49,10 @@ class Marginals(RunResult):
         or twice the samples. It is 0 if they are exact, and None if there was only one answer.
     evidence_possible : bool or None
         True if some assignment of positive probability is known to agree with the evidence; None if the
-        model has zeros and none was found. Evidence that is proved impossible raises instead.
+        model has zeros and none was found. Evidence that is proved impossible raises instead; among
+        cases, it makes this False, that case's `log_z` minus infinity and its probabilities NaN.
+    exact_variables : tuple of int
+        If the result is not `exact`, the variables whose marginals are exact all the same.
     """
 
     probabilities: np.ndarray
@@ -59,39 +65,54 @@ class Marginals(RunResult):
     marginal_change: float | None
     evidence_possible: bool | None
     _model: Model
+    exact_variables: tuple[int, ...] = ()
+    _query: np.ndarray | None = None
     _joints: Mapping[tuple[int, ...], np.ndarray] = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
         return self._model
 
+    @property
+    def variables(self) -> list[int]:
+        """The indices of the variables that the result holds."""
+        return [*map(Index, range(len(self)) if self._query is None else self._query.tolist())]
+
     @cached_property
     def _state_ptr(self) -> np.ndarray:
-        return pointers(self._model.cardinalities)
+        counts = self._model.cardinalities
+        return pointers(counts if self._query is None else counts[self._query])
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {v: at for at, v in enumerate(self.variables)}
 
     def __getitem__(self, variable: Key) -> np.ndarray:
         return self._at(self._model.index(variable))
 
     def _at(self, v: int) -> np.ndarray:
-        return self.probabilities[self._state_ptr[v] : self._state_ptr[v + 1]]
+        at = v if self._query is None else self._places.get(v)
+        if at is None:
+            raise InputError(f"{self._model.name(v)!r} was not asked about; add it to the query")
+        return self.probabilities[..., self._state_ptr[at] : self._state_ptr[at + 1]]
 
     def __contains__(self, variable: Key) -> bool:
         try:
-            self._model.index(variable)
+            v = self._model.index(variable)
         except InputError:
-            return str(variable) in (self._model.names or ())
-        return True
+            return str(variable) in (self._model.names or ()) and str(variable) in self
+        return self._query is None or v in self._places
 
     def __len__(self) -> int:
-        return self._model.n_variables
+        return len(self._state_ptr) - 1
 
     def __iter__(self) -> Iterator[np.ndarray]:
         ptr = self._state_ptr.tolist()
-        return (self.probabilities[a:b] for a, b in pairwise(ptr))
+        return (self.probabilities[..., a:b] for a, b in pairwise(ptr))
 
     def items(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each variable's name and distribution."""
-        return zip(map(self._model.name, range(len(self))), self, strict=True)
+        return zip(map(self._model.name, self.variables), self, strict=True)
 
     def joint(self, *variables: Key) -> np.ndarray:
         """Return the joint distribution, with one axis per variable, of all or part of a ``joint=`` query."""
@@ -110,7 +131,7 @@ class Marginals(RunResult):
         name, states = self._model.name, self._model.state_names
         chosen = map(self._model.index, variables)
         parts = {
-            "marginals": {name(v): dict(zip(states(v), self._at(v).tolist(), strict=True)) for v in chosen},
+            "marginals": {name(v): dict(zip(states(v), plain(self._at(v).T), strict=True)) for v in chosen},
             "joints": [
                 {"variables": [*map(name, scope)], "probabilities": table.tolist()}
                 for scope, table in self._joints.items()
@@ -120,9 +141,33 @@ class Marginals(RunResult):
 
     def to_dict(self, vectors: bool = True) -> dict[str, Any]:
         """Return the fields as plain data; with `vectors`, also what `selected` gives for all variables."""
-        return super().to_dict(vectors=False) | (
-            self.selected(self._model.names or range(len(self))) if vectors else {}
-        )
+        fields = super().to_dict(vectors=False)
+        if vectors and self.probabilities.ndim > 1:
+            fields["log_z"] = plain(self.log_z)
+        return fields | (self.selected(self.variables) if vectors else {})
+
+
+def exact_marginals(
+    run: Run, model: Model, query: np.ndarray | None, probabilities: np.ndarray, log_z: Any, **others: Any
+) -> Marginals:
+    """Report and return an exact result. Any `others` take the place of its fields."""
+    fields = {
+        "reason": Reason.EXACT,
+        "method": "exact",
+        "iterations": 1,
+        "exact": True,
+        "ibound": None,
+        "residual": 0.0,
+        "log_z_kind": "exact",
+        "log_z_bounds": (log_z, log_z),
+        "marginal_change": 0.0,
+        "evidence_possible": True,
+        **others,
+    }
+    run.report(fields["iterations"], fields["residual"], fields["reason"])
+    return run.result(
+        Marginals, probabilities=probabilities, log_z=log_z, _model=model, _query=query, **fields
+    )
 
 
 @dataclass(frozen=True, repr=False, eq=False)

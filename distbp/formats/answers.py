@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from distbp.discrete.model.network import Model
 from distbp.errors import InputError
-from distbp.formats.extensions import ASSIGNMENT, MARGINALS, PathLike, checked_extension, extension
+from distbp.formats.extensions import ASSIGNMENT, MARGINALS, SCORES, PathLike, checked_extension, extension
 from distbp.formats.files import write_text, writing
 from distbp.formats.json_files import write_json
 from distbp.formats.numbers import number_lines, number_rows
@@ -21,6 +20,8 @@ from partitioners._core.segments import pointers
 def write_marginals(path: PathLike, result: Any) -> None:
     """Write a result of `distbp.marginals` as ``.MAR``, ``.json`` or ``.csv``, or its log10 Z as ``.PR``.
 
+    With cases, a CSV file has a row for each: its probabilities, and its natural log Z.
+
     Examples
     --------
     >>> import pathlib, tempfile, distbp
@@ -31,11 +32,15 @@ def write_marginals(path: PathLike, result: Any) -> None:
     ['MAR', '1', '2', '0.5', '0.5']
     """
     kind, model = checked_extension(path, MARGINALS), result.model
-    if kind == ".pr":
+    if result.probabilities.ndim > 1 and checked_extension(path, SCORES) == ".csv":
+        _write_cases(path, result)
+    elif kind == ".pr":
         if math.isnan(result.log_z):
             raise InputError(f"{path}: this run gave no probability of the evidence to write")
         write_text(path, f"PR\n{float(result.log_z) / math.log(10)!r}\n")
     elif kind == ".mar":
+        if result.variables != list(range(model.n_variables)):
+            raise InputError(f"{path}: a MAR file lists every variable; leave out the query, or write .csv")
         rows = number_rows(result.probabilities, pointers(model.cardinalities)[1:], " ").splitlines()
         body = b"".join([b" %d %s" % pair for pair in zip(model.cardinalities.tolist(), rows, strict=True)])
         with writing(path) as stream:
@@ -43,7 +48,7 @@ def write_marginals(path: PathLike, result: Any) -> None:
     elif kind == ".json":
         write_json(path, result.to_dict())
     else:
-        write_csv(path, ("variable", "state", "probability"), _cells(model, result.probabilities))
+        write_csv(path, ("variable", "state", "probability"), _cells(result))
 
 
 def write_assignment(path: PathLike, result: Any, model: Model | None = None) -> None:
@@ -83,9 +88,17 @@ def check_task(path: PathLike, marginal: bool) -> None:
         raise InputError(f"{path} is for the answer of another task; {remedy}")
 
 
-def _cells(model: Model, probabilities: NDArray[np.float64]) -> Iterator[tuple[str, str, str]]:
-    numbers = iter(number_lines(probabilities).decode().split())
-    for v, count in enumerate(model.cardinalities.tolist()):
+def _cells(result: Any) -> Iterator[tuple[str, str, str]]:
+    model, numbers = result.model, iter(number_lines(result.probabilities).decode().split())
+    for v in result.variables:
         name = as_text(model.name(v))
-        for state in map(as_text, model.states[v]) if model.states else map(str, range(count)):
+        for state in map(as_text, model.states[v]) if model.states else model.state_names(v):
             yield name, state, next(numbers)
+
+
+def _write_cases(path: PathLike, result: Any) -> None:
+    model = result.model
+    header = [as_text(f"{model.name(v)}={state}") for v in result.variables for state in model.state_names(v)]
+    rows = zip(result.probabilities.tolist(), result.log_z.tolist(), strict=True)
+    cells = ([*([""] * len(row) if log_z == -math.inf else row), log_z] for row, log_z in rows)
+    write_csv(path, [*header, "log_z"], cells)

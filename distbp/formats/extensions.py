@@ -31,6 +31,7 @@ MATRIX = (".mtx", ".mm", ".npz", ".npy", ".mat", *PETSC, *GRAPH, *BOEING)
 VECTOR = (".mtx", ".mm", ".npy", ".txt", ".csv", ".tsv", ".dat", ".json")
 MODEL = (".uai", ".wcsp", ".bif", ".xmlbif", ".bifxml", ".xbif", ".xml", ".net", ".xdsl")
 MARGINALS = (".MAR", ".PR", ".json", ".csv")
+SCORES = (".csv", ".json")
 ASSIGNMENT = (".MAP", ".MPE", ".MMAP", ".npy", ".json", ".csv")
 PICTURE = (".png", ".svg", ".pdf")
 

@@ -9,7 +9,6 @@ import numpy as np
 from distbp.discrete.model.network import Key
 from distbp.errors import InputError
 from distbp.plots.canvas import BLUE, GREY, VERBATIM, Axes, Figure, label, new_figure, panel
-from partitioners._core.segments import pointers
 
 MOST_VARIABLES = 40
 MOST_CLUSTERS = 60
@@ -23,16 +22,15 @@ def marginals(result: Any, variables: Sequence[Key] | None = None, *, ax: Axes |
     Without `variables`, the first 40 of the model are drawn.
     """
     model, title = result.model, "marginals" if result.exact else "approximate marginals"
-    chosen = (
-        range(min(model.n_variables, MOST_VARIABLES)) if variables is None else [*map(model.index, variables)]
-    )
-    if variables is None and len(chosen) < model.n_variables:
-        title += f", the first {len(chosen)} of {model.n_variables:,} variables"
+    if result.probabilities.ndim > 1:
+        raise InputError("the marginals of a table of cases cannot be drawn; ask for one case")
+    chosen = result.variables[:MOST_VARIABLES] if variables is None else [*map(model.index, variables)]
+    if variables is None and len(chosen) < len(result):
+        title += f", the first {len(chosen)} of {len(result):,} variables"
     figure, ax = panel(ax or new_figure(6.4, 1.2 + 0.24 * len(chosen)).add_subplot(), title)
-    starts = pointers(model.cardinalities)
     size = min(9.0, 0.8 * 72 * (figure.get_figheight() - 1.0) / max(len(chosen), 1))
     for row, v in enumerate(chosen):
-        _bar(ax, row, result.probabilities[starts[v] : starts[v + 1]], model.state_names(v), size)
+        _bar(ax, row, result[v], model.state_names(v), size)
     ax.set_yticks(range(len(chosen)), [label(model.name(v)) for v in chosen], fontsize=size, **VERBATIM)
     ax.set(xlim=(0, 1), ylim=(len(chosen) - 0.5, -0.5), xlabel="probability")
     ax.tick_params(axis="y", length=0)

@@ -79,3 +79,17 @@ def test_an_approximation_shows_its_bounds_and_how_far_it_moved(tmp_path, capsys
     lower, upper = re.search(r"log Z bounds +(\S+) to (\S+)", printed).groups()
     assert float(lower) < distbp.marginals(model).log_z < float(upper)
     assert re.search(r"last refinement +moved a probability by 0", printed)
+
+
+def test_a_table_of_cases_gets_a_row_of_scores_each(garden, tmp_path, capsys):
+    (tmp_path / "cases.csv").write_text("grass;rain\nwet;\n;\ndry;yes\n")
+    assert main([*garden, "--cases", "cases.csv", "--query", "rain", "-o", "scores.csv"]) == 0
+    header, wet, nothing, impossible = (
+        row.split(",") for row in (tmp_path / "scores.csv").read_text().split()
+    )
+    assert header == ["rain=no", "rain=yes", "log_z"]
+    assert [*map(float, wet + nothing)] == pytest.approx([2 / 7, 5 / 7, math.log(0.28), 0.8, 0.2, 0])
+    assert impossible == ["", "", "-inf"]
+    capsys.readouterr()
+    assert main([*garden, "--cases", "cases.csv", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["marginals"]["grass"]["wet"] == [1, pytest.approx(0.28), None]

@@ -168,7 +168,15 @@ def with_inference(**options):
         return inference.marginals(EVIDENCE)
 
 
+def case_marginals():
+    return np.tile(true_marginals()[10:12], (4, 1))
+
+
 def discrete_entries():
+    call = partial(distbp.marginals, MODELS["weak"], cases=[EVIDENCE] * 4, query=[5])
+    yield Entry("marginals-cases", call, "probabilities", case_marginals)
+    call = partial(distbp.marginals, MODELS["weak"], EVIDENCE, query=[5])
+    yield Entry("marginals-query", call, "probabilities", lambda: case_marginals()[0])
     call = partial(distbp.marginals, MODELS["weak"], EVIDENCE)
     marginals = partial(Entry, field="probabilities", truth=true_marginals)
     loopy = partial(marginals, tolerance=0.01, iterates=True, resumes=True, asynchronous=True)

@@ -145,7 +145,8 @@ def test_maxiter_zero_holds_for_the_quick_answer_before_an_exact_one(monkeypatch
 def test_a_long_chain_of_large_tables_keeps_the_memory_limit_or_is_refused(call, options, evidence):
     def chain(length):
         steps, table = np.arange(length), np.random.default_rng(0).dirichlet(np.ones(64), 64)
-        return distbp.Model.from_arrays(np.full(length, 64), [(np.c_[steps[:-1], steps[1:]], table)])
+        tables = np.tile(table, (length - 1, 1, 1))
+        return distbp.Model.from_arrays(np.full(length, 64), [(np.c_[steps[:-1], steps[1:]], tables)])
 
     model, answered = chain(300), []
     call(model, evidence, **options)

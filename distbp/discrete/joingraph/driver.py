@@ -28,6 +28,7 @@ from distbp.discrete.options import JoinGraphOptions
 from distbp.errors import Interrupted, NotConvergedError
 from distbp.results import Reason
 from distbp.runtime.checkpoint import fingerprint
+from distbp.runtime.coordinator import Criteria
 from distbp.runtime.deadline import LimitReached
 from distbp.runtime.options import MOST_BLOCKS
 from distbp.runtime.run import Run
@@ -148,6 +149,17 @@ class JoinGraphDriver:
 
     def _over(self) -> bool:
         return self.schedule.budget.run.stopping or self.schedule.budget.allowance < 0
+
+
+def loop_criteria(options: JoinGraphOptions, work: float, maxiter: int | None, start: int) -> Criteria:
+    """Return when sum-product stops, for iterations of so many operations."""
+    return options.criteria(
+        maxiter=maxiter,
+        start=start,
+        first_check=int(maxiter is None or start < maxiter),
+        patience=min(max(60 * OPERATIONS_PER_SECOND / work, _FEWEST_MORE), _MOST_MORE),
+        grace=_GRACE,
+    )
 
 
 def timely(beliefs: ClusterBeliefs | None) -> ClusterBeliefs:
@@ -312,13 +324,7 @@ class PlacedStep:
             # Its iterations are numbered through all the steps, and it keeps its own limit for each.
             criteria = options.criteria(maxiter=None, start=search.best.iterations)
         else:
-            criteria = options.criteria(
-                maxiter=maxiter,
-                start=start,
-                first_check=int(maxiter is None or start < maxiter),
-                patience=min(max(60 * OPERATIONS_PER_SECOND / plan.cost.iteration, _FEWEST_MORE), _MOST_MORE),
-                grace=_GRACE,
-            )
+            criteria = loop_criteria(options, plan.cost.iteration, maxiter, start)
         return IterationSettings(criteria, options.sweep, options.damping, plan.ibound, name, saved)
 
 

@@ -89,6 +89,7 @@ class Planner:
         self._deadline = deadline
         self.maximizes = maximizes
         self.elimination: EliminationOrder | None = None
+        self._first: EliminationOrder | None = None
         self.spent = 0.0
         self.held = 0 if reduced.factors.values is model.values else reduced.factors.values.nbytes
 
@@ -104,7 +105,8 @@ class Planner:
         tables = factors.scope_ptr, factors.scopes
         return OrderSearch(*graph, factors.cardinalities, int(min(widest, _WIDEST)), self._seed, tables)
 
-    def _first_order(self, in_time: bool = True) -> EliminationOrder:
+    def first_order(self, in_time: bool = True) -> EliminationOrder:
+        """Return the order that a search starts from."""
         deadline = self._deadline
         if in_time and deadline and self._order is None:
             reserve = _ANSWER_WORK * len(self._given.factors.scopes) / OPERATIONS_PER_SECOND
@@ -112,7 +114,8 @@ class Planner:
             self._search.out_of_time = lambda: deadline.elapsed > until
         if isinstance(self._order, np.ndarray):
             return self.elimination or self._search.follow(self._order)
-        return self.elimination or self._search.attempt(self._order or HEURISTICS[0])
+        self._first = self.elimination or self._first or self._search.attempt(self._order or HEURISTICS[0])
+        return self._first
 
     def _improve(
         self,
@@ -147,8 +150,8 @@ class Planner:
             return _SEARCH_SHARE * min(needed, budget, max(budget / 30, 100 * budget * budget / needed))
 
         if needed:
-            self.adopt(self._first_order(in_time=False))
-        self.narrowest = self.adopt(self._improve(self._first_order(), work))
+            self.adopt(self.first_order(in_time=False))
+        self.narrowest = self.adopt(self._improve(self.first_order(), work))
         return self.narrowest
 
     def order_for_bound(
@@ -182,19 +185,19 @@ class Planner:
             splits, iteration = judge(found)
             return (splits + 0.1) * (iteration + _CHEAP_ITERATION) ** 0.25
 
-        return self.adopt(self._improve(self._first_order(), work, score))
+        return self.adopt(self._improve(self.first_order(), work, score))
 
     def order_for_steps(self, budget: float) -> EliminationOrder:
         """Exchange the order for one that suits the largest clusters that `budget` is likely to allow."""
         states = self._given.factors.cardinalities
         entries = max(budget / (USUAL_ITERATIONS * _ENTRY_WORK * len(states)), 4.0)
-        ibound = min(math.log(entries) / np.log(states).mean() + 2, self._first_order().width)
+        ibound = min(math.log(entries) / np.log(states).mean() + 2, self.first_order().width)
         return self.order_for_bound(max(2, int(ibound)), USUAL_ITERATIONS, budget)
 
     def keep_order(self) -> None:
         """Number the variables without a search: in the order given or found, or else in the model's own."""
         if self._order is not None:
-            self.adopt(self._first_order())
+            self.adopt(self.first_order())
         elif self.elimination is None:
             self.reduced = self._given.renumbered(np.arange(len(self._given.variables)))
 

@@ -26,7 +26,7 @@ class Question:
     def __init__(self, model: Model, evidence: Evidence, joint: Any, open_to_evidence: bool = False) -> None:
         model.require_probabilities("marginals")
         self._model = model
-        self.scopes = _checked_joints(model, joint)
+        self.scopes = checked_joints(model, joint)
         reduced = reduce_model(model, evidence)
         factors = reduced.factors
         self.joints = []
@@ -82,7 +82,7 @@ class Question:
         return tables
 
 
-def _checked_joints(model: Model, joint: Any) -> list[tuple[int, ...]]:
+def checked_joints(model: Model, joint: Any) -> list[tuple[int, ...]]:
     if joint is None:
         return []
     if isinstance(joint, str) or not isinstance(joint, Sequence | np.ndarray):

@@ -26,7 +26,7 @@ _FLOOR = 300.0
 # A first snapshot is worth its cost once there has been a second of iterating for this many of its bytes.
 _SAVED_BYTES = 1e7
 # Unless the caller chose, damping begins when this many iterations bring no new least residual.
-_PATIENCE, _DAMPING = 10, 0.5
+PATIENCE, DAMPING = 10, 0.5
 
 
 class SumProductOutput(NamedTuple):
@@ -209,8 +209,8 @@ class _Loops:
     def review(self, status: Status) -> None:
         if status.improved:
             self._last_best = status.iteration
-        elif self._settings.damping is None and status.iteration >= self._last_best + _PATIENCE:
-            self._update = self._update._replace(damping=_DAMPING)
+        elif self._settings.damping is None and status.iteration >= self._last_best + PATIENCE:
+            self._update = self._update._replace(damping=DAMPING)
 
     def snapshot(self) -> SavedArrays:
         starts = self._messages.extents(self._ends, "target")[0]

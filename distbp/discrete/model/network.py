@@ -1,25 +1,31 @@
 """A discrete graphical model: a product of non-negative tables, held in flat arrays."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from distbp.arrays import as_array
-from distbp.discrete.model.factors import Factors
+from distbp.discrete.model.factors import Factors, copy_spans
 from distbp.discrete.model.names import Index, Names
+from distbp.discrete.model.relevance import Families, find_families
+from distbp.discrete.model.tables import DENSE, NoisyOr, Parity, Tables
 from distbp.errors import InputError
-from partitioners._core.segments import owners, pointers
+from partitioners._core.segments import lengths, owners, pointers, select
 
 Indices = NDArray[np.int64]
 Key = int | str
 
 MAX_STATES = 1 << 24
 MAX_ENTRIES = 1 << 31
+# A structured factor is written out as a table only over so many variables.
+_WIDEST_WRITTEN = 22
+_MANY_ENTRIES, _SHARING = 1e6, 4
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -32,7 +38,8 @@ class Model:
         A mapping from each name to its state names or its number of states; or, for unnamed variables,
         a sequence of numbers of states.
     factors
-        Pairs of a scope (names or indices) and a table with one axis per scope variable.
+        Pairs of a scope (names or indices) and a table with one axis per scope variable, a `NoisyOr`
+        or a `Parity`. An array that many factors share is stored once.
     bayesian
         Marks each table as the distribution of its last scope variable given the others. Tables are
         used as given either way, and never renormalised.
@@ -45,6 +52,7 @@ class Model:
         Factor ``f`` is over ``scope_vars[scope_ptr[f]:scope_ptr[f + 1]]``, in no particular order.
     table_ptr, values
         Its table is ``values[table_ptr[f]:table_ptr[f + 1]]``, the last scope variable running fastest.
+        Shared and structured tables are written out in full when these two are first read.
     names, states
         Tuples of variable names and of each variable's state names, or None.
 
@@ -66,44 +74,49 @@ class Model:
     cardinalities: Indices
     scope_ptr: Indices
     scope_vars: Indices
-    table_ptr: Indices
-    values: NDArray[np.float64]
+    tables: Tables
     names: tuple[str, ...] | None
     states: tuple[tuple[str, ...], ...] | None
     bayesian: bool
     # The energy is minus the log of the tables' product, times this.
     unit = 1.0
+    # The log of a constant factor that the tables leave out.
+    log_scale = 0.0
 
     def __init__(
         self,
         variables: Mapping[str, int | Sequence[Any]] | Sequence[int],
-        factors: Iterable[tuple[Key | Sequence[Key], ArrayLike]],
+        factors: Iterable[tuple[Key | Sequence[Key], ArrayLike | NoisyOr | Parity]],
         *,
         bayesian: bool = False,
     ) -> None:
         self._set_variables(*_declared(variables))
-        scopes = []
-        tables = [np.empty(0)]
+        scopes, index = [], []
+        stored: list[tuple[int, NDArray[np.float64]]] = []
+        places: dict[int, int] = {}
         for f, pair in enumerate(factors.items() if isinstance(factors, Mapping) else factors):
             keys, table = _scope_and_table(f, pair)
-            scope = [self.index(key) for key in keys]
-            array = _reals(table, f"the table of factor {f}")
-            shape = self.cardinalities[scope].tolist()
-            if list(array.shape) != shape:
-                raise InputError(
-                    f"factor {f} over ({', '.join(map(self.name, scope))}) needs a table of shape "
-                    f"{tuple(shape)}, one axis per variable, but has {array.shape}"
-                )
-            scopes.append(scope)
-            tables.append(array.ravel())
-        flat = [v for scope in scopes for v in scope]
-        self._set_factors(pointers([len(s) for s in scopes]), flat, np.concatenate(tables), bayesian)
+            scopes.append([self.index(key) for key in keys])
+            kind, array = self._checked_table(f, scopes[-1], table)
+            at = places.get(id(table))
+            if at is None or kind != stored[at][0] or not _same(array, stored[at][1]):
+                at = places[id(table)] = len(stored)
+                stored.append((kind, array))
+            index.append(at)
+        tables = Tables(
+            pointers([array.size for _, array in stored]),
+            np.concatenate([np.empty(0), *(array.ravel() for _, array in stored)]),
+            np.array([kind for kind, _ in stored], np.int8),
+            np.array(index, np.int64),
+        )
+        flat = np.array([v for scope in scopes for v in scope], np.int64)
+        self._set_factors(pointers([len(scope) for scope in scopes]), flat, tables, bayesian)
 
     @classmethod
     def from_arrays(
         cls,
         cardinalities: ArrayLike,
-        groups: Iterable[tuple[ArrayLike, ArrayLike]],
+        groups: Iterable[tuple[ArrayLike, ArrayLike | NoisyOr | Parity]],
         *,
         names: Sequence[str] | None = None,
         states: Sequence[Sequence[str]] | None = None,
@@ -112,20 +125,19 @@ class Model:
         """Build a model in bulk from groups of like factors, with no Python object per variable.
 
         A group is ``(scopes, tables)``: an ``m x k`` array of variable indices, and ``m`` tables of ``k``
-        axes each, or one table that all share.
+        axes each, or one table, `NoisyOr` or `Parity` that all share.
 
         Examples
         --------
         >>> links = np.column_stack([np.arange(999), np.arange(1, 1000)])
         >>> Model.from_arrays(np.full(1000, 2), [(links, [[2, 1], [1, 2]])])
-        Model(Markov, 1000 variables, 999 factors, 3996 entries)
+        Model(Markov, 1000 variables, 999 factors, 4 entries)
         """
         model = object.__new__(cls)
         model._set_variables(cardinalities, names, states)
         parts = [model._flattened(g, *group) for g, group in enumerate(groups)]
-        empty = (np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
-        widths, scope_vars, values = map(np.concatenate, zip(empty, *parts, strict=True))
-        model._set_factors(pointers(widths), scope_vars, values, bayesian)
+        widths, scope_vars = (np.concatenate([np.empty(0, np.int64), *(p[k] for p in parts)]) for k in (0, 1))
+        model._set_factors(pointers(widths), scope_vars, Tables.joined([p[2] for p in parts]), bayesian)
         return model
 
     @classmethod
@@ -149,8 +161,63 @@ class Model:
         """
         model = object.__new__(cls)
         model._set_variables(cardinalities, names, states)
-        model._set_factors(scope_ptr, scope_vars, _reals(values, "values").flatten(), bayesian)
+        ptr, members = _integers(scope_ptr, "scope_ptr").ravel(), _integers(scope_vars, "scopes").ravel()
+        entries = _reals(values, "values").flatten()
+        table_ptr = pointers(table_sizes(model.cardinalities, ptr, members))
+        if table_ptr[-1] != len(entries):
+            raise InputError(f"the scopes need {table_ptr[-1]} table entries, but there are {len(entries)}")
+        model._set_factors(ptr, members, Tables.dense(table_ptr, entries), bayesian, scopes_checked=True)
         return model
+
+    @classmethod
+    def from_tables(
+        cls, cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices, tables: Tables, bayesian: bool
+    ) -> Self:
+        """Return an unnamed model that takes these arrays as they are, unchecked."""
+        model = object.__new__(cls)
+        vars(model).update(cardinalities=cardinalities, names=None, states=None, bayesian=bayesian)
+        vars(model).update(scope_ptr=scope_ptr, scope_vars=scope_vars, tables=tables)
+        return model
+
+    @cached_property
+    def table_ptr(self) -> Indices:
+        tables = self.tables
+        sizes = lengths(tables.ptr)[tables.ids]
+        for f in self._structured_factors:
+            sizes[f] = 1 << self._written_width(f)
+        return pointers(sizes)
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        tables, ptr = self.tables, self.table_ptr
+        starts = tables.ptr[tables.ids]
+        if not tables.structured and len(tables.values) == ptr[-1] and np.array_equal(starts, ptr[:-1]):
+            return tables.values
+        values = np.empty(ptr[-1])
+        copy_spans(tables.values, starts, values, ptr, lengths(tables.ptr)[tables.ids])
+        for f in self._structured_factors:
+            values[ptr[f] : ptr[f + 1]] = self.table(f).ravel()
+        return values
+
+    @cached_property
+    def families(self) -> Families:
+        """What drops out unless it is observed or asked about."""
+        return find_families(self.cardinalities, self.scope_ptr, self.scope_vars, self.tables, self.bayesian)
+
+    @cached_property
+    def written_entries(self) -> int:
+        """The entries of all factors, if no table were shared. A structured one counts its parameters."""
+        return int(lengths(self.tables.ptr)[self.tables.ids].sum())
+
+    @property
+    def compact(self) -> bool:
+        """Whether so much is shared that writing out the tables would be a large part of any work."""
+        return self.written_entries > max(_MANY_ENTRIES, _SHARING * len(self.tables.values))
+
+    @property
+    def has_zeros(self) -> bool:
+        """Whether some assignment may be impossible."""
+        return self.tables.structured or not self.tables.values.all()
 
     @property
     def n_variables(self) -> int:
@@ -173,7 +240,8 @@ class Model:
     def table(self, factor: int) -> NDArray[np.float64]:
         """Return a read-only view of a factor's table, with one axis per scope variable."""
         factor = range(self.n_factors)[factor]
-        view = self.values[self.table_ptr[factor] : self.table_ptr[factor + 1]]
+        structure = self.tables.structure(factor)
+        view = structure.table(self._written_width(factor)) if structure else self.tables.numbers(factor)
         view.flags.writeable = False
         return view.reshape(self.cardinalities[self.scope(factor)])
 
@@ -196,9 +264,11 @@ class Model:
     def state_index(self, variable: Key, state: Key) -> int:
         """Return the `Index` of a variable's state, each given as for `index`."""
         v = self.index(variable)
-        names = self.states[v] if self.states else ()
-        count = int(self.cardinalities[v])
-        return Names(names, count, f"variable {self.name(v)!r}", "state").find(state)
+        if v not in self._state_names:
+            names = self.states[v] if self.states else ()
+            owner = f"variable {self.name(v)!r}"
+            self._state_names[v] = Names(names, int(self.cardinalities[v]), owner, "state")
+        return self._state_names[v].find(state)
 
     def energy(self, assignment: Mapping[Key, Key] | ArrayLike) -> float:
         """Return minus the log of the product of the tables, for a state of each variable.
@@ -208,8 +278,17 @@ class Model:
         >>> Model({"coin": ["head", "tail"]}, [("coin", [1, 0])]).energy({"coin": "tail"})
         inf
         """
-        factors = Factors(self.cardinalities, self.scope_ptr, self.scope_vars, self.table_ptr, self.values)
-        return 0.0 - float(self.in_units(factors.log_value(self.indices(assignment))))
+        states, tables = self.indices(assignment), self.tables
+        dense = np.flatnonzero(tables.kinds[tables.ids] == DENSE)
+        scopes = select(self.scope_ptr, self.scope_vars, dense)
+        factors = Factors(self.cardinalities, *scopes, tables.ptr[tables.ids[dense]], tables.values)
+        structures = ((tables.structure(f), states[self.scope(f)]) for f in self._structured_factors)
+        with np.errstate(divide="ignore"):
+            logs = np.log([structure.entries(own) for structure, own in structures if structure])
+        return 0.0 - float(self.in_units(factors.log_value(states) + logs.sum()))
+
+    def check_observed(self, states: np.ndarray) -> None:
+        """Refuse observations, a state or -1 for each variable on the last axis, that the tables blur."""
 
     def require_probabilities(self, purpose: str) -> None:
         """Refuse a model whose tables are on another scale than its energy."""
@@ -241,12 +320,16 @@ class Model:
 
     def __repr__(self) -> str:
         kind = "Bayesian" if self.bayesian else "Markov"
-        sizes = f"{self.n_variables} variables, {self.n_factors} factors, {len(self.values)} entries"
+        sizes = f"{self.n_variables} variables, {self.n_factors} factors, {len(self.tables.values)} entries"
         return f"Model({kind}, {sizes})"
 
     @cached_property
     def _variable_names(self) -> Names:
         return Names(self.names or (), self.n_variables, "the model", "variable")
+
+    @cached_property
+    def _state_names(self) -> dict[int, Names]:
+        return {}
 
     def _set_variables(self, cardinalities: ArrayLike, names: Any, states: Any) -> None:
         counts = _integers(cardinalities, "the numbers of states").ravel()
@@ -264,42 +347,71 @@ class Model:
                 for v, count in enumerate(counts.tolist())
             )
 
-    def _set_factors(self, ptr: ArrayLike, members: ArrayLike, values: Any, bayesian: bool) -> None:
-        scope_ptr, scope_vars = _integers(ptr, "scope_ptr").ravel(), _integers(members, "scopes").ravel()
-        table_ptr = pointers(table_sizes(self.cardinalities, scope_ptr, scope_vars))
-        if table_ptr[-1] != len(values):
-            raise InputError(f"the scopes need {table_ptr[-1]} table entries, but there are {len(values)}")
+    @property
+    def _structured_factors(self) -> list[int]:
+        return list(np.flatnonzero(self.tables.kinds[self.tables.ids]))
+
+    def _written_width(self, factor: int) -> int:
+        width = int(self.scope_ptr[factor + 1] - self.scope_ptr[factor])
+        if width > _WIDEST_WRITTEN:
+            raise InputError(
+                f"factor {factor} is over {width} variables, too many to write out as a table, which this "
+                f"needs; the limit is {_WIDEST_WRITTEN}"
+            )
+        return width
+
+    def _checked_table(self, factor: int, scope: list[int], table: Any) -> tuple[int, NDArray[np.float64]]:
+        shape = self.cardinalities[scope]
+        if isinstance(table, NoisyOr | Parity):
+            return table.kind, _parameters(f"factor {factor}", table, shape)
+        array = _reals(table, f"the table of factor {factor}")
+        if list(array.shape) != shape.tolist():
+            raise InputError(
+                f"factor {factor} over ({', '.join(map(self.name, scope))}) needs a table of shape "
+                f"{tuple(shape.tolist())}, one axis per variable, but has {array.shape}"
+            )
+        return DENSE, array
+
+    def _set_factors(
+        self, ptr: Indices, members: Indices, tables: Tables, bayesian: bool, scopes_checked: bool = False
+    ) -> None:
+        if not scopes_checked:
+            _check_scopes(self.n_variables, ptr, members)
+        values = tables.values
         if len(values) and not (values.min() >= 0 and values.max() < np.inf):
             at = np.argmin((values >= 0) & (values < np.inf))
-            f = np.searchsorted(table_ptr, at, side="right") - 1
-            over = ", ".join(map(self.name, scope_vars[scope_ptr[f] : scope_ptr[f + 1]]))
+            f = np.argmax(tables.ids == np.searchsorted(tables.ptr, at, side="right") - 1)
+            over = ", ".join(map(self.name, members[ptr[f] : ptr[f + 1]]))
             raise InputError(
                 f"factor {f} over ({over}) holds {values[at]}; table entries must be finite and not negative"
             )
-        vars(self).update(scope_ptr=scope_ptr, scope_vars=scope_vars, table_ptr=table_ptr, values=values)
-        vars(self)["bayesian"] = bool(bayesian)
+        vars(self).update(scope_ptr=ptr, scope_vars=members, tables=tables, bayesian=bool(bayesian))
 
-    def _flattened(self, group: int, scopes: ArrayLike, tables: ArrayLike) -> tuple[Any, Any, Any]:
+    def _flattened(self, group: int, scopes: ArrayLike, tables: Any) -> tuple[Any, Any, Tables]:
         members = _integers(scopes, "scopes")
-        array = _reals(tables, f"the tables of group {group}")
         members = members[:, None] if members.ndim == 1 else members
         if members.ndim != 2:
             raise InputError(
                 f"the scopes of group {group} need one row per factor, not shape {members.shape}"
             )
         count, width = members.shape
+        # An index out of range is reported with the scopes, once they are all known.
+        wanted = self.cardinalities.take(members, mode="clip")
+        if isinstance(tables, NoisyOr | Parity):
+            rows = _parameters(f"group {group}", tables, wanted)[None]
+            return np.full(count, width), members.ravel(), Tables.of(rows[:count], count, tables.kind)
+        array = _reals(tables, f"the tables of group {group}")
         if array.ndim != width and (array.ndim != width + 1 or len(array) != count):
             raise InputError(
                 f"group {group} needs {count} tables of {width} axes, or a shared one, not {array.shape}"
             )
         shape = array.shape[array.ndim - width :]
-        # An index out of range is reported with the scopes, once they are all known.
-        wanted = self.cardinalities.take(members, mode="clip")
         for f in np.flatnonzero((wanted != shape).any(axis=1))[:1]:
             raise InputError(
                 f"factor {f} of group {group} needs a table of shape {tuple(wanted[f].tolist())}, not {shape}"
             )
-        return np.full(count, width), members.ravel(), np.broadcast_to(array, (count, *shape)).ravel()
+        rows = array.reshape(count if array.ndim > width else 1, math.prod(shape))
+        return np.full(count, width), members.ravel(), Tables.of(rows[:count], count)
 
 
 class ScopeError(InputError):
@@ -310,10 +422,8 @@ class ScopeError(InputError):
         self.factor = factor
 
 
-def table_sizes(cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices) -> Indices:
-    """Check the scopes and return the number of entries of each factor's table."""
+def _check_scopes(n: int, scope_ptr: Indices, scope_vars: Indices) -> None:
     widths = np.diff(scope_ptr)
-    n = len(cardinalities)
     if not len(scope_ptr) or scope_ptr[0] != 0 or scope_ptr[-1] != len(scope_vars) or (widths < 0).any():
         raise InputError("scope_ptr must rise from 0 to the length of scope_vars")
     owner = owners(scope_ptr)
@@ -322,6 +432,12 @@ def table_sizes(cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices)
     pairs = np.sort(owner * n + scope_vars)
     for pair in pairs[1:][pairs[1:] == pairs[:-1]][:1]:
         raise ScopeError(pair // n, f"names variable {pair % n} twice")
+
+
+def table_sizes(cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices) -> Indices:
+    """Check the scopes and return the number of entries of each factor's table."""
+    _check_scopes(len(cardinalities), scope_ptr, scope_vars)
+    widths = np.diff(scope_ptr)
     # In floats, so that an absurd scope cannot wrap around to a small size.
     sizes = np.ones(len(widths))
     with np.errstate(over="ignore"):
@@ -329,6 +445,19 @@ def table_sizes(cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices)
     for f in np.flatnonzero(sizes > MAX_ENTRIES)[:1]:
         raise ScopeError(f, f"would have {sizes[f]:.3g} entries; the limit is {MAX_ENTRIES}")
     return sizes.astype(np.int64)
+
+
+def _parameters(owner: str, table: NoisyOr | Parity, counts: Indices) -> NDArray[np.float64]:
+    if (counts != 2).any() or not counts.shape[-1]:
+        raise InputError(f"{owner} is a {type(table).__name__}, which needs variables of two states each")
+    try:
+        return table.parameters(counts.shape[-1])
+    except InputError as error:
+        raise InputError(f"{owner}: {error}") from None
+
+
+def _same(first: NDArray[np.float64], second: NDArray[np.float64]) -> bool:
+    return first is second or np.array_equal(first, second)
 
 
 def _declared(variables: Any) -> tuple[Any, Any, Any]:

@@ -35,6 +35,15 @@ def explained(model: Model, *evidence: Evidence) -> Iterator[None]:
         raise InputError(f"the model is impossible: every assignment has probability zero{where}") from None
 
 
+def merged(first: Evidence, second: Evidence) -> Evidence:
+    """Return two pieces of evidence as one."""
+    both = np.minimum(first.observed, second.observed) >= 0
+    for v in np.flatnonzero(both & (first.observed != second.observed))[:1]:
+        raise Impossible(int(v))
+    soft = first.soft | {v: weights * first.soft.get(v, 1.0) for v, weights in second.soft.items()}
+    return Evidence(np.maximum(first.observed, second.observed), soft)
+
+
 @dataclass(frozen=True)
 class Reduced:
     """A model over its undecided variables, with the way back to the original's.

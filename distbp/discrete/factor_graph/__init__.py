@@ -1,0 +1,1 @@
+"""Belief propagation that stores nothing but its messages, for pairwise and structured factors."""
