@@ -14,11 +14,11 @@ from measuring import print_table
 
 # isort: split
 import numpy as np
-from scaling_description import DEFAULTS
 
 import distbp
 from distbp import gallery
 from distbp.gaussian.methods.multigrid import distribution, hierarchy
+from distbp.scaling.description import DEFAULTS
 
 SIDE = 1000
 SHRINKING = 9
