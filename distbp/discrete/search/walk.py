@@ -26,7 +26,7 @@ _TIE_BREAK, _TIE = 1e-6, 1e-10
 
 
 class Move(NamedTuple):
-    """Each setting is a share of its range, on a scale of logarithms."""
+    """Shares of ranges. `states` also sets how far annealing cools, and `trust` its heat."""
 
     size: float
     effort: float
@@ -62,7 +62,7 @@ class Walk:
         self._pass = self._anneal(self.states, self._all, np.empty(0))
         rises = self._fields - self._fields[network.table_ptr[: len(states)] + states].repeat(self._counts)
         rises = rises[(rises > _TIE_BREAK * step) & (rises < 0.49 * self._ceiling)]
-        self._rises = np.quantile(rises, [0.05, 0.8]) if len(rises) else np.full(2, step)
+        self._rises = np.quantile(rises, np.linspace(0.02, 0.8, 64)) if len(rises) else np.full(64, step)
         self.work = 0.0
 
     def cross(self, other: np.ndarray) -> None:
@@ -79,7 +79,7 @@ class Walk:
             yield from self._improve(self.states)
             for kind in ANNEAL, KICK:
                 challenger, move = self.states.copy(), Move(*self._random.random(5) ** [0.1, 0.3, 0.5, 1, 1])
-                yield from self.shake(challenger, kind, move, max(SLICE, self.work / 10))
+                yield from self._shake(challenger, kind, move, max(SLICE, self.work / 10))
                 yield from self._improve(challenger)
                 yield from self._recombine(challenger)
 
@@ -97,14 +97,12 @@ class Walk:
             yield
         self.cross(other)
 
-    def shake(
-        self, states: np.ndarray, kind: int, move: Move, most: float, cold: float = 0.0
-    ) -> Iterator[None]:
+    def _shake(self, states: np.ndarray, kind: int, move: Move, most: float) -> Iterator[None]:
         """Heat a region of any size and let it cool, whatever comes of it, in at `most` so much work."""
         hot, count = self._heat(move), len(states)
         if kind == ANNEAL:
             region = self._grow(_between(8, count, min(1.0, 1.1 * move.size))).copy()
-            yield from self._cool(states, region, max(hot, cold), move, most, cold)
+            yield from self._cool(states, region, hot, move, most)
             return
         size = _between(8, MOST_VARIABLES, move.size)
         for temperature in np.geomspace(2 * hot, hot / 4, 4 * math.ceil(count / size) + 4):
@@ -120,7 +118,7 @@ class Walk:
             move, trial = self._draw(kind), states.copy()
             if kind == ANNEAL:
                 region = self._grow(_between(8, 2 * MOST_VARIABLES, move.size))
-                for _ in self._cool(trial, region, self._heat(move), move, SLICE / 4, 0.0):
+                for _ in self._cool(trial, region, self._heat(move), move, SLICE / 4):
                     pass
             else:
                 region = self._grow(_between(8, MOST_VARIABLES, move.size))
@@ -146,7 +144,7 @@ class Walk:
         self._debts[kind] += work / (0.15 + rates[kind] / rates.max())
 
     def _heat(self, move: Move) -> float:
-        return _between(self._rises[0] / 4, self._rises[1] / 2, move.heat)
+        return float(self._rises[round(move.heat * (len(self._rises) - 1))]) / _between(2, 6, move.trust)
 
     def _seed(self) -> int:
         return int(self._random.random() * 2**52)
@@ -159,12 +157,13 @@ class Walk:
         return self._region[:count]
 
     def _cool(
-        self, states: np.ndarray, region: np.ndarray, hot: float, move: Move, most: float, cold: float
+        self, states: np.ndarray, region: np.ndarray, hot: float, move: Move, most: float
     ) -> Iterator[None]:
         sweep = self._pass / 5 * len(region) / len(states)
         sweeps = int(_between(10, max(10, most / sweep), move.effort))
-        last = cold or min(hot / 2, max(self._rises[0] / 6, hot / 8))
-        temperatures = np.append(np.linspace(hot, last, sweeps), [cold or _TIE_BREAK * self._step] * 3)
+        last = hot / _between(1.5, 6, move.states)
+        quench = np.geomspace(last, min(last, self._rises[0]) / 20, sweeps // 10 + 3)
+        temperatures = np.append(np.linspace(hot, last, sweeps), quench)
         at, count = 0, max(1, int(SLICE / 4 / sweep))
         while at < len(temperatures):
             self.work += 2 * _CALL + self._anneal(states, region, temperatures[at : at + count])
