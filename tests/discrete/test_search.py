@@ -84,6 +84,17 @@ def test_variables_that_are_tied_in_pairs_move_together():
         assert most_probable(model).energy == pytest.approx(-log_joint(model).max())
 
 
+@pytest.mark.usefixtures("searching")
+def test_a_huge_cost_is_propagated_like_a_hard_constraint():
+    row, column = np.divmod(np.arange(81), 9)
+    box = row // 3 * 3 + column // 3
+    pairs = np.argwhere(
+        np.triu((row[:, None] == row) | (column[:, None] == column) | (box[:, None] == box), 1)
+    )
+    costs = np.random.default_rng(0).random((81, 9))
+    assert most_probable(distbp.graph_model(pairs, costs, 1e18 * np.eye(9))).energy < 81
+
+
 @pytest.fixture(scope="module")
 def glass():
     model = ising(12, 12, coupling=3.0)

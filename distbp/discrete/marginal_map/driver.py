@@ -18,7 +18,7 @@ from distbp.discrete.model.simplify import Impossible
 from distbp.discrete.options import MapOptions, MarginalOptions
 from distbp.discrete.search.costs import Costs
 from distbp.discrete.search.driver import first_states, trading_criteria
-from distbp.errors import InputError
+from distbp.errors import InputError, Interrupted
 from distbp.results import Reason
 from distbp.runtime.checkpoint import fingerprint
 from distbp.runtime.deadline import GRACE_SECONDS, LimitReached
@@ -92,15 +92,17 @@ def _searched(
         else min(_SEARCH_SECONDS, _SECONDS_EACH * math.exp(min(choices, 9)))
     )
     share = max(_SHARE * seconds, SUM_SECONDS)
-    bound, decoded = problem.bound(reduced, share)
     costs = Costs.of_logs(problem.given(problem.evidence.observed))
     best = Scored(np.full(len(problem.asked), -2), math.inf)
     if (states := first_states(costs, None, run)) is not None:
-        for each in *starts, decoded, costs.recoding.assignment(states):
-            if each is not None and not (best.energy < math.inf and run.spent()):
-                best = better(problem, best, problem.projected(each), max(deadline.remaining, GRACE_SECONDS))
+        for each in *starts, costs.recoding.assignment(states):
+            best = better(problem, best, problem.projected(each), max(deadline.remaining, GRACE_SECONDS))
     if states is None or best.energy == math.inf:
-        return Minimum(problem.evidence.observed, math.inf, bound, run.spent() or Reason.BUDGET, "search")
+        return Minimum(problem.evidence.observed, math.inf, -math.inf, run.spent() or Reason.BUDGET, "search")
+    bound = -math.inf
+    with suppress(Interrupted, LimitReached):
+        bound, decoded = problem.bound(reduced, share)
+        best = best if decoded is None else better(problem, best, decoded, deadline.remaining)
     yardstick = Yardstick.of(reduced.factors)
     problem.spent = 0.0
 

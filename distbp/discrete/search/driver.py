@@ -60,7 +60,11 @@ def trading_criteria(options: MapOptions, placement: Placement, start: int) -> C
 
 
 def first_states(
-    costs: Costs, hint: np.ndarray | None, run: Run, check: Callable[[], None] = lambda: None
+    costs: Costs,
+    hint: np.ndarray | None,
+    run: Run,
+    check: Callable[[], None] = lambda: None,
+    seconds: float | None = None,
 ) -> np.ndarray | None:
     """Return states of finite energy, or None if a limit comes first. Raises `Impossible` on a proof."""
     if costs.offset == math.inf:
@@ -69,7 +73,9 @@ def first_states(
     if not len(hint) or (network := Network.of(costs.factors)).energy(hint) < math.inf:
         return hint
     clauses = ClauseSearch(network, hint, run.options.seed)
-    left = FIRST_SECONDS * OPERATIONS_PER_SECOND if run.deadline.limit == math.inf else math.inf
+    left = (
+        seconds or (FIRST_SECONDS if run.deadline.limit == math.inf else math.inf)
+    ) * OPERATIONS_PER_SECOND
     while True:
         states, work = clauses.advance(2 * SLICE)
         left -= work
@@ -112,6 +118,7 @@ class Search:
                 states = first_states(self._costs, self._states, self._run, self._report)
                 if states is not None:
                     self._states = states
+                    self._avoid_huge_costs()
                     self._rounds(prove)
         except Impossible:
             self._run.report(self._iterations, 0.0, Reason.INFEASIBLE, energy=math.inf, lower_bound=math.inf)
@@ -121,6 +128,16 @@ class Search:
         assignment = self._costs.recoding.assignment(self._states).reshape(self._given.assignment.shape)
         energy, bound = self._standing.details.values()
         return Minimum(assignment, energy, bound, reason, "search", self._iterations)
+
+    def _avoid_huge_costs(self) -> None:
+        """Try briefly to treat huge costs as the hard constraints that they may stand for."""
+        costs, factors = self._costs, self._costs.factors
+        if len(self._states) and Network.of(factors).energy(self._states) > self._huge:
+            hard = factors._replace(values=np.where(factors.values > self._huge, np.inf, factors.values))
+            seconds = min(WALK_SECONDS, self._run.deadline.limit) / 3
+            with suppress(Impossible):
+                states = first_states(costs._replace(factors=hard), self._states, self._run, seconds=seconds)
+                self._states = self._states if states is None else states
 
     def _rounds(self, prove: Prover | None) -> None:
         timed = self._options.time_limit is not None
