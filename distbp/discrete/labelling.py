@@ -39,7 +39,7 @@ _ENTRIES_PER_SECOND, _BYTES_PER_ENTRY = 5e7, 8
 _MOST_NODES, _MOST_PAIR_COSTS = 1500, 2e5
 # Exponentials keep about eight digits of a cost that is this many times smaller than the largest.
 _MOST_CONTRAST = 1e8
-# With up to so many labels, expansion is quicker than min-sum. With more, it follows if this gap is left.
+# With so many labels, in no order, expansion is quicker than min-sum. With more, it follows on a wide gap.
 _FEW_LABELS, _WIDE_GAP = 16, 0.01
 # With more terms than this, min-sum's own search of whole trees gains faster than neighbourhoods do.
 _MANY_TERMS = 50_000
@@ -246,13 +246,14 @@ def _by_all_means(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run
     if metric and labels == 2 and (exact := cuts.cut_exactly(model, yardstick, run)):
         return exact
     metric &= labels > 2
+    few = labels <= _FEW_LABELS
     if exact := _eliminate(model, yardstick, options, run):
         return exact
     placement = options.placement()
     try:
         # While this session is open, all others of the call share its actors.
         with Session(options, placement) as session:
-            if metric and not run.saved and (labels <= _FEW_LABELS or has_weak_data(model)):
+            if metric and not run.saved and ((few and model.coupling.reach <= 1) or has_weak_data(model)):
                 best = cuts.expand(model, yardstick, best, run)
             if best.energy < math.inf and (limit := run.spent()):
                 return best._replace(reason=limit)
@@ -261,7 +262,11 @@ def _by_all_means(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run
             searches = affordable(entries + len(model.costs), yardstick.terms, placement.blocks, run)
             best = _min_sum(model, yardstick, best, options, run, searches and yardstick.terms < _MANY_TERMS)
             timed = options.time_limit is not None
-            wide = timed or best.energy - best.lower_bound > _WIDE_GAP * abs(best.energy - yardstick.offset)
+            wide = (
+                timed
+                or few
+                or best.energy - best.lower_bound > _WIDE_GAP * abs(best.energy - yardstick.offset)
+            )
             if metric and wide and best.reason == Reason.STALLED:
                 best = cuts.expand(model, yardstick, best, run)
             if best.reason != Reason.STALLED or run.spent():

@@ -5,7 +5,7 @@ import pytest
 from enumeration import ising, log_joint, random_model
 from scipy.special import logsumexp
 
-from distbp import InputError, Model, NotConvergedError, most_probable
+from distbp import InputError, Model, NotConvergedError, graph_model, most_probable
 from distbp.discrete import labelling
 from distbp.discrete.marginal_map import driver as marginal_map
 from distbp.discrete.search import driver
@@ -92,7 +92,7 @@ def test_a_huge_cost_is_propagated_like_a_hard_constraint():
         np.triu((row[:, None] == row) | (column[:, None] == column) | (box[:, None] == box), 1)
     )
     costs = np.random.default_rng(0).random((81, 9))
-    assert most_probable(distbp.graph_model(pairs, costs, 1e18 * np.eye(9))).energy < 81
+    assert most_probable(graph_model(pairs, costs, 1e18 * np.eye(9))).energy < 81
 
 
 @pytest.fixture(scope="module")

@@ -123,9 +123,9 @@ def cut_exactly(model: PairwiseModel, yardstick: Yardstick, run: Run) -> Minimum
 
 
 def expand(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run: Run) -> Minimum:
-    """Make expansion moves from `best`, or else from each node's cheapest label, until none gains."""
+    """Make expansion moves from `best`, or else from each node's first possible label, until none gains."""
     moves = Moves(model, run)
-    start = best.assignment if best.energy < math.inf else moves.costs.argmin(axis=1)
+    start = best.assignment if best.energy < math.inf else (moves.costs < np.inf).argmax(axis=1)
     labels, bound = start.reshape(-1).astype(np.int32), best.lower_bound
     for energy in _descend(moves, labels, len(model.edges), _NEGLIGIBLE * yardstick.step):
         best = best._replace(iterations=best.iterations + 1)

@@ -144,4 +144,4 @@ def _whole(array: np.ndarray) -> bool:
 def has_weak_data(model: PairwiseModel) -> bool:
     """Say whether most nodes care little for their label, beside an edge. All have the same labels."""
     costs = _sample(model.costs.reshape(model.n_variables, -1)).astype(np.float64)
-    return bool(np.median(costs.max(axis=1) < costs.min(axis=1) + _typical_spread(model) / 4))
+    return bool(np.median(costs.max(axis=1) < costs.min(axis=1) + _typical_spread(model) / 20))
