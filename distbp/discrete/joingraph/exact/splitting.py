@@ -20,6 +20,8 @@ _LARGE = 2e8
 _PROCESS_BYTES = 2e8
 # Large tables are passed this much faster than the nominal pace.
 _PACE = 2.0
+# Cases may take so many times as long as one pass, since a checkpoint or the loss of an actor spares them.
+_SAVING, _SHARING = 1.5, 1.25
 
 
 class ExactSplit(NamedTuple):
@@ -88,7 +90,7 @@ def _quickest(
     if work == math.inf or blocks > 1 or saves or plan.cost.memory > _LARGE:
         # The driver holds the plan, the order search, and the model along two orders.
         memory -= 3 * plan.own_bytes
-        to_beat = (1 + saves / 2) * with_page_faults(plan, work, blocks)
+        to_beat = (_SAVING if saves else _SHARING if blocks > 1 else 1) * with_page_faults(plan, work, blocks)
         for room in max(memory - _PROCESS_BYTES, memory / 2), memory:
             cases = choice.conditioned(room, blocks, min(most_work, to_beat), saves)
             if cases and budget.fits(cases) and with_page_faults(cases, cases.cost.once, blocks) < to_beat:
