@@ -22,6 +22,7 @@ from distbp.gaussian.methods.schwarz.coarse_space import CoarseSpace
 from distbp.gaussian.methods.schwarz.iteration import Iteration, Subdomain
 from distbp.gaussian.methods.schwarz.local import LocalSolver
 from distbp.gaussian.methods.schwarz.region import grown, halo_of
+from distbp.gaussian.stopping import spent
 from distbp.results import Reason
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, gather
@@ -37,6 +38,7 @@ _WIDTH, _VOLUME, _TINY = 0.7, 0.5, 200
 _FEWEST_LAYERS, _CHEAP_LAYERS, _CHEAP = 4, 16, 0.1
 # A run has diverged at this multiple of its least error, and is suspect at the second.
 _DIVERGENCE, _GROWTH = 1e6, 3.0
+_FAILURES = Reason.DIVERGED, Reason.STALLED
 _DAMPING, _STALENESS = 0.5, 4
 # From this many entries a block, a check costs enough to leave so many steps between two.
 _COSTLY, _LEAST_GAP = 5000, 12
@@ -78,7 +80,9 @@ class Schwarz(Multigrid):
             block.sweep_ticks = 1.0
             x, reason = iteration.best[:, None], status.reason
             assert reason
-            if reason not in (Reason.DIVERGED, Reason.STALLED):
+            if reason in _FAILURES:
+                reason = (yield from spent(block, status.iteration, goal.criteria.maxiter)) or reason
+            if reason not in _FAILURES:
                 return Attempt(x, reason, status.iteration, {"c": self.options.c, "damping": self._damping})
             goal = goal._replace(x0=x, criteria=replace(goal.criteria, start=status.iteration))
             if iteration.is_rounded(status.total):
