@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64
 
-from distbp.discrete.gap import Minimum, Yardstick, ordinary_step, sample_tables
+from distbp.discrete.gap import Minimum, Yardstick
 from distbp.discrete.joingraph.decode import Decoder
 from distbp.discrete.joingraph.passes import SLICE, IterationSettings, TreePasses
 from distbp.discrete.joingraph.plan import PlanCost
@@ -217,11 +217,7 @@ class MaxProduct:
 
     @cached_property
     def _yardstick(self) -> Yardstick:
-        factors = self._settings.reduced.factors
-        ptr, values = sample_tables(factors.table_ptr, factors.values)
-        with np.errstate(divide="ignore"):
-            step = ordinary_step(ptr, -np.log(values))
-        return Yardstick(step if step < math.inf else 1.0, max(1, factors.factor_count))
+        return Yardstick.of(self._settings.reduced.factors)
 
     def _snapshot(self) -> Step[SavedArrays]:
         # The shifts are enough: an inward pass makes the other messages.
