@@ -128,7 +128,7 @@ def findings(_: argparse.Namespace) -> None:
 def code(_: argparse.Namespace) -> None:
     from ldpc import BpDecoder
 
-    random, rows, bits, frames = np.random.default_rng(0), [], 1920, 30
+    random, rows, bits, frames = np.random.default_rng(0), [], 1920, 200
     for width, noise in ((6, 0.06), (16, 0.012), (32, 0.004)):
         checks = np.concatenate([random.permutation(bits).reshape(-1, width) for _ in range(3)])
         matrix = sp.csr_matrix(

@@ -11,7 +11,6 @@ from distbp.discrete.model.tables import Tables
 from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.discrete.pairwise.terms import TABLE
 from distbp.errors import InputError
-from partitioners._core.segments import pointers
 
 # The largest finite cost above a term's least that a table holds.
 _RANGE = 700.0
@@ -53,16 +52,19 @@ def as_distribution(source: Any) -> Model:
     unary = source.costs.reshape(count, -1).astype(np.float64)
     pairs = _pair_costs(source, unary.shape[1])
     least = _subtract_least(unary) + _subtract_least(pairs) * (len(edges) if len(pairs) == 1 else 1)
-    capped = np.argwhere((unary > _RANGE) & (unary < np.inf))
+    capped = np.stack(np.divmod(np.flatnonzero((unary > _RANGE) & (unary < np.inf)), unary.shape[1]), 1)
     if len(capped):
         rises = np.broadcast_to(pairs.max(axis=1), len(edges)).repeat(2)
         _require(np.bincount(edges.ravel(), rises, count)[capped[:, 0]].max() <= _RANGE - _NEGLIGIBLE)
         unary[*capped.T] = _RANGE
     _require(pairs.max(initial=0, where=pairs < np.inf) <= _RANGE)
-    tables = [Tables.of(np.exp(-costs, out=costs), n) for costs, n in ((unary, count), (pairs, len(edges)))]
+    tables = [
+        Tables.of(np.exp(np.negative(costs, out=costs), out=costs), n)
+        for costs, n in ((unary, count), (pairs, len(edges)))
+    ]
     model = GibbsModel.from_tables(
         np.full(count, unary.shape[1]),
-        pointers(np.repeat([1, 2], [count, len(edges)])),
+        np.concatenate([np.arange(count), count + 2 * np.arange(len(edges) + 1)]),
         np.concatenate([np.arange(count), edges.ravel()]),
         Tables.joined(tables),
         False,
@@ -82,7 +84,8 @@ def _pair_costs(model: PairwiseModel, labels: int) -> np.ndarray:
 
 
 def _subtract_least(costs: np.ndarray) -> float:
-    least = costs.min(axis=1, keepdims=True)
+    # NumPy is slow to reduce a short last axis.
+    least = np.minimum.reduceat(costs.ravel(), np.arange(0, costs.size, costs.shape[1]))[:, None]
     least[least == np.inf] = 0
     costs -= least
     return float(least.sum())

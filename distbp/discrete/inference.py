@@ -29,6 +29,8 @@ from distbp.runtime.run import Reusable, Run
 
 # The calls that an order is searched for.
 _CALLS = 100
+# Up to so many entries, a search for a call's own order costs more than it saves.
+_UNSEARCHED = 2e7
 # A named approximation keeps its graph for evidence on up to this share of the variables.
 _LIGHT = 0.1
 _FOR_MAP = ("workers", "cluster", "blocks", "time_limit", "memory_limit", "seed", "callback", "progress")
@@ -107,6 +109,12 @@ class Inference(Reusable):
             quick = self._eliminator if not (given.soft or joints) else None
             if quick and (found := eliminated(model, quick, given, wanted, run, self._part.numbers)):
                 return found
+            order = quick.order_within(given.observed, _UNSEARCHED) if quick and wanted is None else None
+            if order is not None:
+                with run.nested(
+                    replace(self._options, order=[*map(Index, order.tolist())]), visible=True
+                ) as inner:
+                    return answer(model, both, None, None, inner)
             if joint is None and self._keeps(given, wanted):
                 return self._from_kept(given, wanted, run)
             return answer(model, both, wanted, joints, run)

@@ -86,14 +86,18 @@ class Eliminator:
 
         most = max(0.0, min(_OWN_ORDER, self._spare / (_CLUSTER_BYTES + _MESSAGE_BYTES)))
         run(slice(None), self._tree, SUM, most, most, most)
+        # The outward pass costs twice the inward one, and visits only what leads to the query.
+        share = len(query) / len(places)
+        limit = self.limit / (1 + 2 * share)
         for c in np.flatnonzero(np.isnan(log_z) & ~contradicted):
             poll()
             tree = self._tree
-            if entries[c] > _OWN_ORDER + _PER_ENTRY * len(self._reach) and self._order_may_gain(cases[c]):
+            # The shared order suits a case that keeps most of the model.
+            if entries[c] > _OWN_ORDER + _PER_ENTRY * len(self._reach) and (len(cases) > 1 or share < 1):
                 own = self._ordered(cases[c], query, 1)
                 tree = own if build(self._network, own, cases[c], places >= 0)[0] < entries[c] else tree
             needed, largest, stored = build(self._network, tree, cases[c], places >= 0)
-            if needed <= self.limit and self._bytes(largest, stored) <= self._spare:
+            if needed <= limit and self._bytes(largest, stored) <= self._spare:
                 for mode in (SUM, LOG_SUM):
                     if math.isnan(log_z[c]):
                         run(slice(c, c + 1), tree, mode, needed, largest, stored)
@@ -129,8 +133,11 @@ class Eliminator:
         haltable(decode, *given, seed, first, out, long=out.size > LONG_ENTRIES / 10)
         return out
 
-    def _order_may_gain(self, states: np.ndarray) -> bool:
-        return not self._is_chain and bool((states < 0).any())
+    def order_within(self, states: np.ndarray, entries: float) -> np.ndarray | None:
+        """Return the shared order, if all marginals of a case take at most so many entries along it."""
+        assert self._tree is not None
+        states, asked = np.maximum(states, self._observed), np.ones(len(states), np.bool_)
+        return self._tree.order if build(self._network, self._tree, states, asked)[0] <= entries else None
 
     @cached_property
     def _is_chain(self) -> bool:

@@ -27,6 +27,10 @@ from partitioners._core.segments import lengths, pointers, spans
 
 # A model of dense tables takes this route from so many entries on.
 _LARGE = 2e5
+# Up to so many states, a kernel is compiled for their number.
+_FEW_STATES = 4
+# Its sweeps advance through so many stretches of the factors at once.
+_STRANDS = 4
 # Tables and likelihoods must lie between this and its inverse. Wider ones need the join-graph's logarithms.
 _NARROWEST = 1e-50
 # The entries between two looks at the clock, and the operations of an entry of a message.
@@ -61,14 +65,13 @@ def direct_bp(model: Model, evidence: Evidence, query: np.ndarray | None, run: R
     message_ptr = pointers(model.cardinalities[model.scope_vars])[model.scope_ptr]
     needed = 8 * (message_ptr[-1] + 3 * len(prior) + 4 * model.n_factors)
     run.require_memory(needed, "belief propagation on this model", driver=True)
-    sizes = model.cardinalities[model.scope_vars]
     graph = Graph(
         model.scope_ptr,
         model.scope_vars,
         state_ptr,
         message_ptr,
-        (1 / sizes).repeat(sizes),
-        prior.copy(),
+        np.ones(message_ptr[-1]),
+        prior,
         np.empty((3, lengths(message_ptr).max())),
     )
     # Checks drive a settled bit's other state towards zero without end.
@@ -79,7 +82,7 @@ def direct_bp(model: Model, evidence: Evidence, query: np.ndarray | None, run: R
         status = session.run(_propagate, lambda _: given, run)[0]
     if status.reason == Reason.DIVERGED:
         return None
-    return _result(model, graph, prior, query, status, run)
+    return _result(model, graph, evidence, query, status, run)
 
 
 def _suits(model: Model, options: MarginalOptions) -> bool:
@@ -107,7 +110,7 @@ def _propagate(block: Block, given: _Input) -> Step[Status]:
 
 
 class _Sweeps:
-    """The one block's side of `iterate`. Sweeps go forward and back in turn."""
+    """The one block's side of `iterate`."""
 
     neighbours: Sequence[int] = ()
 
@@ -116,22 +119,30 @@ class _Sweeps:
         arities = lengths(given.model.scope_ptr)
         self._pieces = math.ceil((given.model.written_entries + len(given.graph.messages)) / _SLICE)
         self._factors = np.flatnonzero(arities > 1)
-        self._damping = float(given.damping or 0)
+        counts = given.model.cardinalities
+        unrolled = counts.min() == counts.max() <= _FEW_STATES and not given.model.tables.structured
+        self._labels = tuple(range(counts[0] * unrolled))
+        if unrolled:
+            # Neighbouring factors share a variable, and the processor would wait for each to end.
+            whole = len(self._factors) // _STRANDS * _STRANDS
+            self._factors[:whole] = self._factors[:whole].reshape(_STRANDS, -1).T.ravel()
+        # The first sweep has no old messages to keep.
+        self._damping = 0.0
         self._last_best = 0
-        self._change = self._visit(np.flatnonzero(arities == 1), 0.0)
+        self._change = self._visit(np.flatnonzero(arities == 1), ())
 
-    def _visit(self, factors: np.ndarray, damping: float) -> float:
+    def _visit(self, factors: np.ndarray, labels: tuple[int, ...]) -> float:
         given = self._given
         changes: list[float] = []
         for piece in np.array_split(factors, self._pieces) if self._pieces > 1 else [factors]:
             poll_before(0, _SLICE * len(changes))
-            changes.append(sweep(given.graph, given.model.tables, piece, damping, given.floor))
+            changes.append(sweep(given.graph, given.model.tables, piece, self._damping, given.floor, labels))
         return math.nan if any(map(math.isnan, changes)) else max(changes)
 
     def sweep(self) -> bool:
         if not math.isnan(self._change):
-            self._change = self._visit(self._factors, self._damping)
-            self._factors = self._factors[::-1].copy()
+            self._change = self._visit(self._factors, self._labels)
+            self._damping = float(self._given.damping or self._damping)
         return True
 
     def outgoing(self, neighbour: int) -> None:
@@ -162,18 +173,17 @@ class _Sweeps:
 
 
 def _result(
-    model: Model, graph: Graph, prior: np.ndarray, query: np.ndarray | None, status: Status, run: Run
+    model: Model, graph: Graph, evidence: Evidence, query: np.ndarray | None, status: Status, run: Run
 ) -> Marginals:
     assert status.reason
     tables, counts, starts, beliefs = model.tables, model.cardinalities, graph.state_ptr[:-1], graph.beliefs
-    # A variable in no factor still has its prior as it was given.
-    beliefs /= np.add.reduceat(beliefs, starts).repeat(counts)
-    tops = np.flatnonzero(beliefs == np.maximum.reduceat(beliefs, starts).repeat(counts))
-    best = tops[np.searchsorted(tops, starts)]
-    log_z, lower = bethe(graph, tables, best - starts)
-    own = model.log_scale + np.log(prior[best]).sum()
+    best = np.empty(model.n_variables, np.int64)
+    log_z, lower = bethe(graph, tables, best)
+    own = model.log_scale + sum(math.log(weights[best[v]]) for v, weights in evidence.soft.items())
     largest = np.where(tables.kinds == DENSE, np.maximum.reduceat(tables.values, tables.ptr[:-1]), 1.0)
-    upper = model.log_scale + np.log(largest)[tables.ids].sum() + np.log(np.add.reduceat(prior, starts)).sum()
+    upper = model.log_scale + np.log(largest) @ np.bincount(tables.ids, minlength=len(largest))
+    upper += np.log(counts[evidence.observed < 0]).sum()
+    upper += sum(math.log(weights.max()) for weights in evidence.soft.values())
     return run.result(
         Marginals,
         status.reason,
@@ -183,7 +193,7 @@ def _result(
         exact=False,
         ibound=None,
         residual=status.total,
-        log_z=float(log_z + own - np.log(beliefs[best]).sum()),
+        log_z=float(log_z + own - np.log(beliefs[starts + best]).sum()),
         log_z_kind="Bethe estimate",
         log_z_bounds=widened(float(lower + own), float(upper), model.n_factors),
         marginal_change=None,

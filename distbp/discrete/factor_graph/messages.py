@@ -14,6 +14,7 @@ from partitioners._core.jit import kernel
 
 # A positive belief below this ends the run, long before a product could underflow.
 LEAST = 1e-200
+_TINY = 1e-308
 
 
 class Graph(NamedTuple):
@@ -32,33 +33,42 @@ class Graph(NamedTuple):
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _speak(graph: Graph, tables: Tables, f: int) -> bool:
+def _states(graph: Graph, k: int, labels: tuple[int, ...]) -> tuple[int, int]:
+    """Return where the states of the variable at place k of the scopes begin, and how many they are."""
+    v = u64(graph.scopes[u64(k)])
+    if len(labels):
+        return v * u64(len(labels)), u64(len(labels))
+    return u64(graph.state_ptr[v]), u64(graph.state_ptr[v + u64(1)] - graph.state_ptr[v])
+
+
+@kernel(inline=True, allocates=False, internal=True)
+def _speak(graph: Graph, tables: Tables, f: int, labels: tuple[int, ...]) -> bool:
     """Compute what a factor hears and says, neither normalised. Return False on underflow."""
     heard, said, beliefs = graph.scratch[0], graph.scratch[1], graph.beliefs
-    first, last = graph.scope_ptr[u64(f)], graph.scope_ptr[u64(f + 1)]
-    old, at, rows = graph.messages[graph.message_ptr[u64(f)] :], u64(0), u64(0)
-    for k in range(u64(first), u64(last)):
-        v, rows = u64(graph.scopes[k]), at
-        for s in range(u64(graph.state_ptr[v]), u64(graph.state_ptr[v + u64(1)])):
-            heard[at] = beliefs[s] / old[at] if beliefs[s] > 0 else 0.0
-            said[at] = 0.0
-            at += u64(1)
+    first = graph.scope_ptr[u64(f)]
+    width = 2 if len(labels) else graph.scope_ptr[u64(f + 1)] - first
+    base, at, rows = u64(graph.message_ptr[u64(f)]), u64(0), u64(0)
+    for k in range(width):
+        start, count = _states(graph, first + k, labels)
+        for s in range(count):
+            heard[at + s] = beliefs[start + s] / max(graph.messages[base + at + s], _TINY)
+        rows = at
+        at += count
     t = u64(tables.ids[u64(f)])
-    table = tables.values[tables.ptr[t] :]
-    if tables.kinds[t] != DENSE:
+    table, entry = tables.values, u64(tables.ptr[t])
+    if not len(labels) and tables.kinds[t] != DENSE:
         return _speak_structured(
-            table, tables.kinds[t] == PARITY, last - first, heard, said, graph.scratch[2]
+            table[entry:], tables.kinds[t] == PARITY, width, heard, said, graph.scratch[2]
         )
-    if last - first == 1:
-        for s in range(at):
-            said[s] = table[s]
-    entry = u64(0)
+    for b in range(at - rows):
+        total = table[entry + b] if width == 1 else 0.0
+        for a in range(rows):
+            total += table[entry + a * (at - rows) + b] * heard[a]
+        said[rows + b] = total
     for a in range(rows):
         total = 0.0
-        for b in range(rows, at):
-            total += table[entry] * heard[b]
-            said[b] += table[entry] * heard[a]
-            entry += u64(1)
+        for b in range(at - rows):
+            total += table[entry + a * (at - rows) + b] * heard[rows + b]
         said[a] = total
     return True
 
@@ -101,34 +111,40 @@ def _speak_structured(
 
 
 @kernel(allocates=False)
-def sweep(graph: Graph, tables: Tables, factors: np.ndarray, damping: float, floor: float) -> float:
+def sweep(
+    graph: Graph, tables: Tables, factors: np.ndarray, damping: float, floor: float, labels: tuple[int, ...]
+) -> float:
     """Update the factors in turn. Return the largest change of a message, or NaN if a belief vanished.
 
-    The positive entries of a parity check's messages stay above the `floor`.
+    The positive entries of a parity check's messages stay above the `floor`. If the factors are all dense
+    pairs of variables with the same few states, `labels` may list those, which unrolls the loops.
     """
-    heard, said, beliefs, change = graph.scratch[0], graph.scratch[1], graph.beliefs, 0.0
+    heard, said, beliefs, messages = graph.scratch[0], graph.scratch[1], graph.beliefs, graph.messages
+    change = 0.0
     for f in factors:
-        sound = _speak(graph, tables, f)
-        least = floor if tables.kinds[u64(tables.ids[u64(f)])] == PARITY else 0.0
-        old, at = graph.messages[graph.message_ptr[u64(f)] :], u64(0)
-        for k in range(u64(graph.scope_ptr[u64(f)]), u64(graph.scope_ptr[u64(f + 1)])):
-            v = u64(graph.scopes[k])
-            start = u64(graph.state_ptr[v])
-            count = u64(graph.state_ptr[v + u64(1)]) - start
-            total, mass = 0.0, 0.0
-            for j in range(at, at + count):
-                total += said[j]
+        sound = _speak(graph, tables, f, labels)
+        least = floor if not len(labels) and tables.kinds[u64(tables.ids[u64(f)])] == PARITY else 0.0
+        first, base, at = graph.scope_ptr[u64(f)], u64(graph.message_ptr[u64(f)]), u64(0)
+        for k in range(2 if len(labels) else graph.scope_ptr[u64(f + 1)] - first):
+            start, count = _states(graph, first + k, labels)
+            total, mass, moved = 0.0, 0.0, 0.0
+            for s in range(count):
+                total += said[at + s]
             scale = (1 - damping) / total
-            for j in range(at, at + count):
-                new = max(said[j] * scale + damping * old[j], least) if said[j] > 0 else 0.0
-                change = max(change, abs(new - old[j]))
-                old[j] = new
-                mass += new * heard[j]
+            for s in range(count):
+                old = messages[base + at + s]
+                new = max(said[at + s] * scale + damping * old, least) if said[at + s] > 0 else 0.0
+                moved = max(moved, abs(new - old))
+                messages[base + at + s] = new
+                mass += new * heard[at + s]
+            change = max(change, moved)
             sound &= mass > 1e-100
             scale = 1 / mass
             for s in range(count):
-                belief = beliefs[start + s] = old[at + s] * heard[at + s] * scale
-                sound &= (belief > LEAST) | (old[at + s] == 0) | (heard[at + s] == 0)
+                new, other = messages[base + at + s], heard[at + s]
+                beliefs[start + s] = new * other * scale
+                if new * other < LEAST:
+                    sound &= said[at + s] == 0 or other == 0
             at += count
         if not sound:
             return math.nan
@@ -137,13 +153,21 @@ def sweep(graph: Graph, tables: Tables, factors: np.ndarray, damping: float, flo
 
 @kernel(allocates=False)
 def bethe(graph: Graph, tables: Tables, states: np.ndarray) -> tuple[float, float]:
-    """Return the factors' terms of the Bethe estimate, and their log value at the likeliest `states`.
+    """Find the likeliest `states`. Return the factors' terms of the Bethe estimate, and their logs there.
 
     A variable's own term is read off at its likeliest state, where it splits into one for each message.
     """
     heard, said, log_z, log_value = graph.scratch[0], graph.scratch[1], 0.0, 0.0
+    for v in range(len(states)):
+        belief, total, states[v] = graph.beliefs[graph.state_ptr[v] : graph.state_ptr[v + 1]], 0.0, 0
+        for s in range(len(belief)):
+            total += belief[s]
+            states[v] = s if belief[s] > belief[states[v]] else states[v]
+        # A variable in no factor still has its prior as it was given.
+        for s in range(len(belief)):
+            belief[s] /= total
     for f in range(len(tables.ids)):
-        _speak(graph, tables, f)
+        _speak(graph, tables, f, ())
         t, first, last = tables.ids[f], graph.scope_ptr[f], graph.scope_ptr[f + 1]
         table, old, kind = (
             tables.values[tables.ptr[t] :],
