@@ -59,12 +59,8 @@ def answer(model: Model, evidence: Evidence, query: np.ndarray | None, joint: An
         propagation = Propagation(
             part.model, part.evidence, joint_in(part, model, joint), options_in(part, model, run), run, exits
         )
-        free = not scopes and run.options.given.isdisjoint(("ibound", "maxiter", "order", "checkpoint"))
-        if (
-            free
-            and options_of(run).method == "auto"
-            and len(model.families.factors if model.bayesian else ())
-        ):
+        free = run.options.given.isdisjoint(("method", "ibound", "maxiter", "order", "checkpoint"))
+        if free and model.bayesian and not scopes:
             allowed = min(_TOO_WIDE, _PER_SECOND * run.deadline.limit, _PER_BYTE * run.memory())
             if propagation.first_entries() > allowed:
                 return _Piecewise(model, evidence, query, run).marginals(

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from contextlib import suppress
+import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -34,8 +35,9 @@ def read_cases(path: PathLike, model: Model) -> np.ndarray:
     [[-1, 1], [0, 0]]
     """
     lines = io.StringIO(read_whole(path)).readlines()
+    variables = _spellings(map(model.name, range(model.n_variables)))
     try:
-        above, delimiter = _header(path, lines[:_HEADER_WITHIN], model)
+        above, delimiter = _header(path, lines[:_HEADER_WITHIN], variables)
         reader = csv.reader(
             lines[above:], delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True
         )
@@ -56,8 +58,9 @@ def read_cases(path: PathLike, model: Model) -> np.ndarray:
         codes: dict[str, int] = {}
         coded = np.array([codes.setdefault(cell, len(codes)) for cell in cells])
         if name:
-            states = model.state_names(name) if _is_variable(model, name) else ()
-            columns.append((name, coded, [_meant(cell, states) for cell in codes]))
+            known = _spelled(name, variables)
+            states = _spellings(model.state_names(known) if known else ())
+            columns.append((known or name, coded, [_meant(cell, states) for cell in codes]))
         # pandas and R leave the name above their index empty.
         elif any(map(str.strip, codes)) and any(header[:k]):
             raise fault(path, above + 1, f"column {k + 1} has values but no name")
@@ -67,37 +70,46 @@ def read_cases(path: PathLike, model: Model) -> np.ndarray:
         raise InputError(f"{path}: {error}") from None
 
 
-def _is_variable(model: Model, name: str) -> bool:
-    with suppress(InputError):
-        model.index(name)
-        return True
-    return False
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip().removeprefix("'")).casefold()
 
 
-def _header(path: PathLike, lines: list[str], model: Model) -> tuple[int, str]:
+def _spellings(names: Iterable[str]) -> dict[str, str | None]:
+    """Map each name to itself, and its form without case to it, unless another name has that form too."""
+    exact = {name: name for name in names}
+    folded: dict[str, str | None] = {}
+    for name in exact:
+        folded[_folded(name)] = None if _folded(name) in folded else name
+    return folded | exact
+
+
+def _spelled(cell: str, spellings: dict[str, str | None]) -> str | None:
+    return spellings.get(cell) or spellings.get(cell.strip()) or spellings.get(_folded(cell))
+
+
+def _header(path: PathLike, lines: list[str], variables: dict[str, str | None]) -> tuple[int, str]:
     """Return the number of lines above the first that names variables, and its delimiter."""
 
     def names(place: tuple[int, str]) -> int:
         cells = next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=place[1] != "\t"), [])
-        return sum(_is_variable(model, cell.strip()) for cell in cells)
+        return sum(bool(_spelled(cell, variables)) for cell in cells)
 
     for above in range(len(lines)):
         best = max(((above, delimiter) for delimiter in ",;\t"), key=names)
         if names(best):
             return best
     first = quoted("".join(lines[:1]).strip())
-    raise fault(path, 1, f"{first} is no header: it must name variables, such as {model.name(0)!r}")
+    raise fault(
+        path,
+        1,
+        f"{first} is no header: it must name variables, such as {next(filter(None, variables.values()))!r}",
+    )
 
 
-def _meant(cell: str, states: tuple[str, ...]) -> str | None:
+def _meant(cell: str, states: dict[str, str | None]) -> str | None:
     """Undo what a spreadsheet does to a state's name. A cell that is a name always stands for that state."""
-    text = cell if cell in states else cell.strip()
-    if text in states:
-        return text
-    if text.casefold() in _MISSING:
-        return None
-    alike = [state for state in states if state.casefold() == text.removeprefix("'").casefold()]
-    if len(alike) == 1:
-        return alike[0]
+    text = cell.strip()
+    if (state := _spelled(cell, states)) or text.casefold() in _MISSING:
+        return state
     text = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
     return re.sub(r"^(\d+)\.0+$", r"\1", text)

@@ -159,7 +159,7 @@ def test_every_form_of_cases_means_the_same(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "\ufeffgrade;smoker\r\n2;true\r\n;False\r\n",
+        "\ufeffGRADE;Smoker\r\n2;true\r\n;False\r\n",
         'Visits\n\n"grade"\t"smoker"\n2.0\tTRUE\nNA\tFALSE\n\n',
         ",grade, smoker,\n0,2, TRUE,\n1,,FALSE,\n",
     ],
@@ -167,6 +167,16 @@ def test_every_form_of_cases_means_the_same(tmp_path):
 def test_cases_are_read_as_spreadsheets_save_them(text, tmp_path):
     (tmp_path / "cases.csv").write_text(text)
     assert distbp.read_cases(tmp_path / "cases.csv", NAMED).tolist() == [[0, 1, -1], [1, -1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("1,2\n2,1\n", "no header"), ("grade,dose\n1\n", "line 2"), ("dose\nlow\nlw\n", "line 3.*'low'")],
+)
+def test_a_faulty_file_of_cases_is_refused_with_its_line(text, message, tmp_path):
+    (tmp_path / "cases.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        distbp.read_cases(tmp_path / "cases.csv", NAMED)
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,6 @@ from partitioners._core.segments import lengths, pointers, spans
 _LARGE = 2e5
 # Up to so many states, a kernel is compiled for their number.
 _FEW_STATES = 4
-# Its sweeps advance through so many stretches of the factors at once.
-_STRANDS = 4
 # Tables and likelihoods must lie between this and its inverse. Wider ones need the join-graph's logarithms.
 _NARROWEST = 1e-50
 # The entries between two looks at the clock, and the operations of an entry of a message.
@@ -122,10 +120,6 @@ class _Sweeps:
         counts = given.model.cardinalities
         unrolled = counts.min() == counts.max() <= _FEW_STATES and not given.model.tables.structured
         self._labels = tuple(range(counts[0] * unrolled))
-        if unrolled:
-            # Neighbouring factors share a variable, and the processor would wait for each to end.
-            whole = len(self._factors) // _STRANDS * _STRANDS
-            self._factors[:whole] = self._factors[:whole].reshape(_STRANDS, -1).T.ravel()
         # The first sweep has no old messages to keep.
         self._damping = 0.0
         self._last_best = 0
