@@ -1,4 +1,4 @@
-"""The kernels that use raw pointers, compiled with a check on every access."""
+"""The kernels that use raw pointers, compiled with a check on every access, or for a lesser processor."""
 
 import os
 import subprocess
@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from distbp.gaussian.methods.cholesky.registers import WIDE
 
 TRESPASSER = """
 import numpy as np
@@ -40,6 +42,12 @@ print(sum(allowed(f, 9) for f in accesses), sum(allowed(f, 10) for f in accesses
 """
 
 
+def run_tests(path, selection, **environment):
+    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent / path, "-k", selection]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("path", "selection"),
     [
@@ -52,11 +60,12 @@ print(sum(allowed(f, 9) for f in accesses), sum(allowed(f, 10) for f in accesses
     ],
 )
 def test_kernels_stay_inside_their_arrays(path, selection):
-    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent / path, "-k", selection]
-    done = subprocess.run(
-        command, env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_tests(path, selection, NUMBA_BOUNDSCHECK="1")
+
+
+@pytest.mark.skipif(not WIDE, reason="every test takes BLAS for its dense products here")
+def test_elimination_is_right_with_blas_in_place_of_the_wide_kernels():
+    run_tests("gaussian/test_elimination.py", "dense_algebra or any_partition", NUMBA_ENABLE_AVX="0")
 
 
 def test_an_access_one_past_the_end_is_caught_only_by_checked_kernels(tmp_path):

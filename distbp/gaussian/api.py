@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
     from distbp.gaussian.variances.options import Variances
-    from distbp.gaussian.variances.queries import Queries
+    from distbp.gaussian.variances.queries import FieldQueries
 
 
 def solve(
@@ -137,7 +137,7 @@ class Solver(Reusable):
     def __init__(self, A: Any, **options: Any) -> None:
         super().__init__()
         self.options = SolveOptions.for_matrix(A, options)
-        self._queries: Queries | None = None
+        self._queries: FieldQueries | None = None
         self._seeds = np.random.default_rng(self.options.seed)
         try:
             with self._run(self.options) as run:
@@ -218,11 +218,11 @@ class Solver(Reusable):
         with self._run(self.options) as run:
             return self._field(run).trace(dA, run)
 
-    def _field(self, run: Run) -> "Queries":
+    def _field(self, run: Run) -> "FieldQueries":
         if self._queries is None:
-            from distbp.gaussian.variances.queries import Queries
+            from distbp.gaussian.variances.queries import FieldQueries
 
-            self._queries = Queries(self._driver.factor(run), run)
+            self._queries = FieldQueries(self._driver.factor(run), run)
         return self._queries
 
     def update(self, A: Any) -> None:

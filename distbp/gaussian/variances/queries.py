@@ -15,7 +15,7 @@ from distbp.runtime.run import Run
 _BYTES_PER_COVARIANCE = 48
 
 
-class Queries:
+class FieldQueries:
     """The answers for one set of values. The inversion is made when it is first needed, and then kept."""
 
     def __init__(self, deployment: Deployment, run: Run) -> None:
