@@ -99,7 +99,10 @@ def _answer_share(block: Block, share: _Share) -> _Answers:
         step = max(1, _CHUNK // part.model.n_variables)
         for rows in (slice(start, start + step) for start in range(0, len(cases), step)):
             block.control.enforce()
-            probabilities[rows], found = eliminator.posteriors(part.spread(cases[rows]), part.numbers[query])
+            # How a noisy-OR is best unfolded depends on the case, which no order can make up for.
+            probabilities[rows], found = eliminator.posteriors(
+                part.spread(cases[rows]), part.numbers[query], reorders=not part.noisy
+            )
             log_z[:, rows] = found + model.log_scale
     left = np.flatnonzero(np.isnan(log_z[0]))
     inexact: dict[str, object] = {}

@@ -21,7 +21,16 @@ from distbp.discrete.model.simplify import explained, merged, reduce_model
 from distbp.discrete.options import MarginalOptions
 from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.discrete.propagation import KeptPropagation
-from distbp.discrete.queries import answer, checked_query, eliminated, every, joint_in, options_in, restored
+from distbp.discrete.queries import (
+    TOO_WIDE,
+    answer,
+    checked_query,
+    eliminated,
+    every,
+    joint_in,
+    options_in,
+    restored,
+)
 from distbp.discrete.results import Labelling, Marginals
 from distbp.discrete.sampling import draw
 from distbp.errors import InputError
@@ -115,8 +124,8 @@ class Inference(Reusable):
                     replace(self._options, order=[*map(Index, order.tolist())]), visible=True
                 ) as inner:
                     return answer(model, both, None, None, inner)
-            if joint is None and self._keeps(given, wanted):
-                return self._from_kept(given, wanted, run)
+            if joint is None and wanted is None and self._keeps(given):
+                return self._from_kept(given, run)
             return answer(model, both, wanted, joints, run)
 
     def most_probable(
@@ -144,12 +153,19 @@ class Inference(Reusable):
         with self._run(options) as run, explained(self._model, self._evidence, given):
             return draw(self._model, count, merged(self._evidence, given), run)
 
-    def _keeps(self, given: Evidence, query: np.ndarray | None) -> bool:
-        """Say whether the kept join-graph suits a call better than one for its own evidence and query."""
+    def _keeps(self, given: Evidence) -> bool:
+        """Say whether the kept join-graph suits a call better than one for its own evidence."""
         options, observed = self._options, np.mean(given.observed >= 0)
         if options.workers or options.cluster or options.checkpoint:
             return True
-        if query is not None or self._model.tables.structured or self._model.compact:
+        if self._model.tables.structured or self._model.compact:
+            return False
+        # A network that is too wide as a whole may still be exact, one variable at a time.
+        if (
+            self._model.bayesian
+            and self._eliminator
+            and self._eliminator.order_within(given.observed, TOO_WIDE) is None
+        ):
             return False
         return bool(observed <= _LIGHT * (options.method not in ("auto", "exact")))
 
@@ -161,11 +177,7 @@ class Inference(Reusable):
             self._exits.enter_context(exits.pop_all())
         return self._kept
 
-    def _from_kept(self, given: Evidence, query: np.ndarray | None, run: Run) -> Marginals:
+    def _from_kept(self, given: Evidence, run: Run) -> Marginals:
         kept, part = self._kept or self._keep(run, self._joints), self._part
-        if query is not None:
-            query = checked_query(
-                self._model, [*map(Index, query), *(v for scope in self._joints for v in scope)]
-            )
         with part.blaming():
-            return restored(part, self._model, query, lambda: kept.marginals(part.translated(given), run))
+            return restored(part, self._model, None, lambda: kept.marginals(part.translated(given), run))

@@ -26,7 +26,7 @@ from partitioners._core.interruption import poll
 from partitioners._core.segments import pointers, spans
 
 # A network is too wide as a whole with this many entries along a first order, or so many a second or byte.
-_TOO_WIDE, _PER_SECOND, _PER_BYTE = 2e9, 1e8, 0.25
+TOO_WIDE, _PER_SECOND, _PER_BYTE = 2e9, 1e8, 0.25
 # In entries: the most for one variable's part, and what planning a part costs, once and for each variable.
 _WIDEST_PART, _PLANNING, _PLANNING_EACH = 1e8, 3e5, 2e3
 
@@ -61,7 +61,7 @@ def answer(model: Model, evidence: Evidence, query: np.ndarray | None, joint: An
         )
         free = run.options.given.isdisjoint(("method", "ibound", "maxiter", "order", "checkpoint"))
         if free and model.bayesian and not scopes:
-            allowed = min(_TOO_WIDE, _PER_SECOND * run.deadline.limit, _PER_BYTE * run.memory())
+            allowed = min(TOO_WIDE, _PER_SECOND * run.deadline.limit, _PER_BYTE * run.memory())
             if propagation.first_entries() > allowed:
                 return _Piecewise(model, evidence, query, run).marginals(
                     lambda: restored(part, model, query, propagation.marginals)
@@ -88,7 +88,9 @@ def eliminated(
     numbers: np.ndarray,
 ) -> Marginals | None:
     """Return the marginals from an eliminator, which has the variables by these `numbers`, if it can."""
-    probabilities, log_z = eliminator.posteriors(evidence.observed[None], numbers[every(model, query)])
+    probabilities, log_z = eliminator.posteriors(
+        evidence.observed[None], numbers[every(model, query)], reorders=query is not None
+    )
     if log_z[0] == -math.inf:
         raise Impossible
     if math.isnan(log_z[0]):
@@ -154,7 +156,7 @@ class _Piecewise:
     def __init__(self, model: Model, evidence: Evidence, query: np.ndarray | None, run: Run) -> None:
         self._model, self._evidence, self._query = model, evidence, query
         self._run = run
-        self._allowance = _TOO_WIDE / 2 if run.options.time_limit is None else math.inf
+        self._allowance = TOO_WIDE / 2 if run.options.time_limit is None else math.inf
         self._ptr = pointers(model.cardinalities)
         self._probabilities = np.empty(self._ptr[-1])
         self._known = np.zeros(model.n_variables, np.bool_)

@@ -12,7 +12,7 @@ from distbp.discrete.joingraph.budget import SECONDS
 from distbp.discrete.model.evidence import Evidence, resolve_evidence
 from distbp.discrete.model.network import Model
 from distbp.discrete.model.part import Part
-from distbp.discrete.model.simplify import explained
+from distbp.discrete.model.simplify import explained, reduce_model
 from distbp.errors import InputError
 from distbp.options import check_number
 from distbp.results import Reason
@@ -69,7 +69,7 @@ def draw(model: Model, count: int, evidence: Evidence, run: Run) -> np.ndarray:
     """Return the draws, which the run's blocks divide among them."""
     check_number("count", math.nan if count is None else count, 0, whole=True)
     options, part = run.options, Part(model, evidence)
-    eliminator = Eliminator(part.model, part.evidence, run.memory(), options.seed)
+    eliminator = Eliminator(part.model, _with_consequences(part), run.memory(), options.seed)
     entries, needed = eliminator.plan(maximizes=False)
     if entries > _ENTRIES_PER_SECOND * max(SECONDS, options.time_limit or 0):
         effort = (
@@ -91,6 +91,20 @@ def draw(model: Model, count: int, evidence: Evidence, run: Run) -> np.ndarray:
         )
     run.report(1, 0.0, Reason.EXACT)
     return np.concatenate(parts)
+
+
+def _with_consequences(part: Part) -> Evidence:
+    """Return the evidence, with the states that it and the zeros in the tables force."""
+    model, evidence = part.model, part.evidence
+    if model.compact or not model.has_zeros:
+        return evidence
+    core = Part(model, evidence, np.empty(0, np.int64))
+    with part.blaming(), core.blaming():
+        reduced = reduce_model(core.model, core.evidence)
+    decided = reduced.numbers() < 0
+    observed = evidence.observed.copy()
+    observed[core.variables[decided]] = reduced.assignment(np.zeros_like(reduced.variables))[decided]
+    return Evidence(observed, evidence.soft)
 
 
 def _draw_share(block: Block, share: _Share) -> np.ndarray:

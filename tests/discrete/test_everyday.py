@@ -111,6 +111,7 @@ def test_a_network_too_wide_as_a_whole_is_exact_variable_by_variable():
     model = findings(60, 100, 4)
     result = marginals(model, {60: 1}, memory_limit=1e8)
     assert result.exact
+    assert Inference(model).marginals().exact
     for finding in (61, 159):
         variables = sorted({*model.scope(60), *model.scope(finding)})
         factors = [([variables.index(v) for v in model.scope(f)], model.table(f)) for f in variables]

@@ -24,6 +24,8 @@ _OWN_ORDER = 2e5
 _PER_ENTRY = 30
 # A search for an order may take this many steps for each entry that it could save, and so many in all.
 _STEPS_PER_ENTRY, _MOST_STEPS = 0.1, 2e7
+# Where no other engine can take over, it may take so many times as long.
+_THOROUGH = 25
 # The bytes of an entry of the largest cluster and of a message, and those of a variable or a factor.
 _CLUSTER_BYTES, _MESSAGE_BYTES, _NODE_BYTES = 13, 8, 100
 # What a call may set without naming a method or a place to run it.
@@ -65,10 +67,13 @@ class Eliminator:
         states = self._observed if observed is None else np.maximum(self._observed, observed - 1)
         self._tree = self._ordered(states, wanted, repeats)
 
-    def posteriors(self, cases: np.ndarray, query: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def posteriors(
+        self, cases: np.ndarray, query: np.ndarray, reorders: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return each case's marginals of the `query`, one after another, and its log Z.
 
-        That is -inf for an impossible case, and NaN for one beyond the `limit`.
+        That is -inf for an impossible case, and NaN for one beyond the `limit`. If it `reorders`, a wide
+        case gets an order of its own.
         """
         assert self._tree is not None
         ptr = pointers(self._model.cardinalities[query])
@@ -87,13 +92,11 @@ class Eliminator:
         most = max(0.0, min(_OWN_ORDER, self._spare / (_CLUSTER_BYTES + _MESSAGE_BYTES)))
         run(slice(None), self._tree, SUM, most, most, most)
         # The outward pass costs twice the inward one, and visits only what leads to the query.
-        share = len(query) / len(places)
-        limit = self.limit / (1 + 2 * share)
+        limit = self.limit / (1 + 2 * len(query) / len(places))
         for c in np.flatnonzero(np.isnan(log_z) & ~contradicted):
             poll()
             tree = self._tree
-            # The shared order suits a case that keeps most of the model.
-            if entries[c] > _OWN_ORDER + _PER_ENTRY * len(self._reach) and (len(cases) > 1 or share < 1):
+            if reorders and entries[c] > _OWN_ORDER + _PER_ENTRY * len(self._reach):
                 own = self._ordered(cases[c], query, 1)
                 tree = own if build(self._network, own, cases[c], places >= 0)[0] < entries[c] else tree
             needed, largest, stored = build(self._network, tree, cases[c], places >= 0)
@@ -108,7 +111,7 @@ class Eliminator:
         """Order the model for `send`, and return the entries and the bytes that it will take."""
         count = self._model.n_variables
         asked = np.full(count, maximizes)
-        self._tree = self._ordered(self._observed, np.flatnonzero(asked), 1)
+        self._tree = self._ordered(self._observed, np.flatnonzero(asked), 1, thorough=not maximizes)
         self._sizes = build(self._network, self._tree, self._observed, asked)
         self._mode = MAX if maximizes else SUM
         return self._sizes[0], self._own_bytes + self._bytes(*self._sizes[1:])
@@ -146,7 +149,9 @@ class Eliminator:
         pairs = ptr[:-1][lengths(ptr) > 1]
         return bool(lengths(ptr).max(initial=0) <= 2 and (abs(scopes[pairs + 1] - scopes[pairs]) == 1).all())
 
-    def _ordered(self, states: np.ndarray, wanted: np.ndarray, repeats: float) -> Tree:
+    def _ordered(
+        self, states: np.ndarray, wanted: np.ndarray, repeats: float, thorough: bool = False
+    ) -> Tree:
         model = self._model
         needed, kept = relevant(model, Evidence(states, {}), wanted)
         free = needed & (states < 0)
@@ -159,7 +164,10 @@ class Eliminator:
         search = OrderSearch(*graph, model.cardinalities[variables], WIDEST, self._seed, cliques)
         found = search.improve(
             search.attempt("weighted-min-fill"),
-            lambda best: min(_STEPS_PER_ENTRY * repeats * best.entries, _MOST_STEPS),
+            lambda best: min(
+                _STEPS_PER_ENTRY * repeats * best.entries,
+                _MOST_STEPS * (_THOROUGH if thorough and best.complete else 1),
+            ),
         )
         return Tree.empty(np.concatenate([np.flatnonzero(~free), variables[found.order]]), self._network)
 
