@@ -187,6 +187,11 @@ def discrete_entries():
     yield marginals("marginals-mc", partial(call, method="mini-clustering", ibound=3), tolerance=0.1)
     yield loopy("marginals-bp", partial(call, method="bp", rtol=1e-12))
     yield loopy("marginals-ijgp", partial(call, method="ijgp", ibound=2, rtol=1e-12))
+    # A fair coin that ignores its parents changes no marginal.
+    coin = [[0, 5, 10]], distbp.NoisyOr([0, 0], 0.5)
+    structured = distbp.Model.from_arrays(np.full(16, 2), [*GROUPS["weak"], coin])
+    call_structured = partial(distbp.marginals, structured, EVIDENCE, method="bp", rtol=1e-12)
+    yield loopy("marginals-structured", call_structured)
     yield loopy("Inference", partial(with_inference, method="bp", rtol=1e-12))
     for name in ("weak", "pairs", "triples"):
         call = partial(distbp.most_probable, MODELS[name], EVIDENCE)

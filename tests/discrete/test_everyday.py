@@ -321,8 +321,13 @@ def test_pairwise_models_have_the_distribution_of_their_energy():
         marginals(distbp.grid_model(costs, distbp.Potts(1e4)))
 
 
-def test_bp_on_a_large_grid_is_that_of_the_join_graph():
-    model = distbp.grid_model(np.random.default_rng(0).random((30, 30, 12)), distbp.Potts(0.7))
-    direct, blocks = (marginals(model, {(3, 4): 1}, method="bp", blocks=count) for count in (1, 2))
+@pytest.mark.parametrize(("side", "labels", "damping"), [(30, 12, None), (101, 3, 0.1)])
+def test_bp_on_a_large_grid_is_that_of_the_join_graph(side, labels, damping):
+    random = np.random.default_rng(0)
+    term = distbp.Table(random.random((labels, labels)), random.random(2 * side * (side - 1)))
+    model = distbp.grid_model(random.random((side, side, labels)), term)
+    direct, blocks = (
+        marginals(model, {(3, 4): 1}, method="bp", damping=damping, blocks=count) for count in (1, 2)
+    )
     assert direct.probabilities == pytest.approx(blocks.probabilities, abs=1e-7)
     assert direct.log_z == pytest.approx(blocks.log_z)

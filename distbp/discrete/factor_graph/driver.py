@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distbp.discrete.factor_graph.messages import Graph, bethe, sweep
+from distbp.discrete.factor_graph.pairs import FEW_STATES, sweep_pairs
 from distbp.discrete.joingraph.driver import loop_criteria
 from distbp.discrete.joingraph.refinement.elementary import widened
 from distbp.discrete.joingraph.sum_product import DAMPING, PATIENCE
@@ -27,8 +28,6 @@ from partitioners._core.segments import lengths, pointers, spans
 
 # A model of dense tables takes this route from so many entries on.
 _LARGE = 2e5
-# Up to so many states, a kernel is compiled for their number.
-_FEW_STATES = 4
 # Tables and likelihoods must lie between this and its inverse. Wider ones need the join-graph's logarithms.
 _NARROWEST = 1e-50
 # The entries between two looks at the clock, and the operations of an entry of a message.
@@ -118,7 +117,7 @@ class _Sweeps:
         self._pieces = math.ceil((given.model.written_entries + len(given.graph.messages)) / _SLICE)
         self._factors = np.flatnonzero(arities > 1)
         counts = given.model.cardinalities
-        unrolled = counts.min() == counts.max() <= _FEW_STATES and not given.model.tables.structured
+        unrolled = counts.min() == counts.max() <= FEW_STATES and not given.model.has_zeros
         self._labels = tuple(range(counts[0] * unrolled))
         # The first sweep has no old messages to keep.
         self._damping = 0.0
@@ -130,7 +129,8 @@ class _Sweeps:
         changes: list[float] = []
         for piece in np.array_split(factors, self._pieces) if self._pieces > 1 else [factors]:
             poll_before(0, _SLICE * len(changes))
-            changes.append(sweep(given.graph, given.model.tables, piece, self._damping, given.floor, labels))
+            arguments = given.graph, given.model.tables, piece, self._damping
+            changes.append(sweep_pairs(*arguments, labels) if labels else sweep(*arguments, given.floor))
         return math.nan if any(map(math.isnan, changes)) else max(changes)
 
     def sweep(self) -> bool:

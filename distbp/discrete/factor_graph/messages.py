@@ -33,30 +33,28 @@ class Graph(NamedTuple):
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _states(graph: Graph, k: int, labels: tuple[int, ...]) -> tuple[int, int]:
+def _states(graph: Graph, k: int) -> tuple[int, int]:
     """Return where the states of the variable at place k of the scopes begin, and how many they are."""
     v = u64(graph.scopes[u64(k)])
-    if len(labels):
-        return v * u64(len(labels)), u64(len(labels))
     return u64(graph.state_ptr[v]), u64(graph.state_ptr[v + u64(1)] - graph.state_ptr[v])
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _speak(graph: Graph, tables: Tables, f: int, labels: tuple[int, ...]) -> bool:
+def _speak(graph: Graph, tables: Tables, f: int) -> bool:
     """Compute what a factor hears and says, neither normalised. Return False on underflow."""
     heard, said, beliefs = graph.scratch[0], graph.scratch[1], graph.beliefs
     first = graph.scope_ptr[u64(f)]
-    width = 2 if len(labels) else graph.scope_ptr[u64(f + 1)] - first
+    width = graph.scope_ptr[u64(f + 1)] - first
     base, at, rows = u64(graph.message_ptr[u64(f)]), u64(0), u64(0)
     for k in range(width):
-        start, count = _states(graph, first + k, labels)
+        start, count = _states(graph, first + k)
         for s in range(count):
             heard[at + s] = beliefs[start + s] / max(graph.messages[base + at + s], _TINY)
         rows = at
         at += count
     t = u64(tables.ids[u64(f)])
     table, entry = tables.values, u64(tables.ptr[t])
-    if not len(labels) and tables.kinds[t] != DENSE:
+    if tables.kinds[t] != DENSE:
         return _speak_structured(
             table[entry:], tables.kinds[t] == PARITY, width, heard, said, graph.scratch[2]
         )
@@ -111,22 +109,19 @@ def _speak_structured(
 
 
 @kernel(allocates=False)
-def sweep(
-    graph: Graph, tables: Tables, factors: np.ndarray, damping: float, floor: float, labels: tuple[int, ...]
-) -> float:
+def sweep(graph: Graph, tables: Tables, factors: np.ndarray, damping: float, floor: float) -> float:
     """Update the factors in turn. Return the largest change of a message, or NaN if a belief vanished.
 
-    The positive entries of a parity check's messages stay above the `floor`. If the factors are all dense
-    pairs of variables with the same few states, `labels` may list those, which unrolls the loops.
+    The positive entries of a parity check's messages stay above the `floor`.
     """
     heard, said, beliefs, messages = graph.scratch[0], graph.scratch[1], graph.beliefs, graph.messages
     change = 0.0
     for f in factors:
-        sound = _speak(graph, tables, f, labels)
-        least = floor if not len(labels) and tables.kinds[u64(tables.ids[u64(f)])] == PARITY else 0.0
+        sound = _speak(graph, tables, f)
+        least = floor if tables.kinds[u64(tables.ids[u64(f)])] == PARITY else 0.0
         first, base, at = graph.scope_ptr[u64(f)], u64(graph.message_ptr[u64(f)]), u64(0)
-        for k in range(2 if len(labels) else graph.scope_ptr[u64(f + 1)] - first):
-            start, count = _states(graph, first + k, labels)
+        for k in range(graph.scope_ptr[u64(f + 1)] - first):
+            start, count = _states(graph, first + k)
             total, mass, moved = 0.0, 0.0, 0.0
             for s in range(count):
                 total += said[at + s]
@@ -167,7 +162,7 @@ def bethe(graph: Graph, tables: Tables, states: np.ndarray) -> tuple[float, floa
         for s in range(len(belief)):
             belief[s] /= total
     for f in range(len(tables.ids)):
-        _speak(graph, tables, f, ())
+        _speak(graph, tables, f)
         t, first, last = tables.ids[f], graph.scope_ptr[f], graph.scope_ptr[f + 1]
         table, old, kind = (
             tables.values[tables.ptr[t] :],
