@@ -34,6 +34,17 @@ def select(ptr: np.ndarray, items: np.ndarray, chosen: np.ndarray) -> tuple[np.n
     return pointers(counts), items[spans(ptr[chosen], counts)]
 
 
+def distinct(items: np.ndarray) -> np.ndarray:
+    """Return each item once, in ascending order. `np.unique` hashes, which is far slower on many integers.
+
+    >>> distinct(np.array([5, 2, 5, 0])).tolist(), distinct(np.empty(0, int)).tolist()
+    ([0, 2, 5], [])
+    """
+    ascending, first = np.sort(items), np.ones(len(items), bool)
+    np.not_equal(ascending[1:], ascending[:-1], out=first[1:])
+    return ascending[first]
+
+
 def unsigned(indices: np.ndarray) -> np.ndarray:
     """Return indices as uint32, which spares kernels a test for negative ones. 32 bits are not copied."""
     if indices.dtype == np.int32:

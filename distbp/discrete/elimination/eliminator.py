@@ -15,7 +15,7 @@ from distbp.discrete.model.simplify import Impossible
 from distbp.discrete.model.tables import Tables
 from distbp.discrete.options import JoinGraphOptions
 from partitioners._core.interruption import LONG_ENTRIES, haltable, poll
-from partitioners._core.segments import lengths, pointers, select
+from partitioners._core.segments import distinct, lengths, pointers, select
 from partitioners.ordering.order_search import OrderSearch
 
 # A case with more entries along the shared order repays an order of its own.
@@ -158,7 +158,7 @@ class Eliminator:
         if self._is_chain or not free.any():
             return Tree.empty(np.arange(model.n_variables), self._network)
         ptr, scopes = select(model.scope_ptr, model.scope_vars, np.flatnonzero(kept))
-        cliques = np.unique(pointers(free[scopes])[ptr]), (np.cumsum(free) - 1)[scopes[free[scopes]]]
+        cliques = distinct(pointers(free[scopes])[ptr]), (np.cumsum(free) - 1)[scopes[free[scopes]]]
         variables = np.flatnonzero(free)
         graph = primal_graph(len(variables), *cliques)
         search = OrderSearch(*graph, model.cardinalities[variables], WIDEST, self._seed, cliques)

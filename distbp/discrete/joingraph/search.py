@@ -11,7 +11,7 @@ from distbp.discrete.joingraph.tables.messages import MessageStore
 from distbp.discrete.model.factors import Factors, primal_graph
 from distbp.discrete.model.simplify import Impossible, simplify
 from distbp.runtime.deadline import Deadline
-from partitioners._core.segments import lengths, pointers, select
+from partitioners._core.segments import distinct, lengths, pointers, select
 from partitioners.ordering.order_search import OrderSearch
 
 # Neighbourhoods grow while their cluster trees stay under this many entries.
@@ -86,7 +86,7 @@ class NeighbourhoodSearch:
             front = self._random.permutation(front)[:wanted]
             free[front] = True
             wanted = wanted - len(front)
-            around = np.unique(select(*self._graph, front)[1])
+            around = distinct(select(*self._graph, front)[1])
             front = around[~free[around]]
         return free
 

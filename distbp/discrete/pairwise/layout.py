@@ -8,7 +8,7 @@ from distbp.discrete.model.factors import copy_spans
 from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.discrete.pairwise.terms import PAD, TABLE, Coupling
 from partitioners._core.grouping import group_by, groups
-from partitioners._core.segments import lengths, pointers, spans
+from partitioners._core.segments import distinct, lengths, pointers, spans
 
 
 class ModelPiece(NamedTuple):
@@ -128,7 +128,7 @@ class ModelPieces:
         cut = np.flatnonzero(other != block)
         cut = cut[np.argsort(other[cut], kind="stable")]
         inner = here[(other == block) & (here & 1 == 0)]
-        return np.concatenate([here[cut], inner]) >> 1, other[cut], np.unique(far[cut])
+        return np.concatenate([here[cut], inner]) >> 1, other[cut], distinct(far[cut])
 
     def _costs(self, nodes: np.ndarray) -> np.ndarray:
         ptr, costs = self._model.label_ptr, self._model.costs

@@ -14,6 +14,7 @@ from distbp.discrete.pairwise.sweeps import BACKWARD, FORWARD, OVERWRITE, ordere
 from distbp.discrete.pairwise.terms import PAD
 from partitioners._core.jit import kernel
 from partitioners._core.lanes import Like, least, load, splat, store
+from partitioners._core.segments import distinct
 
 _COARSEST = 1000
 _FIRST_SWEEPS, _MOST_SWEEPS = 6, 24
@@ -70,7 +71,7 @@ def _coarsened(
     """Return the cells' piece, and for each edge the coarse one that leaves its cell that way, or -1."""
     points = [place.astype(np.int32) for place in np.unravel_index(piece.nodes, shape)]
     cell = np.ravel_multi_index([place // 2 for place in points], coarse_shape)
-    cells = np.unique(cell)
+    cells = distinct(cell)
     cell = np.searchsorted(cells, cell).astype(np.int32)
     cut = len(piece.across)
     labels = int(piece.label_counts[0])

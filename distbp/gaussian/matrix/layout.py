@@ -12,6 +12,7 @@ from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allgather, alltoall
 from partitioners._core.grouping import group_by
 from partitioners._core.jit import kernel
+from partitioners._core.segments import distinct
 
 _ONE = np.uint64(1)
 
@@ -79,7 +80,7 @@ class Layout:
         for neighbour in np.flatnonzero(np.diff(limits)).tolist():
             start, stop = limits[neighbour : neighbour + 2].tolist()
             touching = by_ghost.indices[by_ghost.indptr[start] : by_ghost.indptr[stop]]
-            sent[neighbour] = boundary[np.unique(touching)].astype(np.intp)
+            sent[neighbour] = boundary[distinct(touching)].astype(np.intp)
             received[neighbour] = slice(start, stop)
         return BlockMatrix(
             nodes=self.own,

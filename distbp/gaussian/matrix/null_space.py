@@ -13,6 +13,7 @@ from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, gather, scatter
 from partitioners._core.jit import kernel
+from partitioners._core.segments import distinct
 
 
 class NullSpace:
@@ -95,8 +96,7 @@ def _merged(
     ghost_ids = yield from matrix.halo.exchange(block, ids)
     nodes, ghosts, data = links_of(matrix)
     linking = (data != 0) & (labels[nodes] >= 0)
-    keys = np.sort(ids[nodes[linking]] << 32 | ghost_ids[ghosts[linking]] + 1)
-    keys = keys[np.diff(keys, prepend=-1) > 0]
+    keys = distinct(ids[nodes[linking]] << 32 | ghost_ids[ghosts[linking]] + 1)
     pairs = np.column_stack([keys >> 32, (keys & 0xFFFFFFFF) - 1])
     all_pairs = yield from gather(block, pairs)
     linked, shared = yield from scatter(block, _joined(all_pairs) if all_pairs else None)

@@ -20,6 +20,7 @@ from distbp.gaussian.matrix.rows import Rows, rows_of
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, alltoall, broadcast, gather, reduce, scatter
 from distbp.runtime.shares import in_proportion
+from partitioners._core.segments import distinct
 
 Partitioner = Callable[[Rows], NDArray[Any] | None]
 """Gives a block for each node of a whole matrix, or None where equal ranges of rows will do."""
@@ -122,7 +123,7 @@ def _grow(
         targets -= np.uint32(start)
         free = labels[targets] < 0
         labels[targets[free]] = offers[free]
-        front, met = np.unique(targets[free]), labels[targets] != offers
+        front, met = distinct(targets[free]), labels[targets] != offers
         contacts += sp.csr_array(
             (np.ones(met.sum()), (labels[targets[met]], offers[met])), shape=contacts.shape
         )

@@ -12,7 +12,7 @@ from distbp.discrete.model.factors import Factors, transpose
 from distbp.errors import InputError
 from partitioners._core.interruption import poll_before
 from partitioners._core.jit import kernel
-from partitioners._core.segments import lengths, owners, pointers, select, spans
+from partitioners._core.segments import distinct, lengths, owners, pointers, select, spans
 
 # Of the clusters that share a variable, edges are sought among this many neighbours in the order.
 _WINDOW = 32
@@ -103,7 +103,7 @@ def _overlapping(holder_ptr: np.ndarray, holders: np.ndarray, window: int) -> tu
     if later.sum() > _MOST_DUAL_EDGES and window > _WINDOW:
         raise InputError(f"the dual graph would have about {later.sum():.2g} edges; ask for minimal labels")
     count = len(holders) + 1
-    return np.divmod(np.unique(holders.repeat(later) * count + holders[spans(positions + 1, later)]), count)
+    return np.divmod(distinct(holders.repeat(later) * count + holders[spans(positions + 1, later)]), count)
 
 
 def _labelled(

@@ -7,8 +7,6 @@ asynchronous domain decomposition solvers".
 import logging
 from dataclasses import replace
 
-import numpy as np
-
 from distbp.gaussian.matrix import spectrum
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.equilibration import Operator
@@ -28,6 +26,7 @@ from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, gather
 from distbp.runtime.coordinator import Criteria
 from distbp.runtime.schedules import iterate
+from partitioners._core.segments import distinct
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +145,7 @@ def _subdomain(block: Block, matrix: BlockMatrix, c: float) -> Step[Subdomain]:
     region = yield from grown(block, matrix, layout, wanted, max(matrix.size, _TINY))
     yield from space.join(block, matrix, layout, region)
     shift = yield from space.rows_at(block, region.outer)
-    aggregates = yield from halo_of(block, space.layout, np.unique(shift.indices))
+    aggregates = yield from halo_of(block, space.layout, distinct(shift.indices))
     asked = yield from gather(block, aggregates.ghosts)
     local = LocalSolver(region, c)
     near = {0, *range(len(asked))}

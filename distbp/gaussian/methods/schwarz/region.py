@@ -15,7 +15,7 @@ from distbp.gaussian.matrix.rows import Rows, Vector, read_only, rows_of
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce, alltoall
 from partitioners._core.interruption import poll
-from partitioners._core.segments import lengths, pointers
+from partitioners._core.segments import distinct, lengths, pointers
 
 _MOST_LAYERS = 100
 # A step between two regions' solutions would have far more energy than their errors, and so mislead the
@@ -84,7 +84,7 @@ def grown(block: Block, matrix: BlockMatrix, layout: Layout, wanted: float, most
             layers.append(front)
             pieces.append(piece)
         size += len(front)
-        front = np.setdiff1d(found, np.concatenate(layers[-2:]))
+        front = np.setdiff1d(distinct(found), np.concatenate(layers[-2:]), assume_unique=True)
     ids = np.concatenate(layers)
     order = np.argsort(ids)
     overlap = yield from halo_of(block, layout, ids[order])
@@ -93,7 +93,7 @@ def grown(block: Block, matrix: BlockMatrix, layout: Layout, wanted: float, most
     weights /= yield from spread(block, overlap, (yield from summed(block, overlap, weights)))
     edge = sp.vstack([sp.vstack(pieces, format="csr")[order], links], format="csr")
     foreign = edge.indices[(edge.indices < own.start) | (edge.indices >= own.stop)]
-    outer = yield from halo_of(block, layout, np.union1d(foreign, ids))
+    outer = yield from halo_of(block, layout, distinct(np.append(foreign, ids)))
     whole = yield from _joined(block, matrix, overlap, edge)
     return Region(whole, overlap, edge, outer, (layer - 1) / max(len(layers) - 2, 1), weights)
 
