@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from distbp.discrete.model.network import MAX_STATES, Indices, Model, ScopeError, table_sizes
+from distbp.discrete.model.network import MAX_STATES, Indices, Model
+from distbp.discrete.model.scopes import ScopeError, table_sizes
 from distbp.errors import InputError
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole, writing

@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 
-from distbp.discrete.model.network import MAX_STATES, ScopeError, table_sizes
+from distbp.discrete.model.network import MAX_STATES
+from distbp.discrete.model.scopes import ScopeError, table_sizes
 from distbp.discrete.model.weighted import LARGEST_COST, WeightedModel
 from distbp.formats.extensions import PathLike
 from distbp.formats.files import fault, quoted, read_whole

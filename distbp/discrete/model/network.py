@@ -14,15 +14,15 @@ from distbp.arrays import as_array
 from distbp.discrete.model.factors import Factors, copy_spans
 from distbp.discrete.model.names import Index, Names
 from distbp.discrete.model.relevance import Families, find_families
+from distbp.discrete.model.scopes import check_scopes, table_sizes
 from distbp.discrete.model.tables import DENSE, NoisyOr, Parity, Tables
 from distbp.errors import InputError
-from partitioners._core.segments import lengths, owners, pointers, select
+from partitioners._core.segments import lengths, pointers, select
 
 Indices = NDArray[np.int64]
 Key = int | str
 
 MAX_STATES = 1 << 24
-MAX_ENTRIES = 1 << 31
 # A structured factor is written out as a table only over so many variables.
 _WIDEST_WRITTEN = 22
 _MANY_ENTRIES, _SHARING = 1e6, 4
@@ -376,7 +376,7 @@ class Model:
         self, ptr: Indices, members: Indices, tables: Tables, bayesian: bool, scopes_checked: bool = False
     ) -> None:
         if not scopes_checked:
-            _check_scopes(self.n_variables, ptr, members)
+            check_scopes(self.n_variables, ptr, members)
         values = tables.values
         if len(values) and not (values.min() >= 0 and values.max() < np.inf):
             at = np.argmin((values >= 0) & (values < np.inf))
@@ -412,39 +412,6 @@ class Model:
             )
         rows = array.reshape(count if array.ndim > width else 1, math.prod(shape))
         return np.full(count, width), members.ravel(), Tables.of(rows[:count], count)
-
-
-class ScopeError(InputError):
-    """A factor's scope is wrong. Readers use `factor` to add the line."""
-
-    def __init__(self, factor: Any, fault: str = "") -> None:
-        super().__init__(f"factor {factor} {fault}" if fault else factor)
-        self.factor = factor
-
-
-def _check_scopes(n: int, scope_ptr: Indices, scope_vars: Indices) -> None:
-    widths = np.diff(scope_ptr)
-    if not len(scope_ptr) or scope_ptr[0] != 0 or scope_ptr[-1] != len(scope_vars) or (widths < 0).any():
-        raise InputError("scope_ptr must rise from 0 to the length of scope_vars")
-    owner = owners(scope_ptr)
-    for at in np.flatnonzero((scope_vars < 0) | (scope_vars >= n))[:1]:
-        raise ScopeError(owner[at], f"names variable {scope_vars[at]}, but the variables are 0 to {n - 1}")
-    pairs = np.sort(owner * n + scope_vars)
-    for pair in pairs[1:][pairs[1:] == pairs[:-1]][:1]:
-        raise ScopeError(pair // n, f"names variable {pair % n} twice")
-
-
-def table_sizes(cardinalities: Indices, scope_ptr: Indices, scope_vars: Indices) -> Indices:
-    """Check the scopes and return the number of entries of each factor's table."""
-    _check_scopes(len(cardinalities), scope_ptr, scope_vars)
-    widths = np.diff(scope_ptr)
-    # In floats, so that an absurd scope cannot wrap around to a small size.
-    sizes = np.ones(len(widths))
-    with np.errstate(over="ignore"):
-        sizes[widths > 0] = np.multiply.reduceat(cardinalities[scope_vars] * 1.0, scope_ptr[:-1][widths > 0])
-    for f in np.flatnonzero(sizes > MAX_ENTRIES)[:1]:
-        raise ScopeError(f, f"would have {sizes[f]:.3g} entries; the limit is {MAX_ENTRIES}")
-    return sizes.astype(np.int64)
 
 
 def _parameters(owner: str, table: NoisyOr | Parity, counts: Indices) -> NDArray[np.float64]:
