@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distbp.discrete.model.network import MAX_ENTRIES, Indices, Model
+from distbp.discrete.model.network import Indices, Model
+from distbp.discrete.model.scopes import MAX_ENTRIES
 from distbp.errors import InputError
 from distbp.gallery.sizes import Size, checked_seed, grid_shape
 
