@@ -29,6 +29,8 @@ _PATCHES, _PATCH_NODES = 3, 80
 _BOUND_STEPS, _ROUGH = 30, 0.1
 # An estimate leaves this factor for its own error, which a bound does not need.
 _CAUTION = 3
+# The steps between two looks at the clock.
+_STEPS_UNASKED = 8
 
 
 def recent_steps(squares: Sequence[Any]) -> Any:
@@ -103,7 +105,7 @@ def relative_error(
     for step in range(most_steps + 1):
         if not (yield from error.advance(block, floor)):
             return (yield from norm(error.x)) / size
-        if not step % 16:
+        if not step % _STEPS_UNASKED:
             if (estimate := (yield from norm(error.x)) / size) > 100 * allowed:
                 return estimate
             if (yield from spent(block)):
@@ -119,7 +121,9 @@ def _bound(block: Block, operator: Operator, magnitudes: BlockMatrix, r: Vector)
         # With no positive coupling, any rough solution of A v = D will do.
         rough = _JacobiConjugateGradients(operator.form, diagonal)
         enough = _ROUGH**2 * (yield from allreduce(block, diagonal.sum()))
-        for _ in range(_BOUND_STEPS):
+        for step in range(_BOUND_STEPS):
+            if not step % _STEPS_UNASKED and (yield from spent(block)):
+                break
             if not (yield from rough.advance(block, enough)):
                 candidates.insert(0, rough.x)
                 break

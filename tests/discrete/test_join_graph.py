@@ -104,8 +104,10 @@ def test_the_diagnosis_foretells_what_auto_does():
     assert (found.method, found.ibound) == ("exact", marginals(model).ibound)
     assert 12 <= found.induced_width == found.ibound - 1
     assert [row.exact for row in found.costs] == [False] * (len(found.costs) - 1) + [True]
-    limit = 0.7 * found.memory
-    tight = diagnose_model(model, memory_limit=limit)
-    assert tight.method == marginals(model, memory_limit=limit).method == "ijgp"
+    # With half the memory, it is exact case by case.
+    for share, method in (0.5, "exact"), (0.3, "ijgp"):
+        limit = share * found.memory
+        tight = diagnose_model(model, memory_limit=limit)
+        assert tight.method == marginals(model, memory_limit=limit).method == method
     assert "does not fit" in str(tight)
     assert tight.to_dict(vectors=False)["costs"][0]["ibound"] == 2
