@@ -92,7 +92,10 @@ class Measurements:
         for call in _other_jobs(min(self._arguments.unknowns, 1e5)).values():
             call(**self._where)
         jobs = _other_jobs(self._arguments.unknowns)
-        return {name: timed(partial(call, **self._where))[0] for name, call in jobs.items()}
+        return {
+            name: best_of(self._arguments.repeats, partial(call, **self._where))[0]
+            for name, call in jobs.items()
+        }
 
 
 def _other_jobs(unknowns: float) -> dict[str, Callable[..., Any]]:

@@ -123,6 +123,9 @@ def solve(block: Block, task: SolveTask) -> Step[Outcome]:
         best = yield from kept.for_driver(block, best)
     if task.write:
         task.write(best[:, 0])
+    if task.gather and block.count > 1:
+        # The driver only copies it into place, and need not make a writable copy first.
+        best = read_only(best, np.float64)
     return outcome._replace(x=best if task.gather else None)
 
 

@@ -26,6 +26,8 @@ from partitioners._core.segments import lengths
 # that solving with it takes about a step at most. It may always have the last number.
 _ENTRIES_PER_BLOCK, _SHARE_OF_BLOCK, _ALWAYS = 25_000, 0.8, 40_000
 _LEAST_SHRINKING = 0.75
+# In a plane, the square of a cut is about twice the nodes on one side of it.
+_SOLID = 50
 # The roughness of each level's interpolation multiplies that of P, so the small levels are smoothed twice.
 _SMOOTH_TWICE_UP_TO, _SMOOTH_UP_TO, _LONGEST_SMOOTHED_ROW = 40, 300, 1000
 _LONGEST_FINEST_ROW = 200
@@ -82,7 +84,10 @@ class CoarseSpace:
         most = max(
             _ALWAYS, min(_ENTRIES_PER_BLOCK * block.count, _SHARE_OF_BLOCK * size.entries / block.count)
         )
-        expanding = survey.expands(matrix.own) or len(matrix.halo.ghosts) > 2 * matrix.size
+        layer = len(matrix.halo.ghosts)
+        # Two halves of a solid overlap so far that smoothed levels, which are costly there, gain nothing.
+        solid = block.count == 2 and layer**2 > _SOLID * matrix.size
+        expanding = solid or survey.expands(matrix.own) or layer > 2 * matrix.size
         lumped = 2 * (yield from allreduce(block, int(expanding))) > block.count and size.entries > most
         restrictions: list[_Restriction] = []
         of = np.arange(matrix.size, dtype=np.uint32)
