@@ -126,7 +126,7 @@ def complete_graph(n):
 def test_a_lost_actor_costs_no_case_that_was_saved(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "_ROUND_WORK", 0)
     monkeypatch.setattr(checkpoint, "SAVE_SECONDS", 0)
-    model, log_z = complete_graph(28)
+    model, log_z = complete_graph(29)
     path = tmp_path / "cases"
     settings = options.RunOptions(cluster=cluster)
     with Session(settings, settings.placement()) as session, Run(settings) as run:

@@ -90,12 +90,18 @@ def test_a_checkpoint_holds_the_trades_and_the_best_assignment(tmp_path):
 
 
 def test_a_lost_actor_costs_only_time(cluster):
-    model, victims = ising(8, 8, coupling=1.0), actor_ids(cluster)[1:]
+    model, victim, sweeps = ising(8, 8, coupling=1.0), actor_ids(cluster)[1], []
 
-    def kill(_):
-        if victims:
-            os.kill(victims.pop(), signal.SIGKILL)
+    class Fatal(Delays):
+        """Kills an actor as it asks for its third stall. The run may end before a callback hears of it."""
 
-    result, _ = run(model, ibound=3, cluster=cluster, callback=kill, delays=Delays(1, 10))
+        def __getattribute__(self, name):
+            if name == "stall_sweeps" and os.getpid() == victim:
+                sweeps.append(None)
+                if len(sweeps) == 3:
+                    os.kill(victim, signal.SIGKILL)
+            return super().__getattribute__(name)
+
+    result, _ = run(model, ibound=3, cluster=cluster, delays=Fatal(1, 1))
     assert result.recoveries == 1
     assert result.energy == pytest.approx(run(model)[0].energy)
