@@ -61,6 +61,20 @@ def test_a_local_run_binds_and_contacts_loopback_only(tmp_path):
     assert not (tmp_path / ".ray").exists()
 
 
+def test_a_machine_with_an_accelerator_asks_no_metadata_service():
+    code = """
+from unittest.mock import patch
+from ray._private.accelerators import tpu
+with (
+    patch.object(tpu.TPUAcceleratorManager, "get_current_node_num_accelerators", return_value=1),
+    patch.object(tpu, "_get_tpu_metadata", return_value=None) as service,
+    distbp.Cluster(1),
+):
+    service.assert_not_called()
+"""
+    subprocess.run(python(code), check=True)
+
+
 def test_ctrl_c_returns_the_best_state_and_leaves_no_process():
     code = """
 def announce(progress):

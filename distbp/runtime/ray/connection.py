@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -57,6 +58,8 @@ def discreet_ray() -> Iterator[None]:
         # The API server is the process that probes for a cloud; no flag turns that off.
         patch.object(Node, "start_api_server"),
         patch.object(Node, "start_monitor"),
+        # A node with any /dev/accel* is taken for a TPU host, and asks Google's metadata service which.
+        patch("ray._private.accelerators.get_all_accelerator_resource_names", set),
     ):
         yield
 
@@ -126,7 +129,9 @@ def _init(**settings: Any) -> None:
 def _start(cores: int, exits: ExitStack) -> None:
     folder = exits.enter_context(scratch_folder())
     exits.callback(reread_authentication)
-    exits.callback(ray.shutdown, wait_for_processes=True)
+    # Ray does not wait for the processes that it kills, which may still be writing to the folder.
+    ended = exits.enter_context(ExitStack())
+    exits.callback(ray.shutdown)
     # A token of its own keeps the machine's other users out, and Ray from writing one to the home folder.
     with discreet_ray(), patch.dict(os.environ, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32)):
         reread_authentication()
@@ -138,8 +143,11 @@ def _start(cores: int, exits: ExitStack) -> None:
             include_dashboard=False,
             _temp_dir=folder,
         )
+    started = ray._private.worker._global_node.all_processes
+    for entry in chain(*started.values()):
+        ended.callback(entry.process.wait)
     # Ray asks its workers to end, and waits for them. One that hangs would outlive it.
-    (raylet,) = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    (raylet,) = started[ray_constants.PROCESS_TYPE_RAYLET]
     exits.callback(_kill_workers, psutil.Process(raylet.process.pid))
 
 
