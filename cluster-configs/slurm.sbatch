@@ -19,9 +19,7 @@
 # its checkpoint. Set DISTBP_HEAD_IP to use another network than the one that the nodes' names lead to.
 set -eu
 python=${DISTBP_PYTHON:-python3}
-set -- --hosts "$(scontrol show hostnames "$SLURM_JOB_NODELIST")" --head-ip "${DISTBP_HEAD_IP:-}" \
-    --shell "srun --nodes=1 --ntasks=1 --cpus-per-task=$SLURM_CPUS_PER_TASK --nodelist={host} sh -c" \
-    --cpus "$SLURM_CPUS_PER_TASK" --python "$python" -- "$@"
+set -- --head-ip "${DISTBP_HEAD_IP:-}" -- "$@"
 if [ -n "${DISTBP_SOURCE:-}" ]; then
     exec "$python" "$SLURM_SUBMIT_DIR/scripts/launch.py" --install "$DISTBP_SOURCE" "$@"
 fi

@@ -33,6 +33,14 @@ def empty(namespace: str) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def packets_without_a_route(namespace: str) -> int:
+    """Count the attempts to reach anything beyond the bridge: a metadata service, a resolver, a report."""
+    names, values = (
+        line.split() for line in ip("netns", "exec", namespace, "cat", "/proc/net/snmp").split("\n")[:2]
+    )
+    return int(values[names.index("OutNoRoutes")])
+
+
 def host_name(number: int | str) -> str:
     return f"distbp{os.getpid()}-{number}"
 

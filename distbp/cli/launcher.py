@@ -5,7 +5,7 @@
 The first host is the head and runs the command, so its paths are that host's. The nodes share a fresh
 token, which reaches them on standard input. Each ends when its connection closes, so only what the launch
 started is stopped, also after a failure. The exit code is the command's, or 4 if the cluster did not come up.
-The hosts need distbp, or --install.
+The hosts need distbp, or --install. In a Slurm job, leave out --hosts to use its nodes through srun.
 """
 
 # scripts/launch.py runs this file alone, under a login node's Python: 3.8 or later, with no packages.
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import ipaddress
+import os
 import re
 import secrets
 import shlex
@@ -29,7 +30,10 @@ from pathlib import Path
 from typing import Any
 
 CLUSTER_ERROR = 4
-STOP_SECONDS = 60
+# How long a node may take to end. The head's job saves its state first; a worker that is lost never answers.
+HEAD_STOP_SECONDS = 60
+WORKER_STOP_SECONDS = 10
+SSH = "ssh -o BatchMode=yes -o ConnectTimeout=15 -o ServerAliveInterval=15 {host}"
 FAILED = (
     "failed to start. It needs --python to be 3.11 or later, and to have distbp unless you give --install"
 )
@@ -60,12 +64,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="distbp launch", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--hosts", type=host_list, required=True, help="HOST,HOST,... or @FILE; the first is the head")
-    add(
-        "--shell",
-        default="ssh -o BatchMode=yes -o ConnectTimeout=15 -o ServerAliveInterval=15 {host}",
-        help="runs one more argument as a shell command on {host} (default: %(default)s)",
-    )
+    add("--hosts", type=host_list, help="HOST,HOST,... or @FILE; the first is the head")
+    add("--shell", default=SSH, help="runs one more argument as a command on {host} (default: %(default)s)")
     add("--python", default="python3", help="the hosts' Python, 3.11 or later (default: %(default)s)")
     add("--install", metavar="WHEEL|GIT_URL", help="first install distbp from here into --venv on each host")
     add("--venv", default=".distbp-venv", help="where --install puts it (default: %(default)s)")
@@ -80,7 +80,20 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         metavar="COMMAND",
         help="after --: a distbp command, or a script that takes --address",
     )
+    if not parser.parse_args(argv).hosts:
+        if "SLURM_JOB_NODELIST" not in os.environ:
+            parser.error("give --hosts, or run this in a Slurm job")
+        parser.set_defaults(**slurm_defaults())
     return parser.parse_args(argv)
+
+
+def slurm_defaults() -> dict[str, Any]:
+    """Return the settings that put a node on each host of this Slurm job, with this Python."""
+    hosts = subprocess.run(["scontrol", "show", "hostnames"], stdout=subprocess.PIPE, text=True).stdout
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+    share = f"--cpus-per-task={cpus}" if cpus else "--whole"
+    shell = f"srun --nodes=1 --ntasks=1 {share} --nodelist={{host}} sh -c"
+    return {"hosts": hosts, "shell": shell, "cpus": cpus, "python": sys.executable}
 
 
 def on_host(options: argparse.Namespace, host: str, command: str) -> list[str]:
@@ -96,8 +109,7 @@ def node_command(options: argparse.Namespace, host: str, *arguments: object) -> 
 
 
 def head_command(options: argparse.Namespace, ip: str) -> list[str]:
-    settings = ["--port", options.port, "--nodes", len(options.hosts), "--wait", options.wait]
-    return node_command(options, options.hosts[0], "--head", ip, *settings, "--", *options.job)
+    return node_command(options, options.hosts[0], "--head", ip, "--port", options.port, "--", *options.job)
 
 
 def install_command(options: argparse.Namespace, host: str) -> list[str]:
@@ -156,10 +168,12 @@ class Nodes:
         self._exits = exits
         self._readers = exits.enter_context(ThreadPoolExecutor(64))
 
-    def start(self, commands: Sequence[tuple[str, list[str]]], seconds: float) -> list[tuple[Process, str]]:
+    def start(
+        self, commands: Sequence[tuple[str, list[str]]], seconds: float, stop_seconds: float
+    ) -> list[tuple[Process, str]]:
         """Start nodes, and return each one's process and the head's address once all are ready."""
         processes = [self._open(command) for _, command in commands]
-        self._exits.callback(stop, processes)
+        self._exits.callback(stop, processes, stop_seconds)
         answers = [self._readers.submit(ready_address, process) for process in processes]
         pending = set(answers)
         while pending:
@@ -175,19 +189,23 @@ class Nodes:
         process: Process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True
         )
-        with suppress(BrokenPipeError):
-            process.stdin.write(f"{self._token}\n".encode())
+        tell(process, self._token)
         return process
+
+
+def tell(process: Process, line: str) -> None:
+    with suppress(BrokenPipeError):
+        process.stdin.write(f"{line}\n".encode())
 
 
 def ready_address(process: Process) -> str | None:
     return next((line.split()[1].decode() for line in process.stdout if line.startswith(b"ready ")), None)
 
 
-def stop(processes: Sequence[Process]) -> None:
+def stop(processes: Sequence[Process], seconds: float) -> None:
     for process in processes:
         process.stdin.close()
-    timer = threading.Timer(STOP_SECONDS, lambda: [process.kill() for process in processes])
+    timer = threading.Timer(seconds, lambda: [process.kill() for process in processes])
     timer.start()
     for process in processes:
         process.wait()
@@ -200,10 +218,12 @@ def launch(options: argparse.Namespace) -> int:
         install(options)
     with ExitStack() as exits:
         nodes = Nodes(exits)
-        ((head, address),) = nodes.start([(options.hosts[0], head_command(options, ip))], options.wait)
+        first = [(options.hosts[0], head_command(options, ip))]
+        ((head, address),) = nodes.start(first, options.wait, HEAD_STOP_SECONDS)
         workers = [(host, node_command(options, host, "--join", address)) for host in options.hosts[1:]]
-        nodes.start(workers, options.wait)
+        nodes.start(workers, options.wait, WORKER_STOP_SECONDS)
         print(f"launch: {len(options.hosts)} nodes are up, the head at {address}", file=sys.stderr)
+        tell(head, "go")
         # From here a signal only asks the job to end, while the workers stay up for it to save its state.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: head.stdin.close())

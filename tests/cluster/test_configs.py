@@ -30,10 +30,9 @@ if os.environ.get("BROKEN", "?") in sys.argv:
     sys.exit(255)
 if is_node:
     print("ready 127.0.0.1:6000", flush=True)
-    if "--head" in sys.argv[-1] and "BROKEN" not in os.environ:
+    if sys.stdin.readline():
         print("the job's output")
         sys.exit(3)
-    sys.stdin.read()
     open(os.environ["CALLS"] + f".ended{{os.getpid()}}", "w")
 """
 

@@ -76,7 +76,7 @@ def test_the_job_of_a_launch_has_the_token(tmp_path):
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, text=True, env=environment, cwd=tmp_path
     ) as process:
-        print(TOKEN, file=process.stdin, flush=True)
+        print(TOKEN, "go", sep="\n", file=process.stdin, flush=True)
         assert process.wait(90) == 0
     assert (tmp_path / "joined").exists()
 

@@ -3,23 +3,11 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import namespaces
 import psutil
-import pytest
-from namespaces import empty, ip, processes_in
-
-
-@pytest.fixture
-def hosts():
-    with ExitStack() as exits:
-        try:
-            names = exits.enter_context(namespaces.hosts(3))
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs ip and the right to make network namespaces")
-        yield names
+from namespaces import empty, ip, packets_without_a_route, processes_in
 
 
 def launch_command(hosts, job):
@@ -35,14 +23,6 @@ def launch_command(hosts, job):
     ]
     command += ["--cpus", "1", "--shell", "ip netns exec {host} sh -c", "--python", sys.executable]
     return [*command, "--", str(Path(__file__).with_name(job))]
-
-
-def packets_without_a_route(namespace):
-    """Count the attempts to reach anything beyond the bridge: a metadata service, a resolver, a report."""
-    names, values = (
-        line.split() for line in ip("netns", "exec", namespace, "cat", "/proc/net/snmp").split("\n")[:2]
-    )
-    return int(values[names.index("OutNoRoutes")])
 
 
 def assert_the_token_is_nowhere(head):

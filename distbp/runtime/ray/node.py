@@ -2,10 +2,11 @@
 
 The first line of standard input is the cluster's token. The node prints ``ready HOST:PORT`` once it is up,
 and ends with all its processes when standard input closes, so a broken connection leaves nothing behind.
-The head also waits for the other nodes, runs the job, and exits with the job's code.
+At a second line of input, the head runs the job, and then exits with the job's code.
 """
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -13,9 +14,9 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 from ray._private.node import Node
@@ -34,10 +35,6 @@ def _arguments() -> argparse.Namespace:
     role.add_argument("--join", metavar="HOST:PORT", help="be a worker of this head")
     parser.add_argument("--port", type=int, default=0, help="the head's port; by default a free one")
     parser.add_argument("--cpus", type=int, default=usable_cores())
-    parser.add_argument(
-        "--nodes", type=int, default=1, help="nodes that the job waits for, the head included"
-    )
-    parser.add_argument("--wait", type=float, default=120, help="seconds to wait for them")
     parser.add_argument("job", nargs="*", help="a distbp command, or a Python script and its arguments")
     return parser.parse_args()
 
@@ -76,13 +73,6 @@ def _start(arguments: argparse.Namespace, folder: str) -> Node:
         return Node(settings, head=bool(arguments.head), shutdown_at_exit=False, spawn_reaper=True)
 
 
-def _await_nodes(node: Node, count: int, seconds: float, ended: threading.Event) -> None:
-    give_up = time.monotonic() + seconds
-    while (up := len(node.get_gcs_client().get_all_node_info())) < count:
-        if ended.wait(0.2) or time.monotonic() > give_up:
-            raise ClusterError(f"only {up} of {count} nodes joined")
-
-
 def _run_job(job: Sequence[str], address: str, ended: threading.Event) -> int:
     module = [] if job[0].endswith(".py") else ["-P", "-m", "distbp"]
     command = [sys.executable, *module, job[0], "--address", address, *job[1:]]
@@ -93,13 +83,12 @@ def _run_job(job: Sequence[str], address: str, ended: threading.Event) -> int:
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
-def _serve(arguments: argparse.Namespace, folder: str, ended: threading.Event) -> int:
+def _serve(arguments: argparse.Namespace, folder: str, go: threading.Event, ended: threading.Event) -> int:
     node = _start(arguments, folder)
     print("ready", node.address, flush=True)
-    if arguments.job:
-        _await_nodes(node, arguments.nodes, arguments.wait, ended)
-        return _run_job(arguments.job, node.address, ended)
-    while not ended.wait(0.5):
+    while not ended.wait(0.1):
+        if go.is_set():
+            return _run_job(arguments.job, node.address, ended)
         if any(kind in ("raylet", "gcs_server") for kind, _ in node.dead_processes()):
             raise ClusterError("Ray has died on this node")
     return 0
@@ -111,27 +100,29 @@ def _end_descendants() -> None:
     psutil.wait_procs(family, timeout=3)
 
 
-def _await_end_of_input(ended: threading.Event) -> None:
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
+def _follow(orders: BinaryIO, go: threading.Event, ended: threading.Event) -> None:
+    for _ in orders:
+        go.set()
     ended.set()
 
 
 def main() -> int:
     arguments = _arguments()
     logging.getLogger("ray").setLevel(logging.ERROR)
-    ended = threading.Event()
+    go, ended = threading.Event(), threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: ended.set())
     with scratch_folder() as folder:
         token = Path(folder, "token")
-        token.write_text(sys.stdin.readline().strip())
+        # A thread that waits in a buffered read would make the interpreter's exit fail.
+        orders = io.FileIO(sys.stdin.fileno(), closefd=False)
+        token.write_bytes(orders.readline().strip())
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
         reread_authentication()
-        threading.Thread(target=_await_end_of_input, args=(ended,), daemon=True).start()
+        threading.Thread(target=_follow, args=(orders, go, ended), daemon=True).start()
         try:
-            return _serve(arguments, folder, ended)
+            return _serve(arguments, folder, go, ended)
         except Exception as error:
             print(f"node {socket.gethostname()}: {error}", file=sys.stderr)
             return ClusterError.exit_code
