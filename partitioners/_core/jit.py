@@ -18,7 +18,9 @@ from typing import Any, TypeVar, overload
 import numba
 from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.compiler import Flags
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.core.sigutils import normalize_signature
 from numba.core.types import unliteral
 
@@ -31,6 +33,10 @@ logger = logging.getLogger(__name__)
 # Without `nnan` and `ninf`, so that a NaN still compares as one and divergence cannot read as convergence.
 _FASTMATH = {"nsz", "arcp", "contract", "afn", "reassoc"}
 _CODE_GENERATORS = [str(Path(__file__).with_stem(name)) for name in ("jit", "lanes", "linking", "pointers")]
+
+# Numba compares sets of options at every look-up of an operator, and would read them one property at a time.
+_DEFAULT_FLAGS = Flags().values()
+Flags.values = lambda flags: _DEFAULT_FLAGS | flags._values
 
 
 class _Compiler(event.Listener):
@@ -51,7 +57,7 @@ class _Compiler(event.Listener):
     def on_end(self, _: Any) -> None:
         pass
 
-    def in_turn(self, load_or_compile: Callable[[Any], Any], lock: Path, signature: Any) -> Any:
+    def in_turn(self, load_or_compile: Callable[[Any], Any], cache: "_Cache", signature: Any) -> Any:
         """Compile under a file lock, so that an actor that had to wait finds the kernel in the cache."""
         with global_compiler_lock, ExitStack() as stack:
             if self._nested:
@@ -60,7 +66,7 @@ class _Compiler(event.Listener):
                 self.clock = (self.clock[0], time.monotonic())
                 # The lock only saves work, and some file systems have none.
                 with suppress(OSError):
-                    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+                    descriptor = os.open(f"{cache.stem(signature)}.lock", os.O_RDWR | os.O_CREAT, 0o666)
                     stack.callback(os.close, descriptor)
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
                 self.clock = (compile_seconds(), None)
@@ -79,6 +85,16 @@ def compile_seconds() -> float:
     """Return the time this process has spent compiling, or waiting for another process that was."""
     seconds, since = _compiler.clock
     return seconds if since is None else seconds + time.monotonic() - since
+
+
+def is_cache_temporary() -> bool:
+    """Say whether some kernel has found no folder that outlasts the process."""
+    return bool(_scratch_cache.cache_info().currsize)
+
+
+@cache
+def _processor() -> Any:
+    return cpu_target.target_context.codegen().magic_tuple()
 
 
 @cache
@@ -113,39 +129,28 @@ def _digest(path: str) -> str:
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-class _Index(IndexDataCacheFile):
-    def _load_index(self) -> dict[Any, Any]:
-        # An older release's index may name types that are gone, and is unpickled before its stamp is read.
-        try:
-            return dict(super()._load_index())
-        except (AttributeError, ImportError, EOFError, pickle.UnpicklingError):
-            return {}
-
-
 class _Cache(FunctionCache):
     """Numba's cache, stamped with all that a kernel reaches. What it cannot read or write is compiled."""
 
-    def __init__(self, function: Any) -> None:
-        super().__init__(function)
+    def stem(self, signature: Any) -> Path:
+        """Return a variant's files without their endings. Each has its own, so processes do not collide."""
         # Numba would take checked code and unchecked code for the same.
-        name = self._impl.filename_base + ".checked" * bool(numba.config.BOUNDSCHECK)
-        self._cache_file = _Index(self.cache_path, name, None)
+        checked = ".checked" * bool(numba.config.BOUNDSCHECK)
+        variant = repr((tuple(normalize_signature(signature)[0]), _processor()))
+        digest = hashlib.sha256(variant.encode()).hexdigest()[:12]
+        return Path(self.cache_path, f"{self._impl.filename_base}.{digest}{checked}")
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba stamps its cache with the kernel's own file alone. After an upgrade that changed only a helper
         # in another file, it would go on running the old code.
-        sources = {*map(_digest, _CODE_GENERATORS), *_ingredients(self._py_func, {}).values()}
-        self._cache_file._source_stamp = sorted(sources)
+        stamp = sorted({*map(_digest, _CODE_GENERATORS), *_ingredients(self._py_func, {}).values()})
+        self._cache_file = IndexDataCacheFile(self.cache_path, self.stem(signature).name, stamp)
         with suppress(OSError):
             try:
-                found = super().load_overload(signature, context)
-            except (AttributeError, ImportError):
+                return super().load_overload(signature, context)
+            except (AttributeError, ImportError, EOFError, pickle.UnpicklingError):
                 # Numba unpickles an index before it reads its stamp, and it may name a type that is gone.
                 self.flush()
-                return None
-            # Without a lock, two processes can save different variants under one name.
-            if found is not None and found.signature.args == tuple(normalize_signature(signature)[0]):
-                return found
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -199,8 +204,7 @@ def _jitted(
         # Numba found no folder to write to: a read-only install and a read-only home.
         numba.config.CACHE_DIR = _scratch_cache().name
         dispatcher._cache = _Cache(function)
-    lock = Path(dispatcher.stats.cache_path) / f"{function.__module__}.lock"
-    dispatcher.compile = partial(_compiler.in_turn, dispatcher.compile, lock)
+    dispatcher.compile = partial(_compiler.in_turn, dispatcher.compile, dispatcher._cache)
     dispatcher.get_call_template = partial(_call_template, dispatcher)
     if internal:
         # With no entry registered, a call from Python is an error and not a crash.
