@@ -30,7 +30,7 @@ def grow(graph: Graph) -> tuple[Aggregates, Graph]:
     balls = unmatched(graph)
     indptr, indices = np.empty(nodes + 1, np.int32), np.empty(room, np.int32)
     weights = np.empty(room, np.float32)
-    count = _grow(graph, balls, Graph(indptr, indices, weights), np.zeros(nodes, np.int32))
+    count = _grow(graph.read_only(), balls, Graph(indptr, indices, weights), np.zeros(nodes, np.int32))
     entries = indptr[count]
     earlier = sp.csr_array((weights[:entries], indices[:entries], indptr[: count + 1]), (count, count))
     both = earlier + earlier.T

@@ -18,7 +18,7 @@ def unmatched(graph: Graph) -> Aggregates:
 def match(graph: Graph) -> Aggregates:
     """Visit the nodes in order, and pair each with the free neighbour across its heaviest edge, if any."""
     pairs = unmatched(graph)
-    return pairs._replace(starts=pairs.starts[: _match(graph, pairs) + 1])
+    return pairs._replace(starts=pairs.starts[: _match(graph.read_only(), pairs) + 1])
 
 
 @kernel(allocates=False)

@@ -36,6 +36,7 @@ def refine(graph: Graph, blocks: Blocks, candidates: np.ndarray) -> np.ndarray:
 
     `candidates` must include the present boundary.
     """
+    graph = graph.read_only()
     nodes = len(blocks.loads)
     listed, state = np.empty(nodes, np.uint32), np.zeros(nodes, np.uint8)
     listed[: len(candidates)] = candidates

@@ -32,14 +32,14 @@ def scan(data: bytes) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[n
     return values[: ends[-1]], ends, declined[:left]
 
 
-@kernel(inline=True, fastmath=False)
+@kernel(inline=True, fastmath=False, internal=True)
 def _halves(x: float) -> tuple[float, float]:
     spread = 134217729.0 * x
     high = spread - (spread - x)
     return high, x - high
 
 
-@kernel(inline=True, fastmath=False)
+@kernel(inline=True, fastmath=False, internal=True)
 def _scaled(digits: Any, high: float, low: float) -> float:
     # digits * (high + low) = p + e to 100 bits (Dekker's product). If every value within the error of
     # p + e rounds alike, that is the correctly rounded number; otherwise NaN.
@@ -51,7 +51,7 @@ def _scaled(digits: Any, high: float, low: float) -> float:
     return below if below == above else np.nan
 
 
-@kernel(inline=True, allocates=False)
+@kernel(inline=True, allocates=False, internal=True)
 def _digits(codes: Any, at: Any, value: Any) -> tuple[Any, Any]:
     while 48 <= codes[at] <= 57:
         value = np.uint64(10) * value + np.uint64(codes[at] & 15)
@@ -59,7 +59,7 @@ def _digits(codes: Any, at: Any, value: Any) -> tuple[Any, Any]:
     return at, value
 
 
-@kernel(inline=True, allocates=False, fastmath=False)
+@kernel(inline=True, allocates=False, fastmath=False, internal=True)
 def _magnitude(codes: Any, start: Any, powers: Any) -> tuple[Any, float]:
     at, digits = _digits(codes, start, np.uint64(0))
     length, exponent = np.int64(at - start), np.int64(0)

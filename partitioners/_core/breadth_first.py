@@ -6,6 +6,7 @@ import numpy as np
 
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at
+from partitioners._core.segments import read_only
 
 
 def ball(indptr: np.ndarray, indices: np.ndarray, root: int, visits: int, walls: Any = ()) -> np.ndarray:
@@ -14,14 +15,14 @@ def ball(indptr: np.ndarray, indices: np.ndarray, root: int, visits: int, walls:
     queue, starts = np.empty((2, size + 1), np.int32)
     seen = np.zeros(size, np.int8)
     seen.put(walls, 1)
-    return queue[: _ball(indptr, indices, seen, int(root), visits, queue, starts)]
+    return queue[: _ball(read_only(indptr), read_only(indices), seen, int(root), visits, queue, starts)]
 
 
 class LevelOrder:
     """Orders nodes by their distance from a far end of their component, a pseudo-peripheral node."""
 
     def __init__(self, indptr: np.ndarray, indices: np.ndarray) -> None:
-        self._graph = indptr, indices
+        self._graph = read_only(indptr), read_only(indices)
         self._seen = np.full(len(indptr) - 1, 2, np.int8)
         self._starts = np.empty(len(indptr), np.int32)
 

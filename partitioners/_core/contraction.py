@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from partitioners._core.jit import kernel
+from partitioners._core.segments import read_only
 
 FREE = np.uint32(0xFFFFFFFF)
 """The aggregate of a node that has none yet."""
@@ -17,6 +18,10 @@ class Graph(NamedTuple):
     indptr: np.ndarray
     indices: np.ndarray
     weights: np.ndarray
+
+    def read_only(self) -> "Graph":
+        """Return the graph in the one type for which kernels are compiled."""
+        return Graph(*map(read_only, self))
 
 
 class Aggregates(NamedTuple):
@@ -44,7 +49,7 @@ def contract(graph: Graph, aggregates: Aggregates, diagonal: np.ndarray | None =
     coarse = Graph(
         np.empty(size + 1, np.uint32), np.empty(room, np.uint32), np.empty(room, graph.weights.dtype)
     )
-    _contract(graph, aggregates, coarse, diagonal, np.zeros(size + 1, np.uint32))
+    _contract(graph.read_only(), aggregates, coarse, diagonal, np.zeros(size + 1, np.uint32))
     entries = coarse.indptr[-1]
     return Graph(coarse.indptr, coarse.indices[:entries], coarse.weights[:entries])
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from partitioners._core.jit import kernel
-from partitioners._core.segments import unsigned
+from partitioners._core.segments import read_only, unsigned
 
 
 def group_by(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -16,7 +16,7 @@ def group_by(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """
     starts = np.zeros(count + 2, np.uint32)
     places = np.empty(len(keys), np.uint32)
-    _counting_sort(_read_only(keys), starts, places)
+    _counting_sort(read_only(unsigned(keys)), starts, places)
     return starts[:-1], places
 
 
@@ -29,15 +29,8 @@ def groups(keys: np.ndarray, count: int) -> list[np.ndarray]:
 def sum_by(keys: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     """Return the sum of the values of each key, as `bincount` does after a slow copy of the keys."""
     sums = np.zeros(count)
-    _add_up(_read_only(keys), values, sums)
+    _add_up(read_only(unsigned(keys)), read_only(values), sums)
     return sums
-
-
-def _read_only(keys: np.ndarray) -> np.ndarray:
-    """Return the keys in the one type for which the kernels are compiled."""
-    view = unsigned(keys).view()
-    view.flags.writeable = False
-    return view
 
 
 @kernel(allocates=False)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numba.core.cgutils import alloca_once
 from numba.core.typeconv import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
@@ -78,6 +79,30 @@ def load(_: Any, like: Any, array: Any, at: Any) -> Any:
         return _converted(context, builder, builder.load(pointer, align=1), array.dtype, like.dtype)
 
     return Lanes(like.dtype, like.count)(like, array, at), emit
+
+
+@intrinsic
+def load_packed(_: Any, like: Any, raw: Any, size: Any, at: Any) -> Any:
+    """`load` from the bytes of an array of uint8, int16, float32 or float64, which its item `size` tells."""
+    lanes = Lanes(like.dtype, like.count)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = alloca_once(builder, context.get_value_type(lanes))
+        for dtype in (types.uint8, types.int16, types.float32, types.float64):
+            known = args[2].type(dtype.bitwidth // 8)
+            with builder.if_then(builder.icmp_signed("==", args[2], known)):
+                first = address(
+                    context, builder, raw, args[1], builder.mul(args[3], known), known.constant * like.count
+                )
+                items = builder.bitcast(
+                    first, ir.VectorType(context.get_data_type(dtype), like.count).as_pointer()
+                )
+                builder.store(
+                    _converted(context, builder, builder.load(items, align=1), dtype, like.dtype), vector
+                )
+        return builder.load(vector)
+
+    return lanes(like, raw, types.int64, types.int64), emit
 
 
 @intrinsic

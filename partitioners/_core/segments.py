@@ -45,6 +45,13 @@ def distinct(items: np.ndarray) -> np.ndarray:
     return ascending[first]
 
 
+def read_only(array: np.ndarray) -> np.ndarray:
+    """Return a read-only view. To Numba a writable array is another type, which it would compile again."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def unsigned(indices: np.ndarray) -> np.ndarray:
     """Return indices as uint32, which spares kernels a test for negative ones. 32 bits are not copied."""
     if indices.dtype == np.int32:

@@ -61,7 +61,7 @@ def minimum_degree(
     parent, pivots, border, cluster, *scratch = np.empty((7, size + 2), np.int32)
     _load(indptr, indices, stages, nodes, pools)
     queue = np.argsort(stages, kind="stable")
-    arguments = nodes, pools, stages, queue, work_limit, cluster, pivots, border, *scratch
+    arguments = nodes, pools, stages, queue, float(work_limit), cluster, pivots, border, *scratch
     count, work = haltable(_eliminate, *arguments, long=len(indices) > _LONG_FROM)
     if count < 0:
         return None

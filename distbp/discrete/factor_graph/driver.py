@@ -117,7 +117,7 @@ class _Sweeps:
         self._pieces = math.ceil((given.model.written_entries + len(given.graph.messages)) / _SLICE)
         self._factors = np.flatnonzero(arities > 1)
         counts = given.model.cardinalities
-        unrolled = counts.min() == counts.max() <= FEW_STATES and not given.model.has_zeros
+        unrolled = 1 < counts.min() == counts.max() <= FEW_STATES and not given.model.has_zeros
         self._labels = tuple(range(counts[0] * unrolled))
         # The first sweep has no old messages to keep.
         self._damping = 0.0

@@ -48,7 +48,7 @@ class Factors(NamedTuple):
     def log_value(self, states: np.ndarray) -> float:
         """Return the log of the product of the factors at an assignment."""
         with np.errstate(divide="ignore"):
-            return float(np.log(_entries_at(self, states)).sum())
+            return float(np.log(_entries_at(self, np.asarray(states, np.int64))).sum())
 
     def renumbered(self, order: np.ndarray) -> "Factors":
         """Return the factors with variable `order[k]` called k, and every scope ascending."""

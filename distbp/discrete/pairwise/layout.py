@@ -8,7 +8,7 @@ from distbp.discrete.model.factors import copy_spans
 from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.discrete.pairwise.terms import PAD, TABLE, Coupling
 from partitioners._core.grouping import group_by, groups
-from partitioners._core.segments import distinct, lengths, pointers, spans
+from partitioners._core.segments import distinct, lengths, pointers, read_only, spans
 
 
 class ModelPiece(NamedTuple):
@@ -35,7 +35,8 @@ class LabelField(NamedTuple):
     """
 
     label_ptr: np.ndarray
-    costs: np.ndarray
+    costs: np.ndarray  # as bytes, so that one compilation serves all their types
+    cost_size: int
     indptr: np.ndarray
     neighbours: np.ndarray
     halves: np.ndarray
@@ -163,12 +164,10 @@ def lay_out(piece: ModelPiece, paired: bool, penalty: float) -> LabelField:
     counts = piece.label_counts
     at = piece.ends.reshape(-1)
     indptr, halves = _adjacency(piece)
-    # Costs may be the caller's read-only array, and a writable one would compile the kernels again.
-    costs = piece.costs.view()
-    costs.flags.writeable = False
     return LabelField(
         label_ptr=pointers(counts),
-        costs=costs,
+        costs=read_only(piece.costs.view(np.uint8)),
+        cost_size=piece.costs.itemsize,
         indptr=indptr,
         neighbours=at[halves ^ 1].view(np.uint32),
         halves=halves,

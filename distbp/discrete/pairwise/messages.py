@@ -14,7 +14,17 @@ import numpy as np
 from distbp.discrete.pairwise.layout import LabelField, LabelScratch
 from distbp.discrete.pairwise.terms import BAND, LINEAR, PAD, TABLE
 from partitioners._core.jit import kernel
-from partitioners._core.lanes import Like, first_equal, least, load, lowest, or_zero, splat, store
+from partitioners._core.lanes import (
+    Like,
+    first_equal,
+    least,
+    load,
+    load_packed,
+    lowest,
+    or_zero,
+    splat,
+    store,
+)
 
 # Round a loop with hard constraints, messages can grow without limit. Overflow would forbid a label.
 _LARGEST_MESSAGE = 1e30
@@ -38,10 +48,16 @@ def row_start(f: LabelField, half: int, label: int, size: int) -> int:
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def copy(like: Like, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int) -> None:
+def cost(f: LabelField, at: int) -> float:
+    return lowest(load_packed((0.0,), f.costs, f.cost_size, at))
+
+
+@kernel(inline=True, allocates=False, internal=True)
+def copy_costs(like: Like, f: LabelField, i: int, out: np.ndarray, at: int) -> None:
+    start, size = f.label_ptr[i], label_count(f, i)
     for chunk in range(0, size, len(like)):
         k = min(chunk, size - len(like))
-        store(out, at + k, load(like, source, start + k))
+        store(out, at + k, load_packed(like, f.costs, f.cost_size, start + k))
 
 
 @kernel(inline=True, allocates=False, internal=True)

@@ -21,7 +21,7 @@ from distbp.discrete.pairwise.terms import (
 from distbp.errors import InputError
 from partitioners._core.segments import lengths
 
-# With more costs than this, memory traffic sets the speed, so narrow types repay their compilation.
+# With more costs than this, memory traffic sets the speed, so costs and messages take narrow types.
 LARGE = 1 << 20
 MAX_EDGES = (1 << 30) - 1
 _CHUNK = 1 << 16

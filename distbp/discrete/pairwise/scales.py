@@ -75,6 +75,8 @@ def _from_zero(coupling: Coupling) -> Coupling:
 _SAMPLE = 4096
 # float32 has seven digits, and messages should keep three of a typical pairwise cost.
 _SINGLE_RANGE = 1e4
+# With fewer labels the messages take little of the memory and the time, and do not repay more kernels.
+_SINGLE_LABELS = 4
 
 
 class Scales(NamedTuple):
@@ -100,14 +102,15 @@ def scales_of(model: PairwiseModel, yardstick: Yardstick) -> Scales:
     huge = HUGE * yardstick.step
     fine = typical if typical < huge else yardstick.step
     steep = weight * entry > huge or (hard and unary > huge)
+    fewest = int(lengths(model.label_ptr).min())
     single = (
         len(model.costs) > LARGE
+        and fewest >= _SINGLE_LABELS
         and fine > 1e-20
         and total < 1e30
         and max(_typical_offset(model), weight * entry) < _SINGLE_RANGE * fine
     )
     integral = total < 2**52 and all(_whole(array) for array in (weights, tables, model.costs))
-    fewest = int(lengths(model.label_ptr).min())
     penalty = 2 * total + 4 * typical if hard else math.inf
     dtype = np.float32 if single else np.float64
     return Scales(typical, fine, steep, penalty, integral, dtype, fewest, yardstick)

@@ -10,7 +10,16 @@ import numpy as np
 from numba import int64
 
 from distbp.discrete.pairwise.layout import LabelField, LabelScratch, aligned_zeros
-from distbp.discrete.pairwise.messages import add, argmin, copy, inbox, label_count, propagate, row_start
+from distbp.discrete.pairwise.messages import (
+    add,
+    argmin,
+    copy_costs,
+    cost,
+    inbox,
+    label_count,
+    propagate,
+    row_start,
+)
 from distbp.discrete.pairwise.terms import PAD
 from partitioners._core.jit import kernel
 from partitioners._core.lanes import Like, least, load, lowest, or_zero, splat, store
@@ -48,12 +57,10 @@ def _below(state: int, count: int) -> int:
 
 
 @kernel(inline=True, allocates=False, internal=True)
-def _soften(
-    like: Like, f: LabelField, source: np.ndarray, start: int, size: int, out: np.ndarray, at: int
-) -> None:
-    for chunk in range(0, size, len(like)):
-        k = min(chunk, size - len(like))
-        store(out, at + k, least(load(like, source, start + k), splat(like, f.penalty)))
+def _soften(like: Like, f: LabelField, values: np.ndarray, at: int, size: int) -> None:
+    # Like `add`, it runs past the end.
+    for k in range(at, at + size, len(like)):
+        store(values, k, least(load(like, values, k), splat(like, f.penalty)))
 
 
 @kernel(inline=True, allocates=False, internal=True)
@@ -67,8 +74,8 @@ def _add_row(like: Like, f: LabelField, half: int, label: int, size: int, out: n
 
 @kernel(inline=True, allocates=False, internal=True)
 def _pair_cost(f: LabelField, half: int, label: int, j: int, other: int) -> float:
-    cost = f.weights[half >> 1] * f.tables[row_start(f, half, label, label_count(f, j)) + other]
-    return cost if cost == cost else 0.0
+    psi = f.weights[half >> 1] * f.tables[row_start(f, half, label, label_count(f, j)) + other]
+    return psi if psi == psi else 0.0
 
 
 @kernel(allocates=False)
@@ -83,7 +90,7 @@ def decode(
     for k in range(nodes):
         i = nodes - 1 - k if reverse else k
         size = label_count(f, i)
-        copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
+        copy_costs(like, f, i, s.belief, 0)
         for h in range(f.indptr[i], f.indptr[i + 1]):
             half, j = int64(f.halves[h]), int64(f.neighbours[h])
             if half & 1 != reverse and labels[j] >= 0:
@@ -98,7 +105,7 @@ def energy(f: LabelField, labels: np.ndarray) -> float:
     """Return the costs of the block's nodes, and of the edges to their later neighbours."""
     total = 0.0
     for i in range(len(f.indptr) - 1):
-        total += f.costs[f.label_ptr[i] + labels[i]]
+        total += cost(f, f.label_ptr[i] + labels[i])
         for h in range(f.indptr[i], f.indptr[i + 1]):
             half, j = int64(f.halves[h]), int64(f.neighbours[h])
             if not half & 1:
@@ -177,7 +184,8 @@ def _solve(
     for k in range(count):
         i = int64(t.members[k])
         size, at = label_count(f, i), int64(t.start[i])
-        _soften(like, f, f.costs, f.label_ptr[i], size, t.pool, at)
+        copy_costs(like, f, i, t.pool, at)
+        _soften(like, f, t.pool, at, size)
         for h in range(f.indptr[i], f.indptr[i + 1]):
             j = int64(f.neighbours[h])
             if j >= len(t.tree_of) or t.tree_of[j] != t.tree_of[i]:
@@ -194,7 +202,7 @@ def _solve(
             store(s.cavity, PAD + x, load(like, t.pool, t.start[i] + x))
             low = least(load(like, t.pool, t.start[i] + x), low)
         propagate(like, f, s, int64(t.link[i]) ^ 1, size, far, lowest(low), s.fresh, 0)
-        _soften(like, f, s.fresh, 0, far, s.fresh, 0)
+        _soften(like, f, s.fresh, 0, far)
         add(like, s.fresh, 0, far, t.pool, t.start[t.parent[i]])
     for k in range(count):
         i = int64(t.members[k])
@@ -223,8 +231,8 @@ def compare(
         while waiting:
             waiting -= 1
             i = int64(stack[waiting])
-            before, after = f.costs[f.label_ptr[i] + old[i]], f.costs[f.label_ptr[i] + new[i]]
-            gain += min(np.float64(before), f.penalty) - min(np.float64(after), f.penalty)
+            before, after = cost(f, f.label_ptr[i] + old[i]), cost(f, f.label_ptr[i] + new[i])
+            gain += min(before, f.penalty) - min(after, f.penalty)
             for h in range(f.indptr[i], f.indptr[i + 1]):
                 half, j = int64(f.halves[h]), int64(f.neighbours[h])
                 saved = min(_pair_cost(f, half, old[i], j, old[j]), f.penalty)

@@ -7,7 +7,15 @@ import numpy as np
 from numba import int64
 
 from distbp.discrete.pairwise.layout import LabelField, LabelScratch
-from distbp.discrete.pairwise.messages import add, argmin, copy, fill_cavity, inbox, label_count, propagate
+from distbp.discrete.pairwise.messages import (
+    add,
+    argmin,
+    copy_costs,
+    fill_cavity,
+    inbox,
+    label_count,
+    propagate,
+)
 from partitioners._core.heap import sift
 from partitioners._core.jit import kernel
 from partitioners._core.lanes import Like
@@ -20,7 +28,7 @@ OVERWRITE = -1.0
 @kernel(inline=True, allocates=False, internal=True)
 def _believe(like: Like, f: LabelField, s: LabelScratch, messages: np.ndarray, i: int) -> None:
     size = label_count(f, i)
-    copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
+    copy_costs(like, f, i, s.belief, 0)
     for h in range(f.indptr[i], f.indptr[i + 1]):
         add(like, messages, inbox(f, int64(f.halves[h]), size), size, s.belief, 0)
 
@@ -181,7 +189,7 @@ def lower_bound(
             return -np.inf
         size, later, kept = label_count(f, i), 0, 1.0
         error = 2.0**-52 * (f.indptr[i + 1] - f.indptr[i] + 4)
-        copy(like, f.costs, f.label_ptr[i], size, s.belief, 0)
+        copy_costs(like, f, i, s.belief, 0)
         for h in range(f.indptr[i], f.indptr[i + 1]):
             half = int64(f.halves[h])
             later += 1 - (half & 1)

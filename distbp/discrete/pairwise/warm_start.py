@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from distbp.discrete.pairwise.layout import LabelField, LabelScratch, ModelPiece, aligned_zeros, lay_out
+from distbp.discrete.pairwise.messages import cost
 from distbp.discrete.pairwise.sweeps import BACKWARD, FORWARD, OVERWRITE, ordered_pass
 from distbp.discrete.pairwise.terms import PAD
 from partitioners._core.jit import kernel
-from partitioners._core.lanes import Like, least, load, splat, store
+from partitioners._core.lanes import Like, least, load, load_packed, splat, store
 from partitioners._core.segments import distinct
 
 _COARSEST = 1000
@@ -104,10 +105,10 @@ def _sum_costs(like: Like, f: LabelField, labels: int, cell: np.ndarray, out: np
     for i in range(len(cell)):
         start, at = i * labels, cell[i] * labels
         for k in range(0, whole, len(like)):
-            cost = least(load(like, f.costs, start + k), splat(like, f.penalty))
-            store(out, at + k, load(like, out, at + k) + cost)
+            costs = least(load_packed(like, f.costs, f.cost_size, start + k), splat(like, f.penalty))
+            store(out, at + k, load(like, out, at + k) + costs)
         for k in range(whole, labels):
-            out[at + k] += min(f.costs[start + k], f.penalty)
+            out[at + k] += min(cost(f, start + k), f.penalty)
 
 
 @kernel(allocates=False)

@@ -331,7 +331,7 @@ def _residuals(
                 sums[2 * half + 1, c] += (work[half, c] * weight) ** 2
 
 
-@kernel(fastmath=False, inline=True)
+@kernel(fastmath=False, inline=True, internal=True)
 def _subtract_row(rows: Rows, i: int, x: Vector, work: Vector) -> None:
     for k in range(rows.indptr[i], rows.indptr[i + 1]):
         j, value = rows.indices[k], rows.data[k]
