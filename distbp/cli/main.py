@@ -24,6 +24,7 @@ COMMANDS = {
     "marginals": "Compute the marginals of a Bayesian or Markov network.",
     "map": "Find the most probable assignment of a network or a grid.",
     "partition": "Cut a graph into blocks.",
+    "compile": "Compile all kernels now, so that no later run has to.",
     "launch": "Run a command on several hosts, over SSH or Slurm.",
     "scale": "Run a scaling study on your own matrix or model.",
 }

@@ -12,7 +12,7 @@ from distbp.results import Progress
 class Display:
     """Shows on a terminal's standard error how many of the orders of magnitude to `target` are done."""
 
-    def __init__(self, target: float) -> None:
+    def __init__(self, target: float = 0.0) -> None:
         console = Console(stderr=True)
         columns = (
             SpinnerColumn(),
@@ -40,6 +40,10 @@ class Display:
             self._first = max(self._first, progress.residual)
             span = math.log(self._first / self._target)
             self._bar.update(self._task, total=span, completed=math.log(self._first / progress.residual))
+
+    def count(self, done: int, total: int, text: str) -> None:
+        """Show a share of the work in place of a residual."""
+        self._bar.update(self._task, description=text, total=total, completed=done)
 
     def close(self) -> None:
         if not self._bar.disable:
