@@ -51,6 +51,7 @@ available_node_types:
 
 file_mounts:
   ~/distbp-wheel: ./dist
+  ~/distbp-configs: ./cluster-configs
   ~/.ray/auth_token: ~/.ray/auth_token
 
 # All three lists are set, because Ray's defaults install a nightly build of Ray.
@@ -66,16 +67,15 @@ setup_commands:
 head_setup_commands: []
 worker_setup_commands: []
 
-# Ray's defaults would open the dashboard to every address.
+# Ray's defaults would open the dashboard to every address, and kill other programs' processes by name.
 head_start_ray_commands:
-  - ray stop
   - >-
     ulimit -n 65536;
     RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
-    ray start --head --port=6379 --include-dashboard=false --disable-usage-stats
+    sh ~/distbp-configs/restart.sh ray start --head --port=6379 --include-dashboard=false --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
-  - ray stop
   - >-
     ulimit -n 65536;
-    RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 ray start --address=$RAY_HEAD_IP:6379
+    RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+    sh ~/distbp-configs/restart.sh ray start --address=$RAY_HEAD_IP:6379

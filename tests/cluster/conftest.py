@@ -3,10 +3,12 @@ from contextlib import ExitStack
 
 import namespaces
 import pytest
+import sites
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
+    monkeypatch.setenv("RAY_health_check_period_ms", sites.ENVIRONMENT["RAY_health_check_period_ms"])
     with ExitStack() as exits:
         try:
             names = exits.enter_context(namespaces.hosts(3))

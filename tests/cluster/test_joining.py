@@ -53,8 +53,10 @@ def test_a_wrong_token(head, tmp_path):
     assert "token" in message
 
 
-def test_no_token(head, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+@pytest.mark.parametrize("mode", ["disabled", "token"])
+def test_no_token(head, tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("RAY_AUTH_MODE", mode)
+    monkeypatch.setenv("HOME", str(tmp_path))
     code, message = join(head, tmp_path, token="")
     assert code == 4
     assert "token" in message

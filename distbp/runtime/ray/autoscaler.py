@@ -33,6 +33,8 @@ def await_nodes(workers: int | None) -> None:
             exits.callback(ray.util.remove_placement_group, demand)
         start = last_sign = time.monotonic()
         announced = False
+        # The autoscaler of a head that has just started has not yet asked for the first workers.
+        first_look = start + _NOTICE_SECONDS - _age()
         while time.monotonic() < start + _BOOT_SECONDS:
             if workers and ray.cluster_resources().get("CPU", 0) >= workers:
                 return
@@ -43,11 +45,17 @@ def await_nodes(workers: int | None) -> None:
                     logger.warning("waiting for the nodes that the autoscaler is starting")
                     announced = True
             else:
-                enough = not workers and ray.cluster_resources().get("CPU", 0)
+                looked = announced or time.monotonic() > first_look
+                enough = looked and not workers and ray.cluster_resources().get("CPU", 0)
                 if enough or time.monotonic() > last_sign + _NOTICE_SECONDS:
                     return
             time.sleep(_PAUSE_SECONDS)
             poll()
+
+
+def _age() -> float:
+    nodes = ray._private.worker.global_worker.gcs_client.get_all_node_info().values()
+    return float(time.time() - min(node.start_time_ms for node in nodes) / 1000)
 
 
 def _status() -> Any:

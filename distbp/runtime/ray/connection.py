@@ -19,6 +19,7 @@ from unittest.mock import patch
 import psutil
 import ray
 from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
 from ray._private.services import canonicalize_bootstrap_address_or_die, find_node_ids
 from ray._raylet import AuthenticationTokenLoader, Config, GcsClient
@@ -170,16 +171,27 @@ def _knock(address: str) -> None:
         raise ClusterError(f"cannot reach a Ray head at {address}: {error}") from error
 
 
-def _is_open(address: str) -> bool:
-    """Say whether the head answers a client that has no token."""
-    with patch.dict(os.environ, RAY_AUTH_MODE="disabled"):
-        reread_authentication()
+@contextmanager
+def _native_errors_hidden() -> Iterator[None]:
+    with open(os.dup(2), "wb") as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
         try:
-            GcsClient(address=canonicalize_bootstrap_address_or_die(address)).get_all_node_info(
-                _REACH_SECONDS
-            )
-        except ray.exceptions.AuthenticationError:
-            return False
+            yield
+        finally:
+            os.dup2(kept.fileno(), 2)
+
+
+def _admits(address: str, mode: str) -> bool:
+    """Take up a mode of authentication, and say whether the head then answers."""
+    os.environ["RAY_AUTH_MODE"] = mode
+    reread_authentication()
+    try:
+        ensure_token_if_auth_enabled(create_token_if_missing=False)
+        head = canonicalize_bootstrap_address_or_die(address)
+        with _native_errors_hidden():  # a refusal is printed, though the next mode may be the right one
+            GcsClient(address=head).get_all_node_info(_REACH_SECONDS)
+    except ray.exceptions.AuthenticationError:
+        return False
     return True
 
 
@@ -193,10 +205,13 @@ def _join(address: str, exits: ExitStack) -> None:
     exits.callback(reread_authentication)
     exits.callback(ray.shutdown)
     with discreet_ray(), patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
-        # Ray takes it that a cluster has a token, though none had by default before version 2.61.
-        if "RAY_AUTH_MODE" not in os.environ and _is_open(address):
-            os.environ["RAY_AUTH_MODE"] = "disabled"  # `discreet_ray` restores the environment
-        reread_authentication()
+        # Ray's default is a token from version 2.61 and none before, whatever the cluster uses.
+        modes = [os.environ["RAY_AUTH_MODE"]] if "RAY_AUTH_MODE" in os.environ else ["disabled", "token"]
+        if not any(_admits(address, mode) for mode in modes):  # `discreet_ray` restores the environment
+            raise ClusterError(
+                f"the Ray head at {address} needs its token, and this process has none or a wrong one. "
+                "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN_PATH to a file that holds it"
+            )
         _init(address=address)
 
 
@@ -230,11 +245,6 @@ class _Connection:
                 _start(cores, self._exits) if address is None else _join(address, self._exits)
             except (ClusterError, InputError):
                 raise
-            except ray.exceptions.AuthenticationError as error:
-                raise ClusterError(
-                    f"the Ray head at {address} needs its token, and this process has none or a wrong one. "
-                    "Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN_PATH to a file that holds it"
-                ) from error
             except Exception as error:
                 what = f"join Ray at {address}" if address else "start Ray"
                 raise ClusterError(f"cannot {what}: {error}") from error
