@@ -3,10 +3,10 @@
 #
 #   pip wheel --no-deps --wheel-dir dist . && ray get-auth-token --generate > /dev/null
 #   ray up cluster-configs/aws.yaml
-#   ray exec cluster-configs/aws.yaml "distbp solve --address auto --workers 64 --problem membrane --size 8000x8000"
+#   ray exec cluster-configs/aws.yaml "distbp solve --address auto --problem membrane --size 8000x8000"
 #   ray down cluster-configs/aws.yaml
 #
-# With --workers, the job waits for the nodes that are still starting. After a new wheel, `ray up` again.
+# The job waits for the nodes that are still starting. After a new wheel, `ray up` again: all nodes restart.
 # The nodes get no public address; they need a NAT gateway to fetch packages. Make their group once:
 #
 #   aws ec2 create-security-group --vpc-id YOUR_VPC --group-name distbp --description distbp
@@ -64,6 +64,7 @@ setup_commands:
   # A new wheel may have the old version number.
   - ~/distbp-venv/bin/pip install --force-reinstall --no-deps ~/distbp-wheel/distbp-*.whl
   - sudo ln -sf ~/distbp-venv/bin/ray ~/distbp-venv/bin/distbp /usr/local/bin/
+  - distbp compile
 head_setup_commands: []
 worker_setup_commands: []
 

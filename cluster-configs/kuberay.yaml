@@ -1,8 +1,10 @@
 # One job on Kubernetes, with the KubeRay operator in a version that has authOptions.
 # A network policy must let its pods reach each other on any TCP port.
-# Fill in YOUR_GIT_URL, then:
+# Fill in YOUR_GIT_URL. The job is made once all workers are ready, and must be deleted to run again:
 #
-#   kubectl apply -f cluster-configs/kuberay.yaml && kubectl logs -f job/distbp
+#   kubectl delete --ignore-not-found --cascade=foreground -f cluster-configs/kuberay.yaml
+#   kubectl apply -f cluster-configs/kuberay.yaml
+#   kubectl wait --for=create --timeout=30m job/distbp && kubectl logs -f --pod-running-timeout=10m job/distbp
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -20,7 +22,7 @@ spec:
         disable-usage-stats: "true"
       template:
         spec: &pod
-          # Each pod installs distbp before its Ray node starts, into a folder on the node's import path.
+          # Each pod installs and compiles distbp before its Ray node starts, in a folder on the node's import path.
           initContainers:
             - name: install
               image: &image rayproject/ray:2.61.0-py311
@@ -29,6 +31,15 @@ spec:
                 - &site {name: PYTHONUSERBASE, value: /opt/distbp}
               volumeMounts: &mounts
                 - {name: distbp, mountPath: /opt/distbp}
+            - name: compile
+              image: *image
+              command: [python, -m, distbp, compile]
+              env: [*site]
+              volumeMounts: *mounts
+              resources: &resources
+                # The disk holds the packages and what Ray spills.
+                requests: {cpu: "8", memory: 32Gi, ephemeral-storage: 50Gi}
+                limits: {cpu: "8", memory: 32Gi}
           volumes:
             - {name: distbp, emptyDir: {}}
           containers:
@@ -40,9 +51,7 @@ spec:
                 - *site
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: "disabled:"}
-              resources:
-                requests: {cpu: "8", memory: 32Gi}
-                limits: {cpu: "8", memory: 32Gi}
+              resources: *resources
     workerGroupSpecs:
       - groupName: workers
         replicas: 3

@@ -17,9 +17,10 @@
 #
 # The run outlives any node but the first. Two minutes before the time is up it is asked to end, which saves
 # its checkpoint. Set DISTBP_HEAD_IP to use another network than the one that the nodes' names lead to.
+# DISTBP_NO_COMPILE=1 spares a short job the compiling of kernels that it does not call.
 set -eu
 python=${DISTBP_PYTHON:-python3}
-set -- --head-ip "${DISTBP_HEAD_IP:-}" -- "$@"
+set -- --head-ip "${DISTBP_HEAD_IP:-}" ${DISTBP_NO_COMPILE:+--no-compile} -- "$@"
 if [ -n "${DISTBP_SOURCE:-}" ]; then
     exec "$python" "$SLURM_SUBMIT_DIR/scripts/launch.py" --install "$DISTBP_SOURCE" "$@"
 fi

@@ -8,8 +8,9 @@
 # The hosts must reach each other on any TCP port. Messages between blocks are encrypted; Ray's own traffic,
 # with the problem and the result, only carries a token, so keep the hosts on a private network.
 # Set DISTBP_HEAD_IP if the head's name does not lead to its address there.
+# DISTBP_NO_COMPILE=1 spares a short job the compiling of kernels that it does not call.
 set -eu
 exec python3 "$(dirname "$0")/../scripts/launch.py" \
     --hosts "${DISTBP_HOSTS:?set DISTBP_HOSTS to HOST,HOST,... or @FILE}" --head-ip "${DISTBP_HEAD_IP:-}" \
-    --python "${DISTBP_PYTHON:-python3}" --install "${DISTBP_SOURCE:-}" \
+    --python "${DISTBP_PYTHON:-python3}" --install "${DISTBP_SOURCE:-}" ${DISTBP_NO_COMPILE:+--no-compile} \
     -- "$@"

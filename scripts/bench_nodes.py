@@ -189,6 +189,7 @@ class Benchmark:
             "-m",
             "distbp",
             "launch",
+            "--no-compile",
             "--hosts",
             "0,1",
             "--shell",

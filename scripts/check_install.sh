@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs distbp into a clean environment outside the checkout, makes it read-only, and runs the main job
-# on Ray. The source is a wheel built here, or with the argument "git", the checkout's last commit.
+# on Ray, then a study on two launched nodes. The source is a wheel built here, or with the argument "git",
+# the checkout's last commit.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -17,15 +18,26 @@ fi
 test -f env/lib/python3*/site-packages/distbp/py.typed
 
 chmod -R a-w env
-set -- env -u PYTHONPATH HOME="$work" XDG_CACHE_HOME="$work/cache" \
-    env/bin/distbp solve --problem membrane --size 200x200 --method min-sum --workers 2 --json
-if [ "$(id -u)" = 0 ]; then
-    # Permissions bind root only once it has given up the right to override them.
-    set -- setpriv --bounding-set=-dac_override "$@"
-fi
-"$@" | env/bin/python -c '
-import json, sys
-result = json.load(sys.stdin)
-assert result["converged"] and result["workers"] == 2, result'
+distbp() {
+    set -- env -u PYTHONPATH HOME="$work" XDG_CACHE_HOME="$work/cache" env/bin/distbp "$@"
+    if [ "$(id -u)" = 0 ]; then
+        # Permissions bind root only once it has given up the right to override them.
+        set -- setpriv --bounding-set=-dac_override "$@"
+    fi
+    "$@"
+}
+distbp solve --problem membrane --size 200x200 --method min-sum --workers 2 --json > result.json
+
+printf '%s\n' '%%MatrixMarket matrix coordinate real symmetric' '3 3 5' '1 1 3' '2 1 -1' '2 2 3' '3 2 -1' '3 3 3' > A.mtx
+printf '%s\n' '[weights]' 'matrix = "A.mtx"' 'method = "min-sum"' 'workers = 2' 'x = "c"' 'c = [1, 2]' > study.toml
+distbp launch --hosts localhost,localhost --shell "sh -c" --python env/bin/python --cpus 1 --no-compile \
+    -- scale study.toml --output .
+
+env/bin/python -c '
+import csv, json
+result = json.load(open("result.json"))
+assert result["converged"] and result["workers"] == 2, result
+rows = [(row["c"], row["blocks"], row["reason"]) for row in csv.DictReader(open("results.csv"))]
+assert rows == [("1", "2", "converged"), ("2", "2", "converged")], rows'
 test -z "$(find env -name '*.nbi')"
 echo "The read-only install works."

@@ -34,6 +34,8 @@ CLUSTER_ERROR = 4
 HEAD_STOP_SECONDS = 60
 WORKER_STOP_SECONDS = 10
 SSH = "ssh -o BatchMode=yes -o ConnectTimeout=15 -o ServerAliveInterval=15 {host}"
+# What `distbp compile` builds for a job. A script or a study may need anything.
+KERNELS = {"solve": ["linear"], "variances": ["linear"], "marginals": ["discrete"], "map": ["discrete"]}
 FAILED = (
     "failed to start. It needs --python to be 3.11 or later, and to have distbp unless you give --install"
 )
@@ -69,6 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--python", default="python3", help="the hosts' Python, 3.11 or later (default: %(default)s)")
     add("--install", metavar="WHEEL|GIT_URL", help="first install distbp from here into --venv on each host")
     add("--venv", default=".distbp-venv", help="where --install puts it (default: %(default)s)")
+    add("--no-compile", action="store_true", help="skip distbp compile, and compile only what the job calls")
     add("--head-ip", help="the address at which the others reach the head (default: look its name up)")
     add("--port", type=int, default=0, help="the head's port (default: a free one)")
     add("--cpus", type=int, help="actors a node may run (default: its usable cores)")
@@ -100,12 +103,15 @@ def on_host(options: argparse.Namespace, host: str, command: str) -> list[str]:
     return [word.replace("{host}", host) for word in shlex.split(options.shell)] + [command]
 
 
-def node_command(options: argparse.Namespace, host: str, *arguments: object) -> list[str]:
+def module_command(options: argparse.Namespace, host: str, *arguments: object) -> list[str]:
     python = f"{options.venv}/bin/python" if options.install else options.python
-    cpus = [] if options.cpus is None else ["--cpus", options.cpus]
     # Without -P, a checkout in the working folder would take the place of the installed package.
-    words = ["exec", python, "-P", "-m", "distbp.runtime.ray.node", *cpus, *arguments]
-    return on_host(options, host, shlex.join(map(str, words)))
+    return on_host(options, host, shlex.join(map(str, ["exec", python, "-P", "-m", *arguments])))
+
+
+def node_command(options: argparse.Namespace, host: str, *arguments: object) -> list[str]:
+    cpus = [] if options.cpus is None else ["--cpus", options.cpus]
+    return module_command(options, host, "distbp.runtime.ray.node", *cpus, *arguments)
 
 
 def head_command(options: argparse.Namespace, ip: str) -> list[str]:
@@ -131,6 +137,24 @@ def install(options: argparse.Namespace) -> None:
     for host in dict.fromkeys(options.hosts):
         if subprocess.run(install_command(options, host), input=wheel, stdout=sys.stderr).returncode:
             raise LaunchError(f"could not install distbp on {host}")
+
+
+def compile_commands(options: argparse.Namespace) -> list[list[str]]:
+    words = ["distbp", "compile", *KERNELS.get(options.job[0], [])]
+    hosts = [] if options.no_compile else dict.fromkeys(options.hosts)
+    return [module_command(options, host, *words) for host in hosts]
+
+
+def compile_kernels(options: argparse.Namespace) -> None:
+    """Compile on all hosts at once. If one cannot, its actors will, or its node will say what is wrong."""
+    print("launch: compiling what the hosts lack; --no-compile skips this", file=sys.stderr)
+    with ExitStack() as exits:
+        processes = []
+        for command in compile_commands(options):
+            processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL))
+            exits.callback(processes[-1].terminate)
+        for process in processes:
+            process.wait()
 
 
 def head_address(options: argparse.Namespace) -> str:
@@ -216,6 +240,8 @@ def launch(options: argparse.Namespace) -> int:
     ip = head_address(options)
     if options.install:
         install(options)
+    if not options.no_compile:
+        compile_kernels(options)
     with ExitStack() as exits:
         nodes = Nodes(exits)
         first = [(options.hosts[0], head_command(options, ip))]
@@ -237,7 +263,7 @@ def launch(options: argparse.Namespace) -> int:
 def dry_run(options: argparse.Namespace) -> int:
     ip = options.head_ip or "HEAD_IP"
     commands = [install_command(options, host) for host in dict.fromkeys(options.hosts) if options.install]
-    commands.append(head_command(options, ip))
+    commands += [*compile_commands(options), head_command(options, ip)]
     commands += [
         node_command(options, host, "--join", f"{ip}:{options.port or 'PORT'}") for host in options.hosts[1:]
     ]

@@ -12,6 +12,7 @@ PACKAGES = ["munge", "openssh-client", "openssh-server", "slurm-client", "slurmc
 ENVIRONMENT = {
     "PATH": f"{Path(sys.executable).parent}:/usr/bin:/usr/sbin",
     "PYTHONPATH": str(Path(__file__).parents[2]),
+    "DISTBP_NO_COMPILE": "1",
     "TMPDIR": "/run",  # a host's own, so nodes share no socket, and a killed one leaves no folder
     "RAY_health_check_period_ms": "500",  # five refused checks make a node dead
 }

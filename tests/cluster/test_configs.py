@@ -63,20 +63,21 @@ SLURM = {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_C
 
 
 @pytest.mark.parametrize(
-    ("script", "variables", "hosts", "nodes"),
+    ("script", "variables", "hosts", "compiling", "nodes"),
     [
-        ("local.sh", {}, 1, 2),
-        ("ssh.sh", {"DISTBP_HOSTS": "n1,me@n2 n3"}, 3, 3),
-        ("slurm.sbatch", SLURM, 3, 3),
+        ("local.sh", {}, 1, 0, 2),
+        ("ssh.sh", {"DISTBP_HOSTS": "n1,me@n2 n3"}, 3, 3, 3),
+        ("slurm.sbatch", SLURM, 3, 3, 3),
     ],
 )
-def test_a_script_installs_everywhere_and_runs_the_job(stand_ins, script, variables, hosts, nodes):
+def test_a_script_prepares_every_host_and_runs_the_job(stand_ins, script, variables, hosts, compiling, nodes):
     job = ["solve", "my file; $(date).mtx"]
     done, calls = stand_ins(CONFIGS / script, *job, DISTBP_HEAD_IP="127.0.0.1", **variables)
     assert (done.returncode, done.stdout) == (3, "the job's output\n"), done.stderr
-    installs, started = calls[:hosts], calls[hosts:]
+    installs, compilations, started = calls[:hosts], calls[hosts:-nodes], calls[-nodes:]
+    assert len({str(words) for words, _ in compilations}) == len(compilations) == compiling
+    assert all(words[-1].endswith("-m distbp compile linear") for words, _ in compilations)
     assert all("pip install" in words[-1] and given == "wheel" for words, given in installs)
-    assert len(started) == nodes
     assert shlex.split(started[0][0][-1])[-2:] == job
     (token,) = {given.strip() for _, given in started}
     assert len(token) == 64
@@ -91,6 +92,7 @@ def test_a_host_that_fails_stops_the_others(stand_ins, tmp_path):
         "n1,n2,n3",
         "--head-ip",
         "127.0.0.1",
+        "--no-compile",
         "--",
         "solve",
     ]
@@ -106,7 +108,7 @@ def test_a_dry_run_prints_and_starts_nothing(stand_ins, tmp_path):
     options = ["--hosts", f"@{hosts}", "--install", "file:///srv/distbp.git", "--dry-run"]
     done, calls = stand_ins(sys.executable, SCRIPT, *options, "--", "solve", "A.mtx")
     assert calls == []
-    assert [shlex.split(line)[-2] for line in done.stdout.splitlines()] == ["n1", "n2", "n1", "n2"]
+    assert [shlex.split(line)[-2] for line in done.stdout.splitlines()] == ["n1", "n2"] * 3
     assert "git+file:///srv/distbp.git" in done.stdout
 
 
@@ -129,7 +131,7 @@ def test_slurm_with_an_environment_that_has_distbp(stand_ins):
         **SLURM | variables | {"SLURM_SUBMIT_DIR": "/"},
     )
     assert done.returncode == 3, done.stderr
-    assert [shlex.split(words[-1])[1] for words, _ in calls] == [sys.executable] * 3
+    assert [shlex.split(words[-1])[1] for words, _ in calls] == [sys.executable] * 6
 
 
 @pytest.mark.parametrize(("other", "head"), [("10.0.0.2", "facing 10.0.0.2"), ("127.0.0.1", "127.0.1.1")])
@@ -140,7 +142,12 @@ def test_a_head_whose_own_name_is_loopback(monkeypatch, other, head):
 
 
 def test_shell_scripts_pass_shellcheck():
-    scripts = [*CONFIGS.glob("*.sh"), CONFIGS / "slurm.sbatch", *ROOT.glob("scripts/*.sh"), ROOT / ".ci/run"]
+    scripts = [
+        *CONFIGS.glob("*.s*"),
+        *ROOT.glob("scripts/*.sh"),
+        *ROOT.glob("tests/*/*.sh"),
+        ROOT / ".ci/run",
+    ]
     subprocess.run([Path(sys.executable).with_name("shellcheck"), "-x", *scripts], check=True, cwd=ROOT)
 
 
@@ -154,10 +161,27 @@ def test_cloud_descriptions_fit_the_schema_and_stay_private(cloud):
     assert "accessConfigs" not in str(config)
     assert any("distbp-*.whl" in command for command in config["setup_commands"])
     assert "~/.ray/auth_token" in config["file_mounts"]
-    for stop, command in (config["head_start_ray_commands"], config["worker_start_ray_commands"]):
-        assert stop == "ray stop"  # or a second `ray up` finds one running
+    assert config["setup_commands"][-1] == "distbp compile"
+    assert ROOT / config["file_mounts"]["~/distbp-configs"] == CONFIGS
+    for (command,) in (config["head_start_ray_commands"], config["worker_start_ray_commands"]):
+        assert "~/distbp-configs/restart.sh ray start" in command  # or a second `ray up` finds one running
         assert "RAY_AUTH_MODE=token" in command
         assert "RAY_USAGE_STATS_ENABLED=0" in command
+
+
+def test_a_restart_ends_what_the_last_one_started_and_nothing_else(hosts, tmp_path):
+    script = """
+        daemon() { "$0" sh -c 'sleep 300 > /dev/null & echo $!'; }
+        alive() { ps -o state= "$1" | grep -q '[RSD]' && echo alive || echo dead; }
+        setsid sleep 300 & other=$!
+        echo $other > ~/.distbp-session  # an id from before a reboot
+        first=$(daemon); alive $first
+        second=$(daemon); alive $first; alive $second; alive $other
+        "$0" false; echo $?
+    """
+    alone = ["ip", "netns", "exec", hosts[0], "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    command = [*alone, "env", f"HOME={tmp_path}", "sh", "-c", script, CONFIGS / "restart.sh"]
+    assert subprocess.check_output(command, text=True).split() == ["alive", "dead", "alive", "alive", "1"]
 
 
 def test_the_kuberay_job_installs_on_every_pod_and_stays_private():
@@ -165,8 +189,10 @@ def test_the_kuberay_job_installs_on_every_pod_and_stays_private():
     assert cluster["authOptions"] == {"mode": "token"}
     assert cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        (installer,), (node,) = (group["template"]["spec"][key] for key in ("initContainers", "containers"))
+        pod = group["template"]["spec"]
+        installer, compiler, node = *pod["initContainers"], *pod["containers"]
         assert installer["command"][-1].startswith("distbp @ git+")
         assert installer["env"][0] in node["env"]
-        assert installer["volumeMounts"] == node["volumeMounts"]
+        assert installer["env"] == compiler["env"]
+        assert installer["volumeMounts"] == compiler["volumeMounts"] == node["volumeMounts"]
         assert cluster["rayVersion"] in node["image"]

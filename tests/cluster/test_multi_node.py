@@ -22,7 +22,7 @@ def launch_command(hosts, job):
         namespaces.HEAD_IP,
     ]
     command += ["--cpus", "1", "--shell", "ip netns exec {host} sh -c", "--python", sys.executable]
-    return [*command, "--", str(Path(__file__).with_name(job))]
+    return [*command, "--no-compile", "--", str(Path(__file__).with_name(job))]
 
 
 def assert_the_token_is_nowhere(head):

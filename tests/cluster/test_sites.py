@@ -52,7 +52,7 @@ def assert_survival(output):
 
 
 def test_a_launch_over_ssh_outlives_a_node(start, hosts, tmp_path):
-    launch = start("distbp", "launch", "--hosts", ",".join(hosts), "--cpus", "1", "--", JOB)
+    launch = start("distbp", "launch", "--hosts", ",".join(hosts), "--cpus", "1", "--no-compile", "--", JOB)
     wait_until(lambda: (tmp_path / "running").exists() or launch.poll() is not None)
     empty(hosts[1])
     assert launch.wait() == 7
