@@ -9,8 +9,8 @@ set -eu
 record=$HOME/.distbp-session
 if ! flock --nonblock "$record" true; then
     session=$(cat "$record")
-    while members=$(ps -o pid=,state= --sid "$session" | grep -v Z); do
-        echo "$members" | awk '{ print $1 }' | xargs kill -KILL 2> /dev/null || true
+    while members=$(pgrep --session "$session" --runstates R,S,D,T); do
+        echo "$members" | xargs kill -KILL 2> /dev/null || true
         sleep 0.2
     done
 fi
