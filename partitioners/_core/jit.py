@@ -18,7 +18,6 @@ from typing import Any, TypeVar, overload
 import numba
 from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile
-from numba.core.compiler import Flags
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.sigutils import normalize_signature
@@ -32,11 +31,9 @@ logger = logging.getLogger(__name__)
 
 # Without `nnan` and `ninf`, so that a NaN still compares as one and divergence cannot read as convergence.
 _FASTMATH = {"nsz", "arcp", "contract", "afn", "reassoc"}
-_CODE_GENERATORS = [str(Path(__file__).with_stem(name)) for name in ("jit", "lanes", "linking", "pointers")]
-
-# Numba compares sets of options at every look-up of an operator, and would read them one property at a time.
-_DEFAULT_FLAGS = Flags().values()
-Flags.values = lambda flags: _DEFAULT_FLAGS | flags._values
+_CODE_GENERATORS = [
+    str(Path(__file__).with_stem(name)) for name in ("jit", "lanes", "linking", "pointers", "shortcuts")
+]
 
 
 class _Compiler(event.Listener):

@@ -5,6 +5,9 @@ from typing import Any
 from llvmlite.binding import Linkage
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.typed_passes import NativeLowering
+
+from partitioners._core.shortcuts import DirectLowering
 
 
 class _SelfContained(JITCodeLibrary):
@@ -54,3 +57,11 @@ class KernelCompiler(Compiler):
         self.state.library = library(self.state.targetctx.codegen(), func.__qualname__)
         self.state.library.enable_object_caching()
         return super().compile_extra(func)
+
+    def define_pipelines(self) -> list[Any]:
+        """Return Numba's own passes, with one replaced."""
+        (manager,) = super().define_pipelines()
+        manager.passes = [
+            (DirectLowering if step is NativeLowering else step, *rest) for step, *rest in manager.passes
+        ]
+        return [manager]
