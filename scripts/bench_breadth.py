@@ -1,6 +1,6 @@
 """Times every command and public function at a small size, a usual one, and ten times that.
 
-python scripts/bench_breadth.py [--only WORD ...] [--cold] [--data DIR]
+python scripts/bench_breadth.py [--only WORD ...] [--data DIR]
 
 Functions are timed warm in this process, and commands as whole processes. Growth is the last time over
 the one before: 10 is linear. A size counts unknowns, or a discrete model's variables.
@@ -254,16 +254,15 @@ def time_function(case: Case, inputs: Inputs) -> float:
     return best_of(3 if seconds < 0.1 else 1, call)[0]
 
 
-def time_command(line: str, inputs: Inputs, cache: str | None = None) -> float:
-    """Return the time of a whole process: warm, or with an empty `cache` folder for its kernels."""
+def time_command(line: str, inputs: Inputs) -> float:
+    """Return the time of a whole process that does not compile."""
     places = {"<": inputs.file, ">": inputs.path}
     words = [places[word[0]](word[1:]) if word[0] in places else word for word in line.split()]
     command = [sys.executable, "-m", "distbp", *words]
-    environment = os.environ | ({"NUMBA_CACHE_DIR": cache} if cache else {})
-    seconds, done = timed(lambda: subprocess.run(command, capture_output=True, text=True, env=environment))
+    seconds, done = timed(lambda: subprocess.run(command, capture_output=True, text=True))
     if done.returncode:
         sys.exit(f"distbp {line} failed:\n{done.stderr}")
-    return time_command(line, inputs) if "compiling" in done.stderr and not cache else seconds
+    return time_command(line, inputs) if "compiling" in done.stderr else seconds
 
 
 def plain(line: str) -> str:
@@ -277,7 +276,6 @@ def row(name: str, times: Sequence[float]) -> list[Any]:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose name holds one of these words")
-    parser.add_argument("--cold", action="store_true", help="time each command's first run instead")
     parser.add_argument("--data", type=Path, help="public data folder, to time reading diabetes.bif")
     given = parser.parse_args(arguments)
 
@@ -287,13 +285,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         inputs = {n: Inputs(Path(folder), n) for n in (*LINEAR_SIZES, *DISCRETE_SIZES)}
         commands = {line: [inputs[n] for n in COMMANDS[line]] for line in chosen(COMMANDS, "distbp ")}
-        if given.cold:
-            cold = (
-                [plain(line), time_command(line, x[0], tempfile.mkdtemp(dir=folder))]
-                for line, x in commands.items()
-            )
-            print_table(["command, small input", "first run, seconds"], cold)
-            return
         for cases, sizes in ((LINEAR, LINEAR_SIZES), (DISCRETE, DISCRETE_SIZES)):
             rows = (
                 row(name, [time_function(cases[name], inputs[n]) for n in sizes]) for name in chosen(cases)

@@ -10,6 +10,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compiled", action="store_true", help="run distbp compile, and fail if a test compiles"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--compiled") and not hasattr(config, "workerinput"):
+        from kernel_cache import Count
+
+        config.pluginmanager.register(Count())
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of public matrices and networks, which is not part of the project."""

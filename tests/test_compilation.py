@@ -1,29 +1,20 @@
+import logging
 import os
-import pkgutil
 import subprocess
 import sys
-from importlib import import_module
+import time
 
 import numpy as np
+import psutil
 import pytest
-from numba.core.dispatcher import Dispatcher
+from kernel_cache import kernels
 
 import distbp
-import partitioners
+from distbp.compilation import ahead
 from distbp.compilation.building import GROUPS, exercises
 
 # From an empty cache, these wait for every kernel.
 pytestmark = pytest.mark.timeout(900)
-
-
-def kernels():
-    """Those that Python can call."""
-    for package in distbp, partitioners:
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            for name, value in vars(import_module(module.name)).items():
-                own = isinstance(value, Dispatcher) and value.py_func.__module__ == module.name
-                if own and not value.targetoptions["no_cpython_wrapper"]:
-                    yield f"{module.name}.{name}", value
 
 
 def variants():
@@ -80,6 +71,25 @@ def test_the_exercises_reach_every_kernel_and_other_calls_need_no_further_varian
 def test_the_command_leaves_nothing_to_compile():
     first, second = (python("-m", "distbp", "compile", "linear") for _ in range(2))
     assert (first.returncode, second.stdout) == (0, "already compiled\n"), first.stderr
+
+
+def test_a_command_compiles_ahead_only_once_it_has_to_compile_and_only_while_it_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(ahead, "processes", lambda: 2)
+    compiler, others = logging.getLogger(__name__), set(psutil.Process().children())
+    with ahead.compiling_ahead("marginals", compiler):
+        assert set(psutil.Process().children()) <= others
+        compiler.warning("compiling")
+        (child,) = set(psutil.Process().children()) - others
+        while not any(tmp_path.rglob("*.nbc")):
+            assert child.status() != psutil.STATUS_ZOMBIE
+            time.sleep(0.05)
+    assert not child.is_running()
+
+
+def test_what_is_compiled_ahead_is_an_exercise():
+    named = {f"{each.__module__}.{getattr(each, '__name__', '')}" for each in exercises(GROUPS)}
+    assert {f"distbp.compilation.{name}" for names in ahead._LATER.values() for name in names} <= named
 
 
 if __name__ == "__main__":

@@ -20,5 +20,5 @@ def command(groups: tuple[str, ...]) -> None:
 
     chosen, started = exercises(groups or GROUPS), time.monotonic()
     with closing(Display()) as display:
-        seconds = build(chosen, lambda done: display.count(done, len(chosen), "compiling kernels"))
-    click.echo(f"compiled in {time.monotonic() - started:.0f} s" if seconds > 1 else "already compiled")
+        compiled = build(chosen, lambda done: display.count(done, len(chosen), "compiling kernels"))
+    click.echo(f"compiled in {time.monotonic() - started:.0f} s" if compiled else "already compiled")

@@ -14,6 +14,7 @@ import click
 
 from distbp import __version__
 from distbp.cli.terminal import notify
+from distbp.compilation.ahead import compiling_ahead
 from distbp.errors import ClusterError, InputError, Interrupted, NotConvergedError, suggestion
 
 # Each is the `command` of the module of its name, which is imported only when it is called.
@@ -28,6 +29,7 @@ COMMANDS = {
     "launch": "Run a command on several hosts, over SSH or Slurm.",
     "scale": "Run a scaling study on your own matrix or model.",
 }
+_COMPILER = logging.getLogger("partitioners._core.jit")
 
 
 class _LazyGroup(click.Group):
@@ -48,11 +50,13 @@ class _LazyGroup(click.Group):
     cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(__version__, prog_name="distbp")
-def _distbp() -> None:
+@click.pass_context
+def _distbp(ctx: click.Context) -> None:
     """Distributed message passing for sparse linear systems, Gaussian fields and discrete graphical models.
 
     Exit codes: 0 done, 2 bad input, 3 not converged, 4 cluster failure, 130 interrupted.
     """
+    ctx.with_resource(compiling_ahead(str(ctx.invoked_subcommand), _COMPILER))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -104,14 +108,14 @@ def _notices() -> Iterator[None]:
     def show(message: Any, *_: Any, **__: Any) -> None:
         notify(f"warning: {message}")
 
-    compiler, handler = logging.getLogger("partitioners._core.jit"), _Notice()
-    level = compiler.level
-    compiler.setLevel(logging.INFO)
-    compiler.addHandler(handler)
+    handler = _Notice()
+    level = _COMPILER.level
+    _COMPILER.setLevel(logging.INFO)
+    _COMPILER.addHandler(handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show
             yield
     finally:
-        compiler.removeHandler(handler)
-        compiler.setLevel(level)
+        _COMPILER.removeHandler(handler)
+        _COMPILER.setLevel(level)

@@ -20,28 +20,31 @@ def exercises(groups: Iterable[str]) -> list[Exercise]:
     return [exercise for module in modules for exercise in module.EXERCISES]
 
 
-def build(chosen: list[Exercise], report: Callable[[int], None]) -> float:
-    """Run exercises on all cores, and `report` how many are done. Returns the seconds spent compiling."""
-    processes = max(1, min(usable_cores(), int(usable_memory() / _PROCESS_BYTES), len(chosen)))
+def processes() -> int:
+    """Return how many may compile at once."""
+    return max(1, min(usable_cores(), int(usable_memory() / _PROCESS_BYTES)))
+
+
+def build(chosen: list[Exercise], report: Callable[[int], None]) -> bool:
+    """Run exercises on all cores, and `report` how many are done. Returns whether any had to compile."""
     # Ctrl-C ends a process at once and in silence.
     pool = ProcessPoolExecutor(
-        processes, get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
+        processes(), get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
     )
     try:
-        seconds = 0.0
+        compiled = False
         for done, future in enumerate(as_completed([pool.submit(_run, each) for each in chosen]), 1):
-            seconds += future.result()
+            compiled |= future.result()
             report(done)
-        return seconds
+        return compiled
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _run(exercise: Exercise) -> float:
-    from partitioners._core.jit import compile_seconds, is_cache_temporary
+def _run(exercise: Exercise) -> bool:
+    from partitioners._core.jit import has_compiled, is_cache_temporary
 
-    before = compile_seconds()
     exercise()
     if is_cache_temporary():
         raise InputError("there is no writable folder to keep the kernels in; name one in NUMBA_CACHE_DIR")
-    return compile_seconds() - before
+    return has_compiled()

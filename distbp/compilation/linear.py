@@ -18,6 +18,10 @@ def solve(family: str, size: int, **options: object) -> None:
                 solver.solve(given, x0=solver.solve(given).x * 0.9)
 
 
+def exact() -> None:
+    solve("poisson3d", 16, method="exact")
+
+
 def relaxation() -> None:
     for method, sweep in [("min-sum", "sequential"), ("min-sum", "residual"), ("jacobi", None)]:
         solve("membrane", 8, method=method, sweep=sweep, rtol=0.3)
@@ -53,10 +57,9 @@ def gallery() -> None:
 
 
 EXERCISES = (
-    partial(solve, "poisson2d", 30, method="exact"),
+    exact,
     partial(solve, "shuffled2d", 70, method="multilevel"),
     partial(solve, "powerlaw", 10_000, method="multilevel"),
-    partial(solve, "poisson3d", 16, method="exact"),
     partial(solve, "elastic2d", 20, method="multilevel"),
     partial(solve, "thinplate", 40, method="multilevel"),
     partial(solve, "poisson2d", 30, method="async-multilevel"),

@@ -41,13 +41,13 @@ class _Compiler(event.Listener):
 
     def __init__(self) -> None:
         self.clock: tuple[float, float | None] = (0.0, None)  # seconds so far, and since when it runs
-        self._misses = 0
+        self.misses = 0
         self._nested = False
 
     def on_start(self, _: Any) -> None:
-        if not self._misses:
+        if not self.misses:
             logger.info("compiling kernels; later runs load them from the cache")
-        self._misses += 1
+        self.misses += 1
         if self._nested:
             self.clock = (self.clock[0], self.clock[1] or time.monotonic())
 
@@ -82,6 +82,11 @@ def compile_seconds() -> float:
     """Return the time this process has spent compiling, or waiting for another process that was."""
     seconds, since = _compiler.clock
     return seconds if since is None else seconds + time.monotonic() - since
+
+
+def has_compiled() -> bool:
+    """Say whether this process has needed a kernel that was not in the cache."""
+    return bool(_compiler.misses)
 
 
 def is_cache_temporary() -> bool:
