@@ -34,9 +34,11 @@ def command(description: Path, output: Path, address: str | None) -> None:
 
     experiments, table = read(description), output / "results.csv"
     output.mkdir(parents=True, exist_ok=True)
+    varied = {experiment.name: [experiment.x, *experiment.varied] for experiment in experiments}
     for row in study.run(experiments, table, address):
+        case = ", ".join([row["experiment"], *(f"{name}={row[name]}" for name in varied[row["experiment"]])])
         time = f", {row['blocks']} blocks, {row['seconds']:.3g} s {row['time']}" if "seconds" in row else ""
-        click.echo(printable(f"{row['experiment']}: {row['reason']}{time}"))
+        click.echo(printable(f"{case}: {row['reason']}{time}"))
     if find_spec("matplotlib") is None:
         notify(f"the figures are in {table}. For pictures, pip install matplotlib and run this again")
         return

@@ -26,7 +26,10 @@ def measure(case: Case, cluster: "distbp.Cluster | None") -> Row:
 def warm_up(case: Case, cluster: "distbp.Cluster | None") -> None:
     """Load the kernels, by a small problem of the case's family or else a short run."""
     if "problem" not in case or "grid" in case or "coordinates" in case or "near_null_space" in case:
-        prepared(case, cluster)[1](time_limit=_WARMING_SECONDS)
+        # A time limit would end a long set-up, and leave the later kernels to the first measured run.
+        prepared(case, cluster)[1](
+            callback=lambda check: check.iteration > 0 and check.seconds > _WARMING_SECONDS
+        )
         return
     small = case | {"size": {"poisson3d": 32, "elastic3d": 12}.get(case["problem"], 200)}
     prepared(small, cluster)[1](blocks=max(2, case["workers"]))

@@ -5,7 +5,7 @@ import pytest
 import distbp
 from distbp import InputError
 from distbp.cli.main import main
-from distbp.scaling import study
+from distbp.scaling import measurement, study
 from distbp.scaling.description import read
 
 DESCRIPTION = """
@@ -74,6 +74,24 @@ def test_a_study_of_the_users_own_files_varies_any_option(tmp_path):
     assert [(row["c"], row["iterations"]) for row in solves] == 2 * expected
     assert float(widest["log_z"]) == pytest.approx(distbp.marginals(model, {15: 1}, method="exact").log_z)
     assert (tmp_path / "widths.png").exists()
+
+
+def test_the_warm_up_outlasts_a_long_set_up(tmp_path, monkeypatch):
+    A, _ = distbp.gallery.membrane(12)
+    distbp.write_matrix(tmp_path / "A.mtx", A)
+    solve, results = distbp.solve, []
+
+    def noted(*arguments, **options):
+        try:
+            results.append(solve(*arguments, **options))
+        except distbp.NotConvergedError as error:
+            results.append(error.result)
+
+    monkeypatch.setattr(distbp, "solve", noted)
+    monkeypatch.setattr(measurement, "_WARMING_SECONDS", 1e-9)
+    measurement.warm_up({"matrix": str(tmp_path / "A.mtx"), "method": "min-sum"}, None)
+    assert results[0].reason == "interrupted"
+    assert results[0].iterations > 0
 
 
 def test_a_description_as_windows_saves_it(tmp_path):
