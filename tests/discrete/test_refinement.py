@@ -12,9 +12,9 @@ from enumeration import ising, log_joint, log_marginals, random_model
 from scipy.special import comb, logsumexp
 
 import distbp
+from distbp.discrete import clauses
 from distbp.discrete.joingraph import anytime, budget, schedule
 from distbp.discrete.joingraph.plan import Queries
-from distbp.discrete.joingraph.refinement import oracle
 from distbp.discrete.joingraph.refinement.particles import Proposal, Sampler
 from distbp.discrete.joingraph.refinement.pool import Pool
 from distbp.discrete.joingraph.refinement.weighted import MiniBuckets
@@ -99,8 +99,8 @@ def test_runs_of_few_particles_are_unbiased(model, proposal):
 
 
 def test_the_oracle_finds_rare_solutions_though_it_must_forget(monkeypatch):
-    monkeypatch.setattr(oracle, "_FULL", 0.001)
-    monkeypatch.setattr(oracle, "_KEPT", 0.0005)
+    monkeypatch.setattr(clauses, "_FULL", 0.001)
+    monkeypatch.setattr(clauses, "_KEPT", 0.0005)
     pairs = np.array([*itertools.combinations(range(8), 2)])
     gaps = abs(np.arange(8)[:, None] - np.arange(8))
     tables = np.array([(gaps != 0) & (gaps != b - a) for a, b in pairs])

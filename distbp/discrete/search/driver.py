@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from distbp.discrete.clauses import Clauses
 from distbp.discrete.gap import HUGE, Minimum, Yardstick
 from distbp.discrete.model.factors import Factors
 from distbp.discrete.model.simplify import Impossible
 from distbp.discrete.options import MapOptions
 from distbp.discrete.search import dual
-from distbp.discrete.search.clauses import ClauseSearch
 from distbp.discrete.search.costs import Costs, Network
 from distbp.discrete.search.program import WalkSettings, walk_block
 from distbp.discrete.search.standing import Standing, grain_of
@@ -27,6 +27,8 @@ from partitioners._core.segments import lengths, owners
 
 # Without a time limit: the seconds of operations for walking, and for finding a first assignment.
 WALK_SECONDS, FIRST_SECONDS = 3.0, 20.0
+# The operations of a visit to a clause.
+_VISIT_WORK = 8
 # Each round is this many times as long as the one before. Beside the walk, the bound and a proof each get
 # this share of its work.
 _GROWTH, _SHARE = 3, 0.15
@@ -70,15 +72,15 @@ def first_states(
     if costs.offset == math.inf:
         raise Impossible
     hint = np.zeros(costs.factors.variable_count, np.int64) if hint is None else hint
-    if not len(hint) or (network := Network.of(costs.factors)).energy(hint) < math.inf:
+    if not len(hint) or Network.of(costs.factors).energy(hint) < math.inf:
         return hint
-    clauses = ClauseSearch(network, hint, run.options.seed)
+    clauses = Clauses(costs.factors, costs.factors.values == np.inf).near(hint, run.options.seed)
     left = (
         seconds or (FIRST_SECONDS if run.deadline.limit == math.inf else math.inf)
     ) * OPERATIONS_PER_SECOND
     while True:
-        states, work = clauses.advance(2 * SLICE)
-        left -= work
+        states, visits = clauses.advance(2 * SLICE / _VISIT_WORK)
+        left -= _VISIT_WORK * visits
         if states is not None or left < 0 or run.spent():
             return states
         check()
