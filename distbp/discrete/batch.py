@@ -13,7 +13,7 @@ from distbp.discrete.model.network import Model
 from distbp.discrete.model.part import Part
 from distbp.discrete.model.simplify import Impossible, merged
 from distbp.discrete.options import MarginalOptions
-from distbp.discrete.queries import answer, every, options_of
+from distbp.discrete.queries import answer, every
 from distbp.discrete.results import Marginals, exact_marginals
 from distbp.results import Reason
 from distbp.runtime.block import Block
@@ -57,7 +57,7 @@ def answer_cases(
     model: Model, evidence: Evidence, cases: np.ndarray, query: np.ndarray | None, run: Run
 ) -> Marginals:
     """Return a result with a row for each case, which also has the `evidence`."""
-    options, wanted = options_of(run), every(model, query)
+    options, wanted = MarginalOptions.of(run), every(model, query)
     options.reject(
         "checkpoint", "partitioner", "schedule", because="to cases, which blocks answer separately"
     )

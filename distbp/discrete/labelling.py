@@ -124,7 +124,7 @@ def _suits_min_sum(model: Model, options: MapOptions, run: Run) -> bool:
 
 
 def _minimise_network(model: Model, evidence: Evidence, best: Minimum, run: Run) -> Minimum:
-    options = _options(run)
+    options = MapOptions.of(run)
     placement = options.placement()
     if not (_is_free(options) and affordable(len(model.values), model.n_factors, placement.blocks, run)):
         return _max_product(model, evidence, best, run)
@@ -141,16 +141,11 @@ def _minimise_network(model: Model, evidence: Evidence, best: Minimum, run: Run)
         return search.minimum(partial(_prove, run, SECONDS))
 
 
-def _options(run: Run) -> MapOptions:
-    assert isinstance(run.options, MapOptions)
-    return run.options
-
-
 def _max_product(
     model: Model, evidence: Evidence, best: Minimum | None, run: Run, entries: float | None = None
 ) -> Minimum:
     """Run the schedule of i-bounds; or with `entries`, only an exact plan of at most so many."""
-    options = _options(run)
+    options = MapOptions.of(run)
     best = best or Minimum(np.maximum(evidence.observed, 0), math.inf, -math.inf, Reason.BUDGET, "join-graph")
     if model.unit != 1:
         return _in_units(model, evidence, best, run, entries)
@@ -218,10 +213,10 @@ def _minimise_pairwise(given: PairwiseModel, start: Any, run: Run) -> Minimum:
     )
     first = _first(np.zeros(given.shape, np.int64), start, given.energy, run, "min-sum")
     model, yardstick = levelled(given)
-    if _is_free(_options(run)):
+    if _is_free(MapOptions.of(run)):
         best = _by_all_means(model, yardstick, first, run)
     else:
-        best = _min_sum(model, yardstick, first, _options(run), run)
+        best = _min_sum(model, yardstick, first, MapOptions.of(run), run)
     plain = model is given and first.energy == math.inf and best.method != "search"
     return best if plain else _no_worse(best, first, given.energy)
 
@@ -241,7 +236,7 @@ def _min_sum(
 
 def _by_all_means(model: PairwiseModel, yardstick: Yardstick, best: Minimum, run: Run) -> Minimum:
     """Try the methods in the order of their speed, each from the best so far, until one proves it."""
-    options, labels = _options(run), model.label_ptr[1]
+    options, labels = MapOptions.of(run), model.label_ptr[1]
     metric = cuts.suits_cuts(model, yardstick, run)
     if metric and labels == 2 and (exact := cuts.cut_exactly(model, yardstick, run)):
         return exact

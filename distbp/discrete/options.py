@@ -1,11 +1,12 @@
 """The options of `marginals` and `most_probable`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from distbp.errors import InputError
 from distbp.options import check_choice, check_flag, check_number
 from distbp.runtime.options import RunOptions
+from distbp.runtime.run import Run
 
 MARGINAL_METHODS = ("auto", "ijgp", "bp", "mini-clustering", "exact")
 CONSTRUCTIONS = ("partition", "grouping")
@@ -27,6 +28,12 @@ class JoinGraphOptions(RunOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("ibound", self.ibound, 1, 10**9, whole=True)
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        """Return a run's options, which must be of this kind."""
+        assert isinstance(run.options, cls)
+        return run.options
 
 
 @dataclass(frozen=True, kw_only=True)

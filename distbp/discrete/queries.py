@@ -49,7 +49,7 @@ def answer(model: Model, evidence: Evidence, query: np.ndarray | None, joint: An
         return found
     part = Part(model, evidence, query)
     with ExitStack() as exits, part.blaming():
-        if not scopes and part.model.compact and leaves_choice(options_of(run)):
+        if not scopes and part.model.compact and leaves_choice(MarginalOptions.of(run)):
             eliminator = Eliminator(
                 part.model, part.evidence, run.memory(share=MEMORY_SHARE), run.options.seed
             )
@@ -72,11 +72,6 @@ def answer(model: Model, evidence: Evidence, query: np.ndarray | None, joint: An
 def every(model: Model, query: np.ndarray | None) -> np.ndarray:
     """Return the variables that a result holds."""
     return np.arange(model.n_variables) if query is None else query
-
-
-def options_of(run: Run) -> MarginalOptions:
-    assert isinstance(run.options, MarginalOptions)
-    return run.options
 
 
 def eliminated(
@@ -107,7 +102,7 @@ def joint_in(part: Part, model: Model, joint: Any) -> Any:
 
 def options_in(part: Part, model: Model, run: Run) -> MarginalOptions:
     """Return the run's options, with any order or partition of the caller's in a part's numbering."""
-    options = options_of(run)
+    options = MarginalOptions.of(run)
     if part.model is model:
         return options
     if isinstance(options.order, list | tuple | range | np.ndarray):

@@ -20,6 +20,7 @@ from distbp.runtime.block import Block
 from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
 from distbp.runtime.session import Session
+from distbp.runtime.shares import starts
 
 _OPTIONS = frozenset({"seed", "time_limit", "memory_limit", "workers", "cluster", "blocks"})
 # The entries that are eliminated in a second, the seconds of drawing one state, and the states of a chunk.
@@ -82,7 +83,7 @@ def draw(model: Model, count: int, evidence: Evidence, run: Run) -> np.ndarray:
     placement = options.placement(_STATE_SECONDS * count * part.model.n_variables, max(count, 1))
     needed = needed * placement.blocks + 2 * 8 * count * model.n_variables
     run.require_memory(needed, "exact sampling", "draw fewer samples or observe more")
-    ends = [count * k // placement.blocks for k in range(placement.blocks + 1)]
+    ends = starts(count, [1.0] * placement.blocks)
     eliminator.send()
     step = max(1, _CHUNK // part.model.n_variables)
     with Session(options, placement) as session:

@@ -47,8 +47,7 @@ _OPTIONS = {
 
 def direct_bp(model: Model, evidence: Evidence, query: np.ndarray | None, run: Run) -> Marginals | None:
     """Return the beliefs, or None if the call is one for the join-graph engine."""
-    options, tables = run.options, model.tables
-    assert isinstance(options, MarginalOptions)
+    options, tables = MarginalOptions.of(run), model.tables
     if not _suits(model, options):
         return None
     state_ptr = pointers(model.cardinalities)

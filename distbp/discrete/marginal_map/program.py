@@ -19,7 +19,7 @@ from distbp.discrete.model.simplify import Impossible
 from distbp.discrete.search.costs import Costs, Network
 from distbp.discrete.search.driver import first_states
 from distbp.discrete.search.program import partners
-from distbp.discrete.search.walk import OPERATIONS_PER_SECOND, Walk
+from distbp.discrete.search.walk import WORK_PER_SECOND, Walk
 from distbp.results import Reason
 from distbp.runtime.block import Block, SavedArrays, Step
 from distbp.runtime.coordinator import Criteria, Measurement, Status
@@ -154,8 +154,8 @@ class QueryBlock:
         walk = Walk(network, states, step, self._seed)
         steps = walk.steps()
         while True:
-            until = walk.work + min(_STRETCH, self._settings.seconds / 20) * OPERATIONS_PER_SECOND
-            self._problem.spent += (until - walk.work) / OPERATIONS_PER_SECOND
+            until = walk.work + min(_STRETCH, self._settings.seconds / 20) * WORK_PER_SECOND
+            self._problem.spent += (until - walk.work) / WORK_PER_SECOND
             while walk.work < until:
                 next(steps)
             yield self._problem.projected(costs.recoding.assignment(walk.states))

@@ -1,7 +1,5 @@
 """A discrete graphical model: a product of non-negative tables, held in flat arrays."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +8,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from distbp.arrays import as_array
+from distbp.discrete.model.arguments import (
+    Indices,
+    declared,
+    distinct_names,
+    grouped_factors,
+    integers,
+    listed_factors,
+    reals,
+)
 from distbp.discrete.model.factors import Factors, copy_spans
 from distbp.discrete.model.names import Index, Names
 from distbp.discrete.model.relevance import Families, find_families
@@ -19,7 +25,6 @@ from distbp.discrete.model.tables import DENSE, NoisyOr, Parity, Tables
 from distbp.errors import InputError
 from partitioners._core.segments import lengths, pointers, select
 
-Indices = NDArray[np.int64]
 Key = int | str
 
 MAX_STATES = 1 << 24
@@ -90,27 +95,8 @@ class Model:
         *,
         bayesian: bool = False,
     ) -> None:
-        self._set_variables(*_declared(variables))
-        scopes, index = [], []
-        stored: list[tuple[int, NDArray[np.float64]]] = []
-        places: dict[int, int] = {}
-        for f, pair in enumerate(factors.items() if isinstance(factors, Mapping) else factors):
-            keys, table = _scope_and_table(f, pair)
-            scopes.append([self.index(key) for key in keys])
-            kind, array = self._checked_table(f, scopes[-1], table)
-            at = places.get(id(table))
-            if at is None or kind != stored[at][0] or not _same(array, stored[at][1]):
-                at = places[id(table)] = len(stored)
-                stored.append((kind, array))
-            index.append(at)
-        tables = Tables(
-            pointers([array.size for _, array in stored]),
-            np.concatenate([np.empty(0), *(array.ravel() for _, array in stored)]),
-            np.array([kind for kind, _ in stored], np.int8),
-            np.array(index, np.int64),
-        )
-        flat = np.array([v for scope in scopes for v in scope], np.int64)
-        self._set_factors(pointers([len(scope) for scope in scopes]), flat, tables, bayesian)
+        self._set_variables(*declared(variables))
+        self._set_factors(*listed_factors(factors, self.cardinalities, self.index, self.name), bayesian)
 
     @classmethod
     def from_arrays(
@@ -135,9 +121,7 @@ class Model:
         """
         model = object.__new__(cls)
         model._set_variables(cardinalities, names, states)
-        parts = [model._flattened(g, *group) for g, group in enumerate(groups)]
-        widths, scope_vars = (np.concatenate([np.empty(0, np.int64), *(p[k] for p in parts)]) for k in (0, 1))
-        model._set_factors(pointers(widths), scope_vars, Tables.joined([p[2] for p in parts]), bayesian)
+        model._set_factors(*grouped_factors(groups, model.cardinalities), bayesian)
         return model
 
     @classmethod
@@ -161,8 +145,8 @@ class Model:
         """
         model = object.__new__(cls)
         model._set_variables(cardinalities, names, states)
-        ptr, members = _integers(scope_ptr, "scope_ptr").ravel(), _integers(scope_vars, "scopes").ravel()
-        entries = _reals(values, "values").flatten()
+        ptr, members = integers(scope_ptr, "scope_ptr").ravel(), integers(scope_vars, "scopes").ravel()
+        entries = reals(values, "values").flatten()
         table_ptr = pointers(table_sizes(model.cardinalities, ptr, members))
         if table_ptr[-1] != len(entries):
             raise InputError(f"the scopes need {table_ptr[-1]} table entries, but there are {len(entries)}")
@@ -310,7 +294,7 @@ class Model:
             for v in np.flatnonzero(states < 0)[:1]:
                 raise InputError(f"the assignment gives no state of {self.name(v)!r}")
             return states
-        states = _integers(assignment, "the assignment")
+        states = integers(assignment, "the assignment")
         if states.shape != (self.n_variables,):
             raise InputError(f"the assignment must be {self.n_variables} states, not of shape {states.shape}")
         for v in np.flatnonzero((states < 0) | (states >= self.cardinalities))[:1]:
@@ -332,10 +316,10 @@ class Model:
         return {}
 
     def _set_variables(self, cardinalities: ArrayLike, names: Any, states: Any) -> None:
-        counts = _integers(cardinalities, "the numbers of states").ravel()
+        counts = integers(cardinalities, "the numbers of states").ravel()
         if not len(counts):
             raise InputError("a model needs at least one variable")
-        names = None if names is None else _distinct(names, len(counts), "variable names")
+        names = None if names is None else distinct_names(names, len(counts), "variable names")
         vars(self).update(cardinalities=counts, names=names, states=None)
         for v in np.flatnonzero((counts < 1) | (counts > MAX_STATES))[:1]:
             raise InputError(f"variable {self.name(v)!r} has {counts[v]} states; it needs 1 to {MAX_STATES}")
@@ -343,7 +327,7 @@ class Model:
             if len(states) != len(counts):
                 raise InputError(f"there are {len(counts)} variables but {len(states)} lists of state names")
             vars(self)["states"] = tuple(
-                _distinct(states[v], count, f"state names of {self.name(v)!r}")
+                distinct_names(states[v], count, f"state names of {self.name(v)!r}")
                 for v, count in enumerate(counts.tolist())
             )
 
@@ -360,18 +344,6 @@ class Model:
             )
         return width
 
-    def _checked_table(self, factor: int, scope: list[int], table: Any) -> tuple[int, NDArray[np.float64]]:
-        shape = self.cardinalities[scope]
-        if isinstance(table, NoisyOr | Parity):
-            return table.kind, _parameters(f"factor {factor}", table, shape)
-        array = _reals(table, f"the table of factor {factor}")
-        if list(array.shape) != shape.tolist():
-            raise InputError(
-                f"factor {factor} over ({', '.join(map(self.name, scope))}) needs a table of shape "
-                f"{tuple(shape.tolist())}, one axis per variable, but has {array.shape}"
-            )
-        return DENSE, array
-
     def _set_factors(
         self, ptr: Indices, members: Indices, tables: Tables, bayesian: bool, scopes_checked: bool = False
     ) -> None:
@@ -386,81 +358,3 @@ class Model:
                 f"factor {f} over ({over}) holds {values[at]}; table entries must be finite and not negative"
             )
         vars(self).update(scope_ptr=ptr, scope_vars=members, tables=tables, bayesian=bool(bayesian))
-
-    def _flattened(self, group: int, scopes: ArrayLike, tables: Any) -> tuple[Any, Any, Tables]:
-        members = _integers(scopes, "scopes")
-        members = members[:, None] if members.ndim == 1 else members
-        if members.ndim != 2:
-            raise InputError(
-                f"the scopes of group {group} need one row per factor, not shape {members.shape}"
-            )
-        count, width = members.shape
-        # An index out of range is reported with the scopes, once they are all known.
-        wanted = self.cardinalities.take(members, mode="clip")
-        if isinstance(tables, NoisyOr | Parity):
-            rows = _parameters(f"group {group}", tables, wanted)[None]
-            return np.full(count, width), members.ravel(), Tables.of(rows[:count], count, tables.kind)
-        array = _reals(tables, f"the tables of group {group}")
-        if array.ndim != width and (array.ndim != width + 1 or len(array) != count):
-            raise InputError(
-                f"group {group} needs {count} tables of {width} axes, or a shared one, not {array.shape}"
-            )
-        shape = array.shape[array.ndim - width :]
-        for f in np.flatnonzero((wanted != shape).any(axis=1))[:1]:
-            raise InputError(
-                f"factor {f} of group {group} needs a table of shape {tuple(wanted[f].tolist())}, not {shape}"
-            )
-        rows = array.reshape(count if array.ndim > width else 1, math.prod(shape))
-        return np.full(count, width), members.ravel(), Tables.of(rows[:count], count)
-
-
-def _parameters(owner: str, table: NoisyOr | Parity, counts: Indices) -> NDArray[np.float64]:
-    if (counts != 2).any() or not counts.shape[-1]:
-        raise InputError(f"{owner} is a {type(table).__name__}, which needs variables of two states each")
-    try:
-        return table.parameters(counts.shape[-1])
-    except InputError as error:
-        raise InputError(f"{owner}: {error}") from None
-
-
-def _same(first: NDArray[np.float64], second: NDArray[np.float64]) -> bool:
-    return first is second or np.array_equal(first, second)
-
-
-def _declared(variables: Any) -> tuple[Any, Any, Any]:
-    if not isinstance(variables, Mapping):
-        return variables, None, None
-    for name, states in variables.items():
-        if isinstance(states, str) or not isinstance(states, int | np.integer | Sequence | np.ndarray):
-            raise InputError(f"variable {name!r} needs a list of state names or a number of states")
-    counts = [s if isinstance(s, int | np.integer) else len(s) for s in variables.values()]
-    if all(isinstance(s, int | np.integer) for s in variables.values()):
-        return counts, list(variables), None
-    states = [range(s) if isinstance(s, int | np.integer) else s for s in variables.values()]
-    return counts, list(variables), states
-
-
-def _scope_and_table(factor: int, pair: Any) -> tuple[Any, Any]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise InputError(f"factor {factor} must be a pair of a scope and a table")
-    keys = [pair[0]] if isinstance(pair[0], str | int | np.integer) else pair[0]
-    if not isinstance(keys, Sequence | np.ndarray):
-        raise InputError(f"the scope of factor {factor} must be a list, in the order of its table's axes")
-    return keys, pair[1]
-
-
-def _distinct(names: Iterable[Any], count: int, what: str) -> tuple[str, ...]:
-    texts = tuple(map(str, names))
-    if len(texts) != count:
-        raise InputError(f"expected {count} {what}, found {len(texts)}")
-    if len(set(texts)) != count:
-        raise InputError(f"{Counter(texts).most_common(1)[0][0]!r} occurs twice among the {what}")
-    return texts
-
-
-def _integers(given: ArrayLike, what: str) -> Indices:
-    return as_array(given, what, "iu").astype(np.int64)
-
-
-def _reals(given: ArrayLike, what: str) -> NDArray[np.float64]:
-    return as_array(given, what).astype(np.float64, copy=False)

@@ -15,7 +15,7 @@ from distbp.discrete.search import dual
 from distbp.discrete.search.costs import Costs, Network
 from distbp.discrete.search.program import WalkSettings, walk_block
 from distbp.discrete.search.standing import Standing, grain_of
-from distbp.discrete.search.walk import OPERATIONS_PER_SECOND, SLICE
+from distbp.discrete.search.walk import SLICE, WORK_PER_SECOND
 from distbp.errors import Interrupted
 from distbp.results import Reason
 from distbp.runtime.block import Placement
@@ -75,9 +75,7 @@ def first_states(
     if not len(hint) or Network.of(costs.factors).energy(hint) < math.inf:
         return hint
     clauses = Clauses(costs.factors, costs.factors.values == np.inf).near(hint, run.options.seed)
-    left = (
-        seconds or (FIRST_SECONDS if run.deadline.limit == math.inf else math.inf)
-    ) * OPERATIONS_PER_SECOND
+    left = (seconds or (FIRST_SECONDS if run.deadline.limit == math.inf else math.inf)) * WORK_PER_SECOND
     while True:
         states, visits = clauses.advance(2 * SLICE / _VISIT_WORK)
         left -= _VISIT_WORK * visits
@@ -144,15 +142,15 @@ class Search:
     def _rounds(self, prove: Prover | None) -> None:
         timed = self._options.time_limit is not None
         assignments = math.exp(min(np.log(self._costs.factors.cardinalities).sum(), 100.0))
-        budget = math.inf if timed else min(WALK_SECONDS * OPERATIONS_PER_SECOND, _VISITS * assignments)
+        budget = math.inf if timed else min(WALK_SECONDS * WORK_PER_SECOND, _VISITS * assignments)
         done, length = 0.0, max(SLICE, 100.0 * len(self._costs.factors.values))
         self._assess()
         self._report()
         while not self._over() and done < budget:
             until = budget if done + 2 * length > budget else done + length
-            seconds = min((until - done) / OPERATIONS_PER_SECOND, self._run.deadline.remaining)
+            seconds = min((until - done) / WORK_PER_SECOND, self._run.deadline.remaining)
             share = _SHARE * seconds / max(1, self._session.placement.workers)
-            self._tighten(3 * share * OPERATIONS_PER_SECOND)
+            self._tighten(3 * share * WORK_PER_SECOND)
             if not self._over():
                 self._walk(done, until)
             self._prune()

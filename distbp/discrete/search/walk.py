@@ -14,8 +14,8 @@ from distbp.discrete.search.moves import NOISE, anneal, fuse, grow
 from distbp.discrete.search.neighbourhood import MOST_ENTRIES, MOST_STATES, MOST_VARIABLES, Workspace
 from partitioners._core.segments import lengths
 
-# The search counts operations, of which a core makes about this many a second.
-OPERATIONS_PER_SECOND = 1e9
+# The search counts its work in operations, which are smaller than a join-graph's.
+WORK_PER_SECOND = 1e9
 # In operations: the most of one call of a kernel, and the interpreter's share of one.
 SLICE, _CALL = 2e7, 6e3
 SOLVE, KICK, ANNEAL = range(3)
