@@ -7,6 +7,7 @@ reuse and recycle" (2008).
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from distbp.discrete.gap import HUGE, Minimum, Yardstick
 from distbp.discrete.pairwise.flow import BYTES_PER_EDGE, BYTES_PER_NODE, FlowGraph, minimum_cut
 from distbp.discrete.pairwise.model import PairwiseModel
 from distbp.discrete.pairwise.terms import TABLE, Coupling
+from distbp.errors import Interrupted
 from distbp.results import Reason
 from distbp.runtime.run import Run
 from partitioners._core.interruption import haltable, poll_before
@@ -93,12 +95,15 @@ class Moves:
         self, labels: np.ndarray, paid: np.ndarray, label: int, shifts: np.ndarray, negligible: float
     ) -> tuple[np.ndarray, float]:
         """Return the nodes that should take `label`, and the flow. `shifts`, unless empty, keeps that."""
-        graph, chosen = self._graph, np.empty(len(labels), np.bool_)
+        graph, chosen = self._graph, np.zeros(len(labels), np.bool_)
         move = graph, self._ends, self._coupling, self.costs.shape[1], labels, label, shifts
         np.subtract(paid, self.costs[:, label], out=graph.excess, dtype=np.float64)
         _reparameterise(*move, negligible, False)
         long = len(self._ends) > _LONG_EDGES
-        flow = haltable(minimum_cut, graph, chosen, long=long, until=lambda: bool(self._run.spent()))
+        flow = 0.0
+        # A cut that is stopped still marks a side, and the run knows that it must end.
+        with suppress(Interrupted) if long else nullcontext():
+            flow = haltable(minimum_cut, graph, chosen, long=long, until=lambda: bool(self._run.spent()))
         if len(shifts):
             _reparameterise(*move, negligible, True)
         return chosen, flow

@@ -1,6 +1,9 @@
 """Graph cuts, against enumeration and SciPy's maximum flow."""
 
 import itertools
+import os
+import signal
+import time
 
 import networkx as nx
 import numpy as np
@@ -10,6 +13,8 @@ from scipy.sparse.csgraph import maximum_flow
 
 import distbp
 from distbp import InputError, Potts, TruncatedLinear, most_probable
+from distbp.discrete.pairwise import cuts
+from distbp.discrete.pairwise.flow import minimum_cut
 
 
 def least_energy(model, labels):
@@ -94,3 +99,21 @@ def test_edges_and_matrices_give_the_model_of_their_graph():
     for graph, cause in (upper + 2 * upper.T, "symmetric"), ([[0, 6]], "node 6"), ([[1, 1]], "itself"):
         with pytest.raises(InputError, match=cause):
             distbp.graph_model(graph, costs, Potts())
+
+
+@pytest.mark.parametrize("labels", [2, 3])
+def test_ctrl_c_during_a_large_cut_hands_over_a_labelling(monkeypatch, labels):
+    def interrupted(halt, *arguments):
+        if not halt[0]:
+            os.kill(os.getpid(), signal.SIGINT)
+        while not halt[0]:
+            time.sleep(0.001)
+        return minimum_cut(halt, *arguments)
+
+    monkeypatch.setattr(cuts, "minimum_cut", interrupted)
+    model = distbp.grid_model(np.random.default_rng(0).random((170, 170, labels)), Potts(0.3))
+    with pytest.raises(distbp.Interrupted) as stop:
+        most_probable(model, workers=0)
+    result = stop.value.result
+    assert (result.method, result.reason, result.optimal) == ("graph-cut", "interrupted", False)
+    assert result.energy == pytest.approx(model.energy(result.assignment))
