@@ -23,11 +23,12 @@ class Entry:
     """`call(**options)` gives a result whose field `field` is `truth()`, within `tolerance`.
 
     An entry that `iterates` makes more than five checks, and one that `resumes` takes a checkpoint.
+    Without a `field` the result is an array of draws, with no account, and the answer is their mean.
     """
 
     name: str
     call: Callable
-    field: str
+    field: str | None
     truth: Callable
     tolerance: float = 1e-6
     iterates: bool = False
@@ -35,7 +36,7 @@ class Entry:
     asynchronous: bool = False
 
     def answer(self, result):
-        return np.asarray(getattr(result, self.field))
+        return np.asarray(getattr(result, self.field)) if self.field else result.mean(axis=0)
 
     def is_right(self, result):
         truth = self.truth()
@@ -193,6 +194,8 @@ def discrete_entries():
     call_structured = partial(distbp.marginals, structured, EVIDENCE, method="bp", rtol=1e-12)
     yield loopy("marginals-structured", call_structured)
     yield loopy("Inference", partial(with_inference, method="bp", rtol=1e-12))
+    call = partial(distbp.sample, MODELS["triples"], 10_000, EVIDENCE)
+    yield Entry("sample", call, None, lambda: true_marginals("triples")[1::2], 0.02)
     for name in ("weak", "pairs", "triples"):
         call = partial(distbp.most_probable, MODELS[name], EVIDENCE)
         yield Entry(f"map-auto-{name}", call, "energy", partial(least_energy, name))

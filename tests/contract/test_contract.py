@@ -28,6 +28,7 @@ def entries(condition=lambda entry: True):
 
 
 every = entries()
+accounted = entries(lambda entry: entry.field)
 iterative = entries(lambda entry: entry.iterates)
 
 
@@ -42,6 +43,8 @@ def place(request):
 def test_the_answer_is_right_and_comes_with_its_account(entry, place):
     result = entry.call(**place)
     assert entry.is_right(result)
+    if not entry.field:
+        return
     assert isinstance(result, distbp.RunResult)
     assert isinstance(result.reason, Reason)
     assert result.converged == result.reason.converged
@@ -54,7 +57,7 @@ def test_the_answer_is_right_and_comes_with_its_account(entry, place):
 def test_both_engines_give_the_same_bits(entry, cluster):
     here, there = entry.call(blocks=3, workers=0), entry.call(blocks=3, cluster=cluster)
     assert np.array_equal(entry.answer(here), entry.answer(there))
-    assert here.iterations == there.iterations
+    assert not entry.field or here.iterations == there.iterations
 
 
 @entries(lambda entry: entry.asynchronous)
@@ -69,7 +72,7 @@ def test_the_asynchronous_answer_is_right_under_stalls_and_delays(entry, place):
 def test_passing_a_default_changes_nothing(entry):
     defaults = {name: value for name, value in DEFAULTS.items() if name not in entry.call.keywords}
     plain, explicit = entry.call(blocks=2), entry.call(blocks=2, **defaults)
-    assert (explicit.method, explicit.iterations) == (plain.method, plain.iterations)
+    assert not entry.field or (explicit.method, explicit.iterations) == (plain.method, plain.iterations)
     assert np.array_equal(entry.answer(explicit), entry.answer(plain))
 
 
@@ -99,7 +102,7 @@ def test_maxiter_is_kept(entry, place, maxiter):
 @every
 def test_without_time_nothing_wrong_is_called_converged(entry, place):
     result = entry.outcome(time_limit=0, **place)
-    assert result is None or result.reason == Reason.TIME_LIMIT or entry.is_right(result)
+    assert result is None or (entry.field and result.reason == Reason.TIME_LIMIT) or entry.is_right(result)
     assert not (entry.iterates and result is not None and result.converged)
 
 
@@ -109,7 +112,7 @@ def test_what_cannot_fit_is_refused(entry, place):
         entry.call(memory_limit=100, **place)
 
 
-@every
+@accounted
 def test_the_callback_sees_the_history(entry, place):
     seen = []
     result = entry.call(callback=seen.append, **place)
@@ -126,7 +129,7 @@ def test_the_callback_ends_the_run(entry, blocks):
     assert result.iterations < entry.call(blocks=blocks).iterations
 
 
-@every
+@accounted
 def test_the_error_of_a_callback_reaches_the_caller_and_leaves_the_engine_sound(entry, place):
     with pytest.raises(ZeroDivisionError):
         entry.call(callback=lambda _: 1 / 0, **place)
