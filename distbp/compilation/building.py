@@ -1,10 +1,13 @@
 """Runs the exercises in other processes, whose kernels reach this one through the cache."""
 
+import os
 import signal
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from importlib import import_module
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context, parent_process
+from threading import Thread
+from typing import Any
 
 from distbp.errors import InputError
 from distbp.resources import usable_cores, usable_memory
@@ -27,18 +30,31 @@ def processes() -> int:
 
 def build(chosen: list[Exercise], report: Callable[[int], None]) -> bool:
     """Run exercises on all cores, and `report` how many are done. Returns whether any had to compile."""
-    # Ctrl-C ends a process at once and in silence.
-    pool = ProcessPoolExecutor(
-        processes(), get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
-    )
+    pool = ProcessPoolExecutor(processes(), get_context("spawn"), _follow_parent)
     try:
         compiled = False
+        report(0)
         for done, future in enumerate(as_completed([pool.submit(_run, each) for each in chosen]), 1):
             compiled |= future.result()
             report(done)
         return compiled
+    except BrokenExecutor:
+        raise OSError("a compiling process was killed, perhaps for lack of memory; run this again") from None
     finally:
+        for child in active_children():
+            child.kill()
         pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does."""
+
+    def wait(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=wait, args=[parent_process()], daemon=True).start()
 
 
 def _run(exercise: Exercise) -> bool:
