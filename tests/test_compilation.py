@@ -10,7 +10,7 @@ import pytest
 from kernel_cache import kernels
 
 import distbp
-from distbp.compilation import ahead
+from distbp.compilation import ahead, building
 from distbp.compilation.building import GROUPS, exercises
 
 # From an empty cache, these wait for every kernel.
@@ -75,7 +75,7 @@ def test_the_command_leaves_nothing_to_compile():
 
 def test_a_command_compiles_ahead_only_once_it_has_to_compile_and_only_while_it_runs(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(ahead, "processes", lambda: 2)
+    monkeypatch.setattr(building, "processes", lambda: 2)
     compiler, others = logging.getLogger(__name__), set(psutil.Process().children())
     with ahead.compiling_ahead("marginals", compiler):
         assert set(psutil.Process().children()) <= others

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from subprocess import DEVNULL, Popen
 
-from distbp.compilation.building import processes
-
 _LATER = {
     "solve": ["linear.exact"],
     "variances": ["linear.fields"],
@@ -23,6 +21,8 @@ def compiling_ahead(command: str, compiler: logging.Logger) -> Iterator[None]:
     waiting = list(_LATER.get(command, ()))
 
     def start(_: logging.LogRecord) -> bool:
+        from distbp.compilation.building import processes
+
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         while waiting and processes() > 1:
             module, name = waiting.pop().split(".")
