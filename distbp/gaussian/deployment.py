@@ -51,8 +51,8 @@ class Resident:
         """Return the method, after setting it up if it is not."""
         if not self.is_set_up:
             yield from self.method.set_up(block, self.operator)
-            if self.owns_rows and (triangle := self.method.triangle()):
-                self.operator.borrow(*triangle)
+            if self.owns_rows and (product := self.method.product()):
+                self.operator.borrow(product)
             self.is_set_up = True
         return self.method
 
@@ -124,7 +124,7 @@ def _streamed_bytes(kind: type[Method], sample: Sample) -> float:
     rows, size = row_bytes(sample.size, sample.entries), sample.size
     # A block lets go of rows that it can borrow before it makes the vectors of a solve.
     return kind.memory(sample) + (
-        max(16 * size, rows - 48 * size) if kind.lends_triangle else rows + 16 * size
+        max(16 * size, rows - 48 * size) if kind.lends_product else rows + 16 * size
     )
 
 

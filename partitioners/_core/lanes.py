@@ -66,7 +66,8 @@ def _shuffled(builder: Any, vector: Any, places: Any) -> Any:
     return builder.shuffle_vector(vector, vector, mask)
 
 
-def _least(builder: Any, a: Any, b: Any) -> Any:
+def emit_least(builder: Any, a: Any, b: Any) -> Any:
+    """Emit `least`."""
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
@@ -136,7 +137,7 @@ def splat(_: Any, like: Any, value: Any) -> Any:
 @intrinsic
 def least(_: Any, a: Any, b: Any) -> Any:
     """Return the minimum in each lane, and b's lane where a's is NaN."""
-    return a(a, b), lambda context, builder, signature, args: _least(builder, *args)
+    return a(a, b), lambda context, builder, signature, args: emit_least(builder, *args)
 
 
 @intrinsic
@@ -149,18 +150,18 @@ def or_zero(_: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
+def reduced(builder: Any, vector: Any, combine: Any) -> Any:
+    """Emit the lanes of a vector, joined in pairs by `combine`."""
+    while (count := vector.type.count) > 1:
+        halves = range(count // 2), range(count // 2, count)
+        vector = combine(builder, *(_shuffled(builder, vector, half) for half in halves))
+    return builder.extract_element(vector, ir.IntType(32)(0))
+
+
 @intrinsic
 def lowest(_: Any, vector: Any) -> Any:
     """Return the minimum over the lanes."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rest = args[0]
-        while (count := rest.type.count) > 1:
-            halves = range(count // 2), range(count // 2, count)
-            rest = _least(builder, *(_shuffled(builder, rest, half) for half in halves))
-        return builder.extract_element(rest, ir.IntType(32)(0))
-
-    return vector.dtype(vector), emit
+    return vector.dtype(vector), lambda _, builder, __, args: reduced(builder, args[0], emit_least)
 
 
 @intrinsic

@@ -4,11 +4,12 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components, laplacian
 
 from distbp import gallery
-from distbp.gaussian.matrix.blocks import UpperBlockMatrix
+from distbp.gaussian.matrix.blocks import BorrowedMatrix
 from distbp.gaussian.matrix.checks import check_matrix
 from distbp.gaussian.matrix.partitioning import narrowest_cuts
-from distbp.gaussian.matrix.rows import rows_of
 from distbp.gaussian.matrix.sources import Cutout
+from distbp.gaussian.methods.multigrid.cycle import Level
+from distbp.gaussian.methods.multigrid.slices import sliced
 from distbp.runtime.block import Placement
 from distbp.runtime.options import RunOptions
 from distbp.runtime.run import Run
@@ -45,9 +46,8 @@ def test_blocks_give_the_whole_product_and_residual(count, shape, triangle):
     def step(block, checked, nodes):
         matrix = checked.local
         if triangle:
-            order = rng.permutation(matrix.size).astype(np.uint32)
-            upper = sp.triu(matrix.own.to_scipy()[order][:, order], 1, format="csr")
-            matrix = UpperBlockMatrix.of(matrix, rows_of(upper), order)
+            level = Level(matrix, sliced(matrix.own), np.zeros(matrix.size), 0.0, 1)
+            matrix = BorrowedMatrix.of(matrix, level.product)
         ghosts = yield from matrix.halo.exchange(block, x[nodes])
         product = yield from matrix.times(block, x[nodes])
         return product, matrix.residual(x[nodes], ghosts, b[nodes]), matrix.squares(b[nodes] - product)

@@ -68,7 +68,7 @@ def test_a_column_that_overflows_spoils_none(monkeypatch):
 
     def overflowing(level, x, weights):
         sums = advance(level, x, weights)
-        if x.shape == (len(B), 8):
+        if x.shape == (level.matrix.size, 8):
             level.state.y[:, 0] = np.inf
         return sums
 

@@ -3,7 +3,7 @@
 A vector over a block's nodes is 1-D, or n x k in C order; sums over it then have a last axis of k.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import SimpleNamespace
@@ -20,6 +20,8 @@ from partitioners._core.jit import kernel
 from partitioners._core.segments import spans
 
 T = TypeVar("T")
+Product = Callable[[Vector, bool], Vector]
+"""Multiplies one vector by a block's own rows, if the flag is set, and otherwise by their magnitudes."""
 
 _WIDE, _CACHE = 24, 2e7
 
@@ -222,44 +224,34 @@ class BlockMatrix:
         return sums
 
 
-@dataclass(frozen=True, eq=False)
-class UpperBlockMatrix(BlockMatrix):
-    """A block that borrows a method's strict upper triangle as `own`, so as not to keep the rows twice."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BorrowedMatrix(BlockMatrix):
+    """A block that has a method multiply by the own rows, so as not to keep them twice."""
 
-    order: Indices | None = None
-    """The node of each row of the triangle, if they were renumbered."""
+    product: Product
     signed: bool = True
 
     @classmethod
-    def of(cls, matrix: BlockMatrix, upper: Rows, order: Indices | None) -> "UpperBlockMatrix":
-        """Return `matrix` with `upper` in the place of its own rows."""
+    def of(cls, matrix: BlockMatrix, product: Product) -> "BorrowedMatrix":
+        """Return `matrix` without its own rows."""
         parts = matrix.diagonal, matrix.boundary, matrix.coupling, matrix.halo
-        return cls(matrix.nodes, upper, *parts, order=order)
+        return cls(matrix.nodes, _NO_ROWS, *parts, product=product)
 
-    def absolute(self) -> "UpperBlockMatrix":
+    def absolute(self) -> "BorrowedMatrix":
         return replace(self, coupling=self.coupling.with_values(np.abs(self.coupling.data)), signed=False)
 
     def _own_product(self, x: Vector) -> Vector:
-        return self._added_to(np.zeros(x.shape), x)
-
-    def _added_to(self, out: Vector, x: Vector) -> Vector:
-        """Add the product of the own rows with `x` to `out`, and return that."""
-        order = slice(None) if self.order is None else self.order
-        diagonal = _flat(self.diagonal[order])
-        for column, total in zip(np.atleast_2d(x.T), np.atleast_2d(out.T), strict=True):
-            work = np.ascontiguousarray(total[order])
-            _add_symmetric_product(self.own, diagonal, _flat(column[order]), self.signed, work)
-            total[order] = work
-        return out
+        if x.size == len(x):
+            return self.product(x.reshape(-1), self.signed).reshape(x.shape)
+        return np.stack([self.product(column, self.signed) for column in x.T], axis=1)
 
     def residual(self, x: Vector, ghosts: Vector, b: Vector) -> Vector:
-        work = self._added_to(np.negative(b), x)
-        work[self.boundary] += self._views[1] @ ghosts
+        work = self._product(x, ghosts)
+        work -= b
         sums = self.squares(work)
-        sizes = self.absolute()
-        sizes._added_to(np.abs(b, out=work), x)
-        work[self.boundary] += sizes._views[1] @ np.abs(ghosts)
-        return np.concatenate([sums, self.squares(work)])
+        terms = self.absolute()._product(np.abs(x, out=work), np.abs(ghosts))
+        terms += np.abs(b, out=work)
+        return np.concatenate([sums, self.squares(terms)])
 
 
 def links_of(matrix: BlockMatrix) -> tuple[Indices, Indices, Vector]:
@@ -359,16 +351,3 @@ def _column_squares(diagonal: Vector, scale: Vector, v: Vector, sums: Vector) ->
         for c in range(v.shape[1]):
             sums[0, c] += (v[i, c] * unit) ** 2
             sums[1, c] += (v[i, c] * weight) ** 2
-
-
-@kernel(fastmath=False)
-def _add_symmetric_product(upper: Rows, diagonal: Vector, x: Vector, signed: bool, out: Vector) -> None:
-    # out += (U' + D + U) x; unless `signed`, the size of each term.
-    for i in range(len(out)):
-        total = diagonal[i] * (x[i] if signed else abs(x[i]))
-        for k in range(upper.indptr[i], upper.indptr[i + 1]):
-            j = upper.indices[k]
-            above, below = upper.data[k] * x[j], upper.data[k] * x[i]
-            total += above if signed else abs(above)
-            out[j] += below if signed else abs(below)
-        out[i] += total

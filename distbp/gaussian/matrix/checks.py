@@ -16,7 +16,7 @@ from distbp.errors import InputError
 from distbp.gaussian.errors import AsymmetricError, IndefiniteError
 from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, alone, extended_rows
 from distbp.gaussian.matrix.layout import Layout, grouped
-from distbp.gaussian.matrix.mirror import symmetric_part
+from distbp.gaussian.matrix.mirror import nearly_symmetric, symmetric_part
 from distbp.gaussian.matrix.null_space import NullSpace
 from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector, read_only, rows_of
 from distbp.gaussian.matrix.scan import Tally, first_oversized, scan
@@ -63,8 +63,8 @@ class Profile(NamedTuple):
 class Matrix:
     """A block's share of a checked matrix, or all of one.
 
-    `local` is finite and exactly symmetric, with sorted columns and no duplicates. Its diagonal is positive,
-    or zero in an empty row.
+    `local` is finite, with sorted columns and no duplicates. Its diagonal is positive, or zero in an empty
+    row. Its pattern is symmetric, and so are its values: exactly, or in a whole matrix to a few roundings.
     """
 
     local: BlockMatrix
@@ -144,8 +144,10 @@ def check_entries(
             pieces[k] = rows_of(canonical(rows, first, layout.total, zeros))
             first += len(rows.indptr) - 1
         tally, found = yield from scan(block, pieces, layout, rounding)
-    if tally.faults or tally.imbalance % 2**64:
-        large = block.count == len(pieces) == 1 and tally.entries > _LARGE and not tally.faults
+    large = block.count == len(pieces) == 1 and tally.entries > _LARGE and not tally.faults
+    if large and tally.imbalance % 2**64 and nearly_symmetric(pieces[0], found.diagonal):
+        given = BlockMatrix.whole(pieces[0], read_only(found.diagonal, np.float64))
+    elif tally.faults or tally.imbalance % 2**64:
         if large and (mean := symmetric_part(pieces[0], found.diagonal, _allowed_asymmetry(rounding))):
             if not np.array_equal(mean.data, pieces[0].data):
                 given = BlockMatrix.whole(pieces[0], read_only(found.diagonal, np.float64))

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distbp.errors import InputError
-from distbp.gaussian.matrix.blocks import BlockMatrix, UpperBlockMatrix
+from distbp.gaussian.matrix.blocks import BlockMatrix, BorrowedMatrix, Product
 from distbp.gaussian.matrix.checks import Matrix
 from distbp.gaussian.matrix.near_null_space import Hint
-from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
+from distbp.gaussian.matrix.rows import Vector, read_only
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allgather, allreduce
 
@@ -136,10 +136,10 @@ class Operator:
         medians = sorted(median for middle in middles for median in middle)
         return medians[len(medians) // 2]
 
-    def borrow(self, upper: Rows, order: Indices | None) -> None:
-        """Let go of the own rows for a method's upper triangle of `form`, if that is the caller's matrix."""
+    def borrow(self, product: Product) -> None:
+        """Let go of the own rows for a method's `product` with `form`, if that is the caller's matrix."""
         if self.form is self.original:
-            self.form = self.original = self.symmetric = UpperBlockMatrix.of(self.form, upper, order)
+            self.form = self.original = self.symmetric = BorrowedMatrix.of(self.form, product)
 
 
 def safe_exponent(magnitude: float) -> int:

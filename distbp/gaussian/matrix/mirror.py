@@ -4,10 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from distbp.gaussian.matrix.rows import Indices, Rows, Vector
+from distbp.gaussian.matrix.rows import EPSILON, Indices, Rows, Vector
+from partitioners._core.hashing import FIRST, SECOND, mixed
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
+# At a unit diagonal, this is no more than the rounding in an elimination.
+_HARMLESS = 64 * EPSILON
+
+
+def nearly_symmetric(rows: Rows, diagonal: Vector) -> bool:
+    """Say whether the pattern is symmetric, and the values so nearly that no method could tell.
+
+    Like the scan, it looks up no mirror image: it takes the product of A - A' with a random vector.
+    """
+    roots = np.sqrt(diagonal)
+    draws = np.random.default_rng(0).random(len(roots))
+    with np.errstate(all="ignore"):
+        difference = np.zeros(len(roots))
+        balanced = _skew_product(rows, (1 + draws) / roots, difference)
+        return balanced and bool((np.abs(difference) <= _HARMLESS * roots).all())
 
 
 def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> Rows | None:
@@ -30,6 +46,25 @@ def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> Rows | Non
     indptr = rows.indptr + np.cumsum(np.bincount(i + 1, minlength=len(rows.indptr)))
     mean = np.insert(mean, places, mean[alone[order]])
     return Rows.of(indptr, np.insert(rows.indices, places, j[order]), mean)
+
+
+@kernel(fastmath=False, allocates=False)
+def _skew_product(rows: Rows, v: Vector, out: Vector) -> bool:
+    # Says whether the hashes of the pattern and of its transpose agree, and if so adds (A - A') v to `out`.
+    indptr, indices, data = rows
+    balance = np.uint64(0)
+    for i in range(np.uint64(len(v))):
+        for k in range(indptr[i], indptr[i + _ONE]):
+            j = np.uint64(indices[k])
+            balance += mixed(i * FIRST + j * SECOND) - mixed(j * FIRST + i * SECOND)
+    for i in range(np.uint64(0 if balance else len(v))):
+        total, own = 0.0, v[i]
+        for k in range(indptr[i], indptr[i + _ONE]):
+            j = np.uint64(indices[k])
+            total += data[k] * v[j]
+            out[j] -= data[k] * own
+        out[i] += total
+    return bool(balance == 0)
 
 
 @kernel(fastmath=False, allocates=False)

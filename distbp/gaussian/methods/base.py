@@ -9,9 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 from numpy.typing import NDArray
 
 from distbp.gaussian.matrix import spectrum
+from distbp.gaussian.matrix.blocks import Product
 from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Form, Operator
-from distbp.gaussian.matrix.rows import Indices, Rows, Vector
+from distbp.gaussian.matrix.rows import Rows, Vector
 from distbp.gaussian.matrix.sources import Sample
 from distbp.gaussian.options import SolveOptions
 from distbp.gaussian.stopping import StopRule
@@ -99,7 +100,7 @@ class CostLimit(NamedTuple):
 class Method(ABC):
     """One block's side of a way to solve A x = b. All blocks take each of its steps together.
 
-    It works on `Operator.form`, which is exactly symmetric, with a positive diagonal of moderate range. A
+    It works on `Operator.form`, which is symmetric, with a positive diagonal of moderate range. A
     method that finds a direction of negative curvature raises `IndefiniteError`.
     """
 
@@ -108,8 +109,8 @@ class Method(ABC):
     """One core's time for a typical call, which decides whether Ray pays."""
     whole_graph_entries: ClassVar[float] = 5e5
     """Up to this size, a source's graph is gathered for `partition`."""
-    lends_triangle: ClassVar[bool] = False
-    """Whether `triangle` usually has one to give."""
+    lends_product: ClassVar[bool] = False
+    """Whether `product` usually has one to give."""
     tests_error: ClassVar[bool] = True
     """Whether `solve` reports convergence only when the error of x is small too."""
     scalable: ClassVar[bool] = True
@@ -169,8 +170,8 @@ class Method(ABC):
     def describe(self) -> str:
         """On block 0, return a few lines on what was set up."""
 
-    def triangle(self) -> tuple[Rows, Indices | None] | None:
-        """Return the method's own copy of the form's strict upper triangle, and the node of each row."""
+    def product(self) -> Product | None:
+        """Return the product with the method's own copy of the form's rows."""
         return None
 
     def finds_singular(self, block: Block, operator: Operator, x: Vector) -> Step[bool]:

@@ -122,20 +122,20 @@ class _Iteration:
         self._hierarchy = hierarchy
         self._columns = [_Recurrence(rule, hierarchy.lightest) for rule in goal.rules]
         self._b = packed(goal.b)
-        self._x = aligned(self._b.shape)
-        self._x[:] = 0.0 if goal.x0 is None else hierarchy.inside(packed(goal.x0))
+        self._x = aligned((hierarchy.top.matrix.size, *self._b.shape[1:]))
+        self._x[:] = 0.0 if goal.x0 is None else hierarchy.top.inside(packed(goal.x0))
         self._moves: list[Vector] = []  # the squares of this block's steps
         self.sums = np.ones((4, *self._b.shape[1:]))
         self.sums[2] = math.inf
 
     def solution(self) -> Vector:
         """Return the iterate in the block's own order."""
-        return unpacked(self._hierarchy.outside(self._x), len(self._columns))
+        return unpacked(self._hierarchy.top.outside(self._x), len(self._columns))
 
     def restart(self, zero: bool = False) -> Step[None]:
         """Begin again from the true residual."""
         top = self._hierarchy.top
-        r = self._hierarchy.inside(self._b)
+        r = top.inside(self._b, top.scratch(self._b))
         if not zero:
             r = yield from top.residual(self._block, self._x, r)
         self.sums = np.concatenate([top.matrix.squares(r), self.sums[2:]])

@@ -4,7 +4,7 @@ The K-cycle is from Notay and Vassilevski (2008), "Recursive Krylov-based multig
 """
 
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
 from distbp.gaussian.methods.multigrid import passes
-from distbp.gaussian.methods.panels import aligned, by_column
+from distbp.gaussian.methods.multigrid.slices import Slices
+from distbp.gaussian.methods.panels import WIDTH, aligned, by_column
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 
@@ -55,12 +56,14 @@ class Level:
 
     `aggregate` maps the nodes to the `coarse_size` entries that `below` solves for. As a coarse solver, a
     level takes `steps` steps: two make a K-cycle, or with fixed coefficients a W-cycle. A vector is a single
-    column or a panel, each of whose columns has coefficients of its own.
+    column or a panel, each of whose columns has coefficients of its own. Vectors and `matrix` are in the
+    order of the `slices`, except where a method says that they are over the nodes.
     """
 
     def __init__(
         self,
         matrix: BlockMatrix,
+        slices: Slices,
         cut: Vector,
         c: float,
         steps: int,
@@ -70,12 +73,18 @@ class Level:
         over_corrected: bool = False,
         inherited: Inherited = NOTHING_INHERITED,
     ) -> None:
-        entries = (len(matrix.own.data) - matrix.size) // 2
-        upper = np.empty(matrix.size + 1, np.uint32), np.empty(entries, np.uint32), np.empty(entries)
-        self._smoother = passes.Smoother(*upper, matrix.diagonal, cut, aggregate)
-        passes.split_upper(matrix.own, c, self._smoother)
-        self.upper = Rows.of(*upper)
-        self.matrix = replace(matrix, own=_NO_ROWS)
+        self.slices = slices
+        self._smoother = self._for_state = _smoother(matrix, slices, cut, c, aggregate, coarse_size)
+        scale = np.ones(slices.size if len(matrix.scale) else 0)
+        scale[slices.slots(np.arange(len(matrix.scale), dtype=np.uint32))] = matrix.scale
+        self.matrix = replace(
+            matrix,
+            own=_NO_ROWS,
+            diagonal=read_only(self._smoother.diagonal, np.float64),
+            boundary=read_only(slices.slots(matrix.boundary), np.uint32),
+            halo=matrix.halo.through(slices.place) if slices.height > 1 else matrix.halo,
+            scale=read_only(scale, np.float64),
+        )
         self._steps = steps
         self._below = below
         self._coarse_size = coarse_size
@@ -87,15 +96,50 @@ class Level:
             self._inherited = inherited
         self._z_ghosts: Vector | None = None
         # The vectors wait for the first solve, by when the rows of the matrix may have been freed.
-        self.state = _NO_STATE
+        self.state = self._folded_state = _NO_STATE
         self._spare = _NO_STATE.y
+        self._folds = False
+
+    def renumber(self, order: Indices) -> None:
+        """Take vectors over the nodes in another numbering, in which node k is called `order[k]`."""
+        place = np.empty(len(order), np.uint32)
+        place[order] = self.slices.slots(np.arange(len(order), dtype=np.uint32))
+        self.slices = self.slices._replace(place=place)
+
+    def inside(self, values: Vector, out: Vector | None = None) -> Vector:
+        """Return a vector over the nodes as one over the slots: itself if that is the same, or else `out`."""
+        if not len(self.slices.place):
+            return values
+        out = aligned((self.matrix.size, *values.shape[1:])) if out is None else out
+        out.fill(0.0)
+        passes.enter(self.slices.place, read_only(values, np.float64), out)
+        return out
+
+    def outside(self, values: Vector) -> Vector:
+        """Undo `inside`."""
+        return values.take(self.slices.place, axis=0) if len(self.slices.place) else values
+
+    def scratch(self, like: Vector) -> Vector:
+        """Return a vector for the columns of `like`, in memory that the next pass overwrites."""
+        self._allocate((self.matrix.size, *like.shape[1:]))
+        return self.state.s
+
+    def product(self, x: Vector, signed: bool = True) -> Vector:
+        """Return A x, or else |A| x, without the links to other blocks; between solves, over the nodes."""
+        out = self.scratch(x)
+        out.fill(0.0)
+        self.add_product(float(signed), self.inside(x, self.state.p), out)
+        return self.outside(out) if len(self.slices.place) else out.copy()
+
+    def add_product(self, sign: float, x: Vector, out: Vector) -> None:
+        """Apply `passes.add_product`."""
+        passes.add_product(self._for_state, sign, self._folded(read_only(x, np.float64)), self._folded(out))
 
     def residual(self, block: Block, x: Vector, b: Vector) -> Step[Vector]:
-        """Return b - A x, in memory that the next pass overwrites."""
-        self._allocate(x.shape)
-        r = self.state.s
+        """Return b - A x, in the `scratch`."""
+        r = self.scratch(x)
         r[:] = b
-        passes.subtract_product(self._smoother, x, r)
+        self.add_product(-1.0, x, r)
         ghosts = yield from self.matrix.halo.exchange(block, x)
         passes.add_coupling(self.matrix.coupling, self.matrix.boundary, -1.0, ghosts, r)
         return r
@@ -104,17 +148,16 @@ class Level:
         """Begin conjugate gradients from the residual `r`."""
         self._allocate(r.shape)
         self.state.coarse.fill(0.0)
-        passes.inward_first(self._smoother, self.state, read_only(r, np.float64))
+        passes.inward_first(self._for_state, self._folded_state, self._folded(read_only(r, np.float64)))
 
     def add_to_residual(self, r: Vector) -> None:
-        """Add `r` to the residual at the first `len(r)` nodes, and keep the last direction."""
-        # A pass from the last node to the first leaves zero at all the others.
+        """Add `r` to the residual in the first slices, and keep the last direction."""
+        # A pass from the last slot to the first leaves zero at all the others.
         if self._spare.shape != self.state.y.shape:
             self._spare = np.zeros(self.state.y.shape)
-        size, unused = len(r), np.empty(r.shape)
-        first = self._smoother._replace(diagonal=self._smoother.diagonal[:size])
-        state = self.state._replace(p=unused, q=unused, y=self._spare, z=unused)
-        passes.inward_first(first, state, read_only(r, np.float64))
+        size, unused = len(r), self._folded(np.empty(r.shape))
+        state = self._folded_state._replace(p=unused, q=unused, y=self._folded(self._spare))
+        passes.inward_first(self._for_state, state, self._folded(read_only(r, np.float64)))
         self.state.y[:size] += self._spare[:size]
         self._spare[:size] = 0.0
 
@@ -142,7 +185,7 @@ class Level:
         if linked:
             passes.add_coupling(matrix.coupling, matrix.boundary, 1.0, others, state.z)
         sums = np.empty((3, *state.z.shape[1:]))
-        passes.outward(self._smoother, state, sums)
+        passes.outward(self._for_state, self._folded_state, sums)
         if linked and not last:
             ghosts = self._z_ghosts = yield from matrix.halo.exchange(block, state.z)
             passes.couple_outward(matrix.coupling, matrix.boundary, state, others, ghosts, sums)
@@ -152,25 +195,26 @@ class Level:
         """Move `x` by alpha along z + beta p, given the two `weights`; return the sums of `passes.inward`."""
         self.state.coarse.fill(0.0)
         sums = np.empty((4, *x.shape[1:]))
-        passes.inward(self._smoother, self.state, self.matrix.scale, weights, x, sums)
+        scale, x = self._folded(self.matrix.scale), self._folded(x)
+        passes.inward(self._for_state, self._folded_state, scale, weights, x, sums)
         return sums
 
     def solve(self, block: Block, values: Vector, factor: float, fixed: bool) -> Step[Vector | None]:
         """Act as a `CoarseSolver`."""
-        self.start(values)
+        self.start(self.inside(values, self.scratch(values)))
+        weights = np.zeros((2, *values.shape[1:]))
         if self._steps == 1 and self._below and not self._over_corrected:
             # Such a cycle is best taken as it is, which also spares an exchange and a reduction.
             yield from self.precondition(block, fixed, last=True)
-            np.multiply(self.state.z, factor, out=values)
+            weights[1] = factor
+            passes.combine(self.slices.place, self.state, weights, values)
             return None
         sums = yield from self.precondition(block, fixed)
         p_ghosts = self._z_ghosts
-        weights = np.zeros((2, *values.shape[1:]))
         if self._steps > 1:
             # Any first step spans the same plane, so the best one can wait for a single reduction.
-            # `values` is spent, and takes the iterate that is not needed.
             weights[0] = 1.0
-            self.advance(values, weights)
+            self.advance(values[:0], weights)
             sums = np.concatenate([sums, (yield from self.precondition(block, fixed))])
         if fixed:
             weights[1] = 1.0 if self._steps > 1 else 1 / self._over_correction(fixed)
@@ -178,7 +222,7 @@ class Level:
             sums = yield from allreduce(block, sums)
             weights.T.flat[:] = [_least_energy(column) for column in by_column(sums)]
         weights *= factor
-        passes.combine(self.state, weights, values)
+        passes.combine(self.slices.place, self.state, weights, values)
         return None if p_ghosts is None else weights[0] * p_ghosts + weights[1] * self._z_ghosts
 
     def _over_correction(self, fixed: bool) -> float:
@@ -188,9 +232,30 @@ class Level:
 
     def _allocate(self, shape: tuple[int, ...]) -> None:
         if self.state is _NO_STATE or self.state.z.shape != shape:
-            self.state = _NO_STATE
+            self.state = self._folded_state = _NO_STATE
             shapes = [shape] * 5 + [(self._coarse_size + 1, *shape[1:])]
             self.state = passes.State(*map(aligned, shapes))
+            self._folds = len(shape) == 1 and self.slices.height > 1
+            self._folded_state = passes.State(*map(self._folded, self.state[:5]), self.state.coarse)
+            shift, indptr, *rest = self._smoother
+            self._for_state = passes.Smoother(0 if self._folds else shift, indptr, *map(self._folded, rest))
+
+    def _folded(self, values: Any) -> Any:
+        return values.reshape(-1, WIDTH) if self._folds else values
+
+
+def _smoother(
+    matrix: BlockMatrix, slices: Slices, cut: Vector, c: float, aggregate: Indices, coarse_size: int
+) -> passes.Smoother:
+    height, size, entries = slices.height, slices.size, slices.height * int(slices.indptr[-1])
+    indices, data = np.empty(entries, np.uint32), aligned((entries,))
+    if height > 1:
+        indices.reshape(-1, height)[:] = np.arange(size - height, size, dtype=np.uint32)
+        data.fill(0.0)
+    vectors = np.ones(size), np.ones(size), np.full(size if len(aggregate) else 0, coarse_size, np.uint32)
+    smoother = passes.Smoother(height.bit_length() - 1, slices.indptr, indices, data, *vectors)
+    passes.split_upper(matrix.own, slices.place, (matrix.diagonal, cut, aggregate), c, smoother)
+    return smoother
 
 
 def _least_energy(sums: list[float]) -> tuple[float, float]:

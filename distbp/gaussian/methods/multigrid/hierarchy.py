@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from distbp.gaussian.methods.multigrid.cycle import CoarseSolver, Level
 from distbp.gaussian.methods.multigrid.fitted import Fitted
 from distbp.gaussian.methods.multigrid.interpolation import Averaged, Interpolation
 from distbp.gaussian.methods.multigrid.nodes import Modes, aggregate_nodes
+from distbp.gaussian.methods.multigrid.slices import sliced
 from distbp.gaussian.methods.multigrid.trial import Kind, Trial, trial
 from distbp.gaussian.methods.panels import packed, unpacked
 from distbp.runtime.block import Block, Step
@@ -50,17 +51,18 @@ class Hierarchy:
     """The levels of one block. Only block 0 is sure to hold, and have `summaries` of, them all.
 
     On a graph that expands, coarse levels are dense and seldom needed, so they wait for `deepen`. With
-    `modes`, the interpolation is fitted to them on every level.
+    `modes`, the interpolation is fitted to them on every level. The `leading` nodes get the first slots.
     """
 
     top: Level
 
-    def __init__(self, matrix: BlockMatrix, c: float, modes: Modes | None = None) -> None:
+    def __init__(self, matrix: BlockMatrix, c: float, modes: Modes | None = None, leading: int = 0) -> None:
         self._modes = modes
+        self._leading = leading
         self.nodes = matrix.nodes
         self._c = c
         self.summaries: list[Summary] = []
-        self.order: Indices | None = None
+        self._order: Indices | None = None
         self._waiting: BlockMatrix | None = matrix
         self._smoothed = False
         self._deep = False
@@ -85,15 +87,14 @@ class Hierarchy:
         self._smoothed = 2 * smoothed > nodes
         hopeless = 2 * useless > nodes > _DENSE
         waits = 2 * expanding > block.count
-        order = survey.by_degree(matrix.own) if waits and not self._modes else None
-        if order is not None or (not (waits or self._modes) and survey.scattered(matrix.own)):
-            matrix, self.order = survey.renumbered(matrix, order)
+        if not (waits or self._modes) and survey.scattered(matrix.own):
+            matrix, self._order = survey.renumbered(matrix)
         self._waiting = None if hopeless else matrix
         if waits or (2 * mixed > nodes and not hopeless):
             # The over-relaxation of a finite c does harm among positive links, and with no long paths.
             self._c = self._c or np.inf
         if hopeless or waits:
-            self.top = Level(matrix, (yield from cut_weights(block, matrix)), self._c, 1)
+            self._crown(self._smoother(matrix, (yield from cut_weights(block, matrix)), 1))
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
             return
         del matrix
@@ -107,27 +108,25 @@ class Hierarchy:
         self.summaries = []
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
         modes, self._modes = self._modes, None
-        self.top = yield from self._level(block, matrix, matrix.diagonal, modes, Summary(nodes, entries), 1)
+        size = Summary(nodes, entries)
+        self._crown((yield from self._level(block, matrix, matrix.diagonal, modes, size, 1)))
+
+    def _crown(self, top: Level) -> None:
+        self.top, order, self._order = top, self._order, None
+        if order is not None:
+            top.renumber(order)
+
+    def _smoother(self, matrix: BlockMatrix, cut: Vector, steps: int, *below: Any) -> Level:
+        leading = self._leading if matrix.nodes is self.nodes else 0
+        return Level(matrix, sliced(matrix.own, leading), cut, self._c, steps, *below)
 
     def apply(self, block: Block, r: Vector) -> Step[Vector]:
         """Return one fixed cycle applied to up to a panel of columns."""
         if self.shallow:
             yield from self.deepen(block)
-        self.top.start(self.inside(packed(r)))
+        self.top.start(self.top.inside(packed(r)))
         yield from self.top.precondition(block, fixed=True)
-        return unpacked(self.outside(self.top.state.z.copy()), r.shape[1])
-
-    def inside(self, values: Vector) -> Vector:
-        """Return a vector over the block's nodes in the order of the finest level."""
-        return values if self.order is None else values.take(self.order, axis=0)
-
-    def outside(self, values: Vector) -> Vector:
-        """Undo `inside`."""
-        if self.order is None:
-            return values
-        restored = np.empty(values.shape)
-        restored[self.order] = values
-        return restored
+        return unpacked(self.top.outside(self.top.state.z.copy()), r.shape[1])
 
     def _level(
         self, block: Block, matrix: BlockMatrix, mass: Vector, modes: Modes | None, size: Summary, steps: int
@@ -147,7 +146,7 @@ class Hierarchy:
         stuck = unknowns > max(_DENSE, _LEAST_SHRINKING * size.nodes)
         if not layout.total or (stuck and block.count == 1):
             self.summaries.append(size._replace(blocks=block.count, kind="smoother alone"))
-            return Level(matrix, cut, self._c, steps)
+            return self._smoother(matrix, cut, steps)
 
         poll()
         shrinks = unknowns <= _LEAST_SHRINKING * size.nodes
@@ -163,15 +162,15 @@ class Hierarchy:
             below = yield from self._coarse_solver(block, *coarse, size.passes, gather=stuck, twice=shrinks)
             inherited = yield from distribution.inherited(block, matrix, aggregates.of, coarse[0])
             del coarse
-            return Level(matrix, cut, self._c, steps, *aggregates, below, shrinks, inherited)
+            return self._smoother(matrix, cut, steps, *aggregates, below, shrinks, inherited)
         self.summaries.append(size._replace(blocks=block.count, kind=kind))
         twice = bool(modes) and shrinks
         del aggregates, modes
         coarse = yield from interpolation.coarsen(block, matrix, mass)
         interpolation.below = yield from self._coarse_solver(block, *coarse, size.passes, stuck, twice)
         del coarse
-        return Level(
-            matrix, cut, self._c, steps, np.arange(matrix.size, dtype=np.uint32), matrix.size, interpolation
+        return self._smoother(
+            matrix, cut, steps, np.arange(matrix.size, dtype=np.uint32), matrix.size, interpolation
         )
 
     def _coarse_solver(

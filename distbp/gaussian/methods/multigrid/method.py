@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, alone
+from distbp.gaussian.matrix.blocks import ALONE, BlockMatrix, Product, alone
 from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Form, Operator
 from distbp.gaussian.matrix.partitioning import THIN_BOUNDARY
-from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
+from distbp.gaussian.matrix.rows import Rows, Vector, read_only
 from distbp.gaussian.matrix.sources import Sample, row_bytes
 from distbp.gaussian.methods.base import THIN, Attempt, Goal, Method
 from distbp.gaussian.methods.krylov import conjugate_gradients
@@ -45,7 +45,7 @@ class Multigrid(Method):
 
     form = Form.DEFINITE
     seconds_per_entry = 1.6e-7
-    lends_triangle = True
+    lends_product = True
     width = WIDTH
     narrowest = 4
     panel_bytes = 90 * WIDTH
@@ -116,8 +116,8 @@ class Multigrid(Method):
         self.complete = True
         return x
 
-    def triangle(self) -> tuple[Rows, Indices | None] | None:
-        return (self._hierarchy.top.upper, self._hierarchy.order) if self.complete else None
+    def product(self) -> Product | None:
+        return self._hierarchy.top.product if self.complete else None
 
     def describe(self) -> str:
         lines = [f"{'level':>5} {'nodes':>13} {'entries':>14} {'blocks':>6} {'passes':>6}  next"]

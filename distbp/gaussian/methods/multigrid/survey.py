@@ -8,13 +8,11 @@ import numpy as np
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only, rows_of
 from partitioners._core.breadth_first import ball
-from partitioners._core.grouping import group_by
 from partitioners._core.jit import kernel
 
 _ONE = np.uint64(1)
 _UNSEEN = np.uint32(0xFFFFFFFF)
 _WINDOWS, _WINDOW = 16, 128
-_DEGREES = 128
 _BALLS, _BALL = 4, 1000
 
 
@@ -49,28 +47,13 @@ def scattered(rows: Rows) -> bool:
     return bool(lines > 0.17 * sum(map(len, runs)))
 
 
-def by_degree(rows: Rows) -> Indices | None:
-    """Return the nodes by rising degree, and then by their links to later ones; None if degrees hardly vary.
-
-    The rows of a triangle then have lengths that the processor can predict, and read hubs that it has cached.
-    """
-    degrees = np.diff(rows.indptr)
-    if degrees.std() < 0.2 * degrees.mean():
-        return None
-    keys = np.empty(len(degrees), np.uint32)
-    _degree_keys(rows, np.minimum(degrees, _DEGREES - 1).astype(np.uint8), keys)
-    return group_by(keys, _DEGREES**2)[1]
-
-
-def renumbered(matrix: BlockMatrix, order: Indices | None = None) -> tuple[BlockMatrix, Indices]:
-    """Return the block in this `order`, or else in breadth-first order, and the old number of each node."""
+def renumbered(matrix: BlockMatrix) -> tuple[BlockMatrix, Indices]:
+    """Return the block in breadth-first order, and the old number of each node."""
     own, place = matrix.own, np.full(matrix.size, _UNSEEN)
-    given = 0 if order is None else matrix.size
-    order = np.empty(matrix.size, np.uint32) if order is None else order
-    place[order[:given]] = np.arange(given)
+    order = np.empty(matrix.size, np.uint32)
     rows = Rows(np.zeros_like(own.indptr), np.empty_like(own.indices), np.empty_like(own.data))
     diagonal = np.empty(matrix.size)
-    _breadth_first(own, given, order, place, rows, diagonal)
+    _breadth_first(own, order, place, rows, diagonal)
     ascending = np.argsort(place[matrix.boundary])
     moved = replace(
         matrix,
@@ -92,24 +75,11 @@ def windows(size: int, width: int = _WINDOW) -> Any:
 
 
 @kernel(allocates=False)
-def _degree_keys(rows: Rows, degrees: Any, keys: Indices) -> None:
-    for i in range(len(keys)):
-        later = 0
-        for k in range(rows.indptr[i], rows.indptr[i + 1]):
-            later += degrees[rows.indices[k]] > degrees[i]
-        keys[i] = _DEGREES * np.int64(degrees[i]) + min(later, _DEGREES - 1)
-
-
-@kernel(allocates=False)
-def _breadth_first(
-    rows: Rows, given: int, order: Indices, place: Indices, new: Rows, diagonal: Vector
-) -> None:
+def _breadth_first(rows: Rows, order: Indices, place: Indices, new: Rows, diagonal: Vector) -> None:
     # When a node leaves the queue all its neighbours have their new numbers, so its row is copied at once.
-    # The first `given` nodes are in the queue already.
     indptr, indices, data = rows
     new_indptr, new_indices, new_data = new
-    tail = np.uint64(given)
-    root = filled = np.uint64(0)
+    tail = root = filled = np.uint64(0)
     for head in range(len(order)):
         if head == tail:
             while place[root] != _UNSEEN:

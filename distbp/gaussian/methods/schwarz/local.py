@@ -27,8 +27,6 @@ class LocalSolver:
     """
 
     def __init__(self, region: Region, c: float) -> None:
-        self.hierarchy = Hierarchy(region.matrix, c)
-        alone(self.hierarchy.build(ALONE))
         outer, drawn = region.outer.ghosts, np.flatnonzero(region.depths)
         in_overlap = np.searchsorted(outer, region.overlap.ghosts)
         self._drawn_ghosts = in_overlap[drawn]
@@ -42,9 +40,12 @@ class LocalSolver:
         )
         rim = np.flatnonzero(lengths(links.indptr))
         self._links = links[rim]
-        place = self.hierarchy.outside(np.arange(region.matrix.size, dtype=float)).astype(np.intp)
+        self.hierarchy = Hierarchy(region.matrix, c, leading=int(rim.max(initial=-1)) + 1)
+        alone(self.hierarchy.build(ALONE))
+        top = self.hierarchy.top
+        place = top.outside(np.arange(top.matrix.size, dtype=float)).astype(np.intp)
         self._rim, self._drawn = place[rim], place[drawn]
-        self._push = np.zeros(self._rim.max(initial=-1) + 1)
+        self._push = np.zeros((self._rim.max(initial=-1) // top.slices.height + 1) * top.slices.height)
 
     @property
     def iteration_work(self) -> float:
@@ -67,14 +68,15 @@ class LocalSolver:
     @property
     def x(self) -> Vector:
         """The iterate, in memory that the next step may change."""
-        return self.hierarchy.outside(self._x)
+        return self.hierarchy.top.outside(self._x)
 
     def start(self, b: Vector) -> None:
         """Begin from zero, inside the region and beyond."""
-        self._x = np.zeros(len(b))
+        top = self.hierarchy.top
+        self._x = np.zeros(top.matrix.size)
         self._outer = np.zeros(len(self._pull))
         self._energy = 0.0
-        self.hierarchy.top.start(self.hierarchy.inside(b))
+        top.start(top.inside(b))
 
     def step(self, targets: Vector, damping: float) -> Vector:
         """Move towards the `targets`, take a step, and return the sums of `Level.advance`."""
@@ -113,7 +115,8 @@ class LocalSolver:
     def _check_curvature(self, p: Vector) -> None:
         top = self.hierarchy.top
         # The recurrence for the energy may have cancelled, so only a product with A is evidence.
-        weight = top.matrix.diagonal @ p**2
-        energy = weight + 2 * (p @ (top.upper.to_scipy() @ p))
+        weight, product = top.matrix.diagonal @ p**2, np.zeros(len(p))
+        top.add_product(1.0, p, product)
+        energy = p @ product
         if energy < NEGATIVE * weight:
             raise IndefiniteError(f"a block met a direction p with p'Ap = {energy / weight:.3g} p'Dp")

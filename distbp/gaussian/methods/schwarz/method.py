@@ -53,7 +53,7 @@ class Schwarz(Multigrid):
     """
 
     seconds_per_entry = 2 * Multigrid.seconds_per_entry
-    lends_triangle = False
+    lends_product = False
     width = 1
     panel_bytes = 0
 
