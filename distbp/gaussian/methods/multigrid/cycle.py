@@ -236,7 +236,7 @@ class Level:
             shapes = [shape] * 5 + [(self._coarse_size + 1, *shape[1:])]
             self.state = passes.State(*map(aligned, shapes))
             self._folds = len(shape) == 1 and self.slices.height > 1
-            self._folded_state = passes.State(*map(self._folded, self.state[:5]), self.state.coarse)
+            self._folded_state = passes.State._make([*map(self._folded, self.state[:5]), self.state.coarse])
             shift, indptr, *rest = self._smoother
             self._for_state = passes.Smoother(0 if self._folds else shift, indptr, *map(self._folded, rest))
 

@@ -6,7 +6,7 @@ in the sliced ELLPACK format (Kreutzer and others, 2014). No row then waits for 
 processor can predict their lengths. Long rows gain nothing by that, and stay as they are: in slices of one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,7 +75,7 @@ def _wavefronts(rows: Rows, leading: int, keys: Indices, lengths: Indices) -> in
         for k in range(indptr[i], indptr[i + 1]):
             latest = max(latest, keys[indices[k]])
             length += indices[k] > i
-        wavefront = max(np.int64(latest) // _CLASSES, floor) + 1
+        wavefront = max(int(np.int64(latest)) // _CLASSES, floor) + 1
         depth = max(depth, wavefront)
         if depth * WIDTH > max(len(keys), _SMALL):
             break
@@ -93,7 +93,7 @@ def _fill_slices(starts: Indices, members: Indices, lengths: Indices, indptr: In
     # Returns the number of slices. Step 0 stays free, for `passes.split_upper` to scribble on.
     count, indptr[0] = 0, 1
     for key in range(0, len(starts) - 1, _CLASSES):
-        stop = np.int64(starts[key + _CLASSES])
+        stop: Any = np.int64(starts[key + _CLASSES])
         for first in range(np.int64(starts[key]), stop, WIDTH):
             longest = np.uint32(0)
             for lane in range(min(WIDTH, stop - first)):
