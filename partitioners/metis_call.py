@@ -29,9 +29,9 @@ def part_graph(arrays: list[Any], blocks: int, recursive: bool, options: dict[st
     return assignment
 
 
-def dissection_ranks(arrays: list[Any]) -> Any:
+def dissection_ranks(arrays: list[Any], options: dict[str, int]) -> Any:
     """Return each node's place in a nested dissection. `arrays` are the CSR structure."""
-    return pymetis.nested_dissection(pymetis.CSRAdjacency(*arrays))[1]
+    return pymetis.nested_dissection(pymetis.CSRAdjacency(*arrays), options=pymetis.Options(**options))[1]
 
 
 if __name__ == "__main__":

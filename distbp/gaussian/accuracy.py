@@ -72,8 +72,7 @@ def lightest_patch(rows: Rows, diagonal: Vector) -> float:
 
 
 def _least_eigenvalue(rows: Rows, diagonal: Vector, nodes: np.ndarray) -> float:
-    dense, scale = rows.among(nodes).to_scipy().toarray(), diagonal[nodes] ** -0.5
-    return float(np.linalg.eigvalsh(scale[:, None] * dense * scale)[0])
+    return float(np.linalg.eigvalsh(rows.among(nodes).at_unit_diagonal(diagonal[nodes]))[0])
 
 
 def relative_error(

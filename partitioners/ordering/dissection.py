@@ -56,12 +56,14 @@ def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
     return stages
 
 
-def by_vertex_separators(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
+def by_vertex_separators(
+    indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray, hurried: bool = False
+) -> np.ndarray:
     """Stage the nodes of stage 0 by METIS's own dissection, which is slower and finds smaller separators."""
     free, graph = _free_graph(indptr, indices, stages)
     stages = stages.copy()
     if len(free) >= _SMALLEST_PART:
-        stages[free] = dissection_ranks(graph) * _STAGES // len(free)
+        stages[free] = dissection_ranks(graph, hurried) * _STAGES // len(free)
     return stages
 
 

@@ -59,7 +59,7 @@ def fill_reducing(
         lattice = lattice and best is not None and best.work < 0.55 * by_degree
     # Where level sets win by far, METIS seldom does better.
     if pays(_SEPARATORS_COST, 0.03 if lattice else 0.3):
-        improves(by_vertex_separators(indptr, indices, stages))
+        improves(by_vertex_separators(indptr, indices, stages, hurried=not pays(_SEPARATORS_COST, 0.1)))
     elif pays(_METIS_COST, 0.02 if lattice else 0.5):
         improves(by_metis(indptr, indices, stages))
     if best is not None and len(kept_hubs):

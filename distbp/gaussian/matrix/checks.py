@@ -145,13 +145,12 @@ def check_entries(
             first += len(rows.indptr) - 1
         tally, found = yield from scan(block, pieces, layout, rounding)
     large = block.count == len(pieces) == 1 and tally.entries > _LARGE and not tally.faults
+    large = large and bool(found.diagonal.all())
     if large and tally.imbalance % 2**64 and nearly_symmetric(pieces[0], found.diagonal):
         given = BlockMatrix.whole(pieces[0], read_only(found.diagonal, np.float64))
     elif tally.faults or tally.imbalance % 2**64:
-        if large and (mean := symmetric_part(pieces[0], found.diagonal, _allowed_asymmetry(rounding))):
-            if not np.array_equal(mean.data, pieces[0].data):
-                given = BlockMatrix.whole(pieces[0], read_only(found.diagonal, np.float64))
-            pieces[0] = mean
+        if large and (parts := symmetric_part(pieces[0], found.diagonal, _allowed_asymmetry(rounding))):
+            pieces[0], given = parts[0], BlockMatrix.whole(parts[1], read_only(found.diagonal, np.float64))
         else:
             given, fixed, dirichlet = yield from _symmetrise(block, pieces, layout, rounding)
             yield from _check_diagonal(block, pieces[0], layout)

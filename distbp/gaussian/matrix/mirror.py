@@ -26,26 +26,27 @@ def nearly_symmetric(rows: Rows, diagonal: Vector) -> bool:
         return balanced and bool((np.abs(difference) <= _HARMLESS * roots).all())
 
 
-def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> Rows | None:
-    """Return the symmetric part of sorted `rows`.
+def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> tuple[Rows, Rows] | None:
+    """Return the symmetric part of sorted `rows`, and their own values; one copy if no method could tell.
 
     Returns None if an entry and its mirror image differ by more than `tolerance`, at a unit diagonal.
     """
-    roots, mean = np.sqrt(diagonal), np.empty(len(rows.data))
-    lacking = np.empty((len(rows.data), 2), np.uint32)
-    count = _average(rows, roots, tolerance, rows.indptr.copy(), mean, lacking)
-    if count < 0:
+    mean, lacking = np.empty(len(rows.data)), np.empty((len(rows.data), 2), np.uint32)
+    count, gap = _average(rows, diagonal**-0.5, tolerance, rows.indptr.copy(), mean, lacking)
+    if not gap <= tolerance:
         return None
-    if not count:
-        return rows.with_values(mean)
     # An entry that cancelled exactly on one side was not stored there.
     places, alone = lacking[:count].T.astype(np.intp)
     i, j = rows.indices[alone], np.searchsorted(rows.indptr, alone, side="right") - 1
     order = np.lexsort((j, i))
-    places = places[order]
-    indptr = rows.indptr + np.cumsum(np.bincount(i + 1, minlength=len(rows.indptr)))
-    mean = np.insert(mean, places, mean[alone[order]])
-    return Rows.of(indptr, np.insert(rows.indices, places, j[order]), mean)
+    added = 0.0 if gap <= _HARMLESS else mean[alone[order]]
+    part = rows if gap <= _HARMLESS else rows.with_values(mean)
+    del mean, lacking
+    if count:
+        indptr = rows.indptr + np.cumsum(np.bincount(i + 1, minlength=len(rows.indptr)))
+        places = places[order]
+        part = Rows.of(indptr, np.insert(rows.indices, places, j[order]), np.insert(part.data, places, added))
+    return part, part if gap <= _HARMLESS else rows
 
 
 @kernel(fastmath=False, allocates=False)
@@ -69,14 +70,14 @@ def _skew_product(rows: Rows, v: Vector, out: Vector) -> bool:
 
 @kernel(fastmath=False, allocates=False)
 def _average(
-    rows: Rows, roots: Vector, tolerance: float, cursors: Indices, mean: Vector, lacking: Any
-) -> int:
+    rows: Rows, scale: Vector, tolerance: float, cursors: Indices, mean: Vector, lacking: Any
+) -> tuple[int, float]:
     # Row j meets its mirror images in the order of its columns, so a cursor finds them without a search.
-    # `lacking` gets the place where one is missing, and that of the entry. Returns their number, or -1.
+    # `lacking` gets the place where one is missing, and that of the entry. Returns their number, and the
+    # widest gap.
     indptr, indices, data = rows
-    count = 0
-    for i in range(len(roots)):
-        limit = tolerance * roots[i]
+    count, widest = 0, 0.0
+    for i in range(len(scale)):
         for k in range(indptr[i], indptr[i + 1]):
             j = np.uint64(indices[k])
             place, stop = np.uint64(cursors[j]), indptr[j + _ONE]
@@ -90,7 +91,9 @@ def _average(
                 lacking[count, 0], lacking[count, 1] = place, k
                 count += 1
             cursors[j] = place
-            if not abs(data[k] - mirror) <= limit * roots[j]:
-                return -1
+            gap = abs(data[k] - mirror) * scale[i] * scale[j]
+            if gap > tolerance:
+                return count, gap
+            widest = max(widest, gap)
             mean[k] = data[k] * 0.5 + mirror * 0.5
-    return count
+    return count, widest

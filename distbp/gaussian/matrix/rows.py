@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
-from partitioners._core.segments import owners
+from partitioners._core.segments import owners, spans
 
 Vector = NDArray[np.float64]
 Indices = NDArray[np.uint32]
@@ -55,12 +55,25 @@ class Rows(NamedTuple):
         """Return the row of each entry."""
         return owners(self.indptr.view(np.int32))
 
+    def taken(self, nodes: NDArray[Any]) -> "Rows":
+        """Return a copy of a few rows."""
+        starts = self.indptr[nodes].astype(np.intp)
+        lengths = self.indptr[nodes + 1] - starts
+        places = spans(starts, lengths)
+        return Rows.of(np.append(0, np.cumsum(lengths)), self.indices[places], self.data[places])
+
     def among(self, nodes: NDArray[Any]) -> "Rows":
         """Return the rows and columns of the sorted `nodes`, in time that does not grow with the matrix."""
-        part = self.to_scipy()[nodes]
+        part = self.taken(nodes)
         places = np.minimum(np.searchsorted(nodes, part.indices), len(nodes) - 1)
         inside = nodes[places] == part.indices
         return Rows.of(np.append(0, np.cumsum(inside))[part.indptr], places[inside], part.data[inside])
+
+    def at_unit_diagonal(self, diagonal: Vector) -> Vector:
+        """Return square rows as a dense matrix, scaled by their `diagonal`."""
+        scale, rows, dense = diagonal**-0.5, self.entry_rows(), np.zeros((len(diagonal),) * 2)
+        dense[rows, self.indices] = self.data * scale[rows] * scale[self.indices]
+        return dense
 
     def with_entries(self, rows: NDArray[Any], columns: NDArray[Any], data: Vector) -> "Rows":
         """Return a copy that may be written to, with a few more entries at the ends of their `rows`."""

@@ -13,6 +13,8 @@ from partitioners._core.hashing import FIRST, SECOND, mixed
 from partitioners._core.jit import kernel
 
 _ONE, _HALF = np.uint64(1), np.uint64(32)
+FIRM = 0.01
+"""With this much diagonal dominance, a smoother alone is as fast as a hierarchy."""
 
 
 class Tally(NamedTuple):
@@ -26,6 +28,8 @@ class Tally(NamedTuple):
     zeros: int = 0
     positives: int = 0
     undominated: int = 0
+    loose: int = 0
+    """The rows in which the diagonal does not exceed the rest by the share `FIRM`."""
     unanchored: int = 0
     row_sums: float = 0.0
     """The sum over rows of ``min(1, |sum_j A_ij| / A_ii)``."""
@@ -70,7 +74,7 @@ def _scan(rows: Rows, bits: Any, place: tuple[int, int, int], rounding: float, f
     indptr, indices, data = rows
     origin, first, size = np.uint64(place[0]), np.uint64(place[1]), np.uint64(place[2])
     balance = np.uint64(0)
-    faults = zeros = positives = undominated = unanchored = 0
+    faults = zeros = positives = undominated = loose = unanchored = 0
     sums = magnitudes = 0.0
     for row in range(np.uint64(len(indptr) - 1)):
         start, stop = indptr[row], indptr[row + _ONE]
@@ -104,6 +108,7 @@ def _scan(rows: Rows, bits: Any, place: tuple[int, int, int], rounding: float, f
             for entry in range(start, stop):
                 faults += not abs(data[entry]) < np.inf
         undominated += not absolute <= 2.000001 * own
+        loose += not absolute <= (2 - FIRM) * own
         sums += min(1.0, abs(total) / own)
         magnitudes += absolute / own
         # A Laplacian's diagonal is a rounded sum of its row, and `total` is rounded again.
@@ -113,7 +118,7 @@ def _scan(rows: Rows, bits: Any, place: tuple[int, int, int], rounding: float, f
             held |= found.anchored[earlier]
         found.anchored[first + row] = held
         unanchored += not held
-    return faults, balance, len(data), zeros, positives, undominated, unanchored, sums, magnitudes
+    return faults, balance, len(data), zeros, positives, undominated, loose, unanchored, sums, magnitudes
 
 
 @kernel(allocates=False)

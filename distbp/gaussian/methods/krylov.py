@@ -23,8 +23,8 @@ from distbp.runtime.coordinator import Coordinator, Measurement, Status
 if TYPE_CHECKING:
     from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
 
-# The coarse levels that wait are built if, after a trial, the smoother alone needs too many more iterations.
-_TRIAL, _TOO_MANY = 16, 40
+# Coarse levels that wait are not built before this share of the hierarchy's patience has shown the rate.
+_TRIAL = 0.4
 # The updated residual goes on falling after the true one has stopped, so it is not followed below this.
 _DEEPEST = EPSILON / 100
 # Where rounding has spoilt the recurrences, starting afresh from the true residual helps a few times.
@@ -52,7 +52,11 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
         if block.index:
             # Every block must know which columns have ended.
             run.judge(status.total)
-        if hierarchy.shallow and iterations >= _TRIAL and status.forecast > _TOO_MANY:
+        if (
+            hierarchy.shallow
+            and status.forecast > hierarchy.patience
+            and iterations >= _TRIAL * hierarchy.patience
+        ):
             yield from hierarchy.deepen(block)
             yield from run.restart()
             far = False

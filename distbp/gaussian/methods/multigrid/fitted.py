@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from distbp.gaussian.matrix.blocks import BlockMatrix, extended_rows
 from distbp.gaussian.matrix.layout import Layout
@@ -50,18 +49,20 @@ class Fitted(Interpolation):
         transpose = Rows(
             read_only(places.indptr, np.uint32), read_only(places.indices, np.uint32), places.data
         )
-        indptr, indices, data = triple_product(transpose, extended, rows, width)
+        panels = triple_product(transpose, extended, rows, width)
+        del rows, extended, places, transpose
         # A vector is loaded whole, so the last one needs something after it.
         values = np.zeros(len(own.indices) * width + WIDTH, np.float32)
         values[:-WIDTH].reshape(-1, width)[:] = own.data[:, :width]
         self._entries = own.indptr, own.indices, values
-        del own, rows, extended, places, transpose
-        blocks = data[:, :width, None], indices.view(np.int32), indptr.view(np.int32)
-        product = sp.bsr_array(blocks, shape=(count * width,) * 2).tocsr()
-        del blocks, data
+        del own
+        room = len(panels.indices) * width
+        product = Rows(np.zeros(count * width + 1, np.uint32), np.empty(room, np.uint32), np.empty(room))
+        _unfold(panels, width, product)
+        del panels
         self._ids = (self._ids[:, None] * width + np.arange(width)).ravel()
         self._numbering = self._numbering.times(width)
-        return (yield from self._sum_over_blocks(block, product)), vectors
+        return (yield from self._sum_over_blocks(block, product.to_scipy())), vectors
 
     def _smoothed(self, block: Block, matrix: BlockMatrix, extended: Rows, basis: Vector) -> Step[Rows]:
         (of, count), groups = self._aggregates, self._groups
@@ -125,6 +126,17 @@ def _finish_step(product: Rows, weights: Vector, tentative: Rows) -> None:
             for m in range(tentative.indptr[i], tentative.indptr[i + 1]):
                 if tentative.indices[m] == product.indices[k]:
                     data[k] += own[m]
+
+
+@kernel(allocates=False)
+def _unfold(panels: Rows, width: int, out: Rows) -> None:
+    # Each of the first `width` lanes becomes a row.
+    filled = np.uint64(0)
+    for row in range(len(out.indptr) - 1):
+        for k in range(panels.indptr[row // width], panels.indptr[row // width + 1]):
+            out.indices[filled], out.data[filled] = panels.indices[k], panels.data[k, np.uint64(row % width)]
+            filled += np.uint64(1)
+        out.indptr[row + 1] = filled
 
 
 @kernel(allocates=False)

@@ -1,5 +1,6 @@
 """Building a block's share of every level of the multigrid hierarchy."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ import numpy as np
 
 from distbp.gaussian.accuracy import lightest_patch
 from distbp.gaussian.matrix.blocks import BlockMatrix
+from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Vector
+from distbp.gaussian.matrix.scan import FIRM
 from distbp.gaussian.methods.multigrid import distribution, survey
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation, aggregate
 from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
@@ -25,6 +28,12 @@ from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 from partitioners._core.interruption import poll
 
+FEW_LOOSE = 0.02
+"""With this share of loose rows, the smoother is first tried alone."""
+_PATIENCE = 40.0
+# Coarse levels shorten a run by about the root of a patch's least eigenvalue times the distance to a tie, and
+# must do so by this much times the cycle's work. Far from ties they always do.
+_LEAST_GAIN, _FAR, _ITERATIONS_PER_DISTANCE = 4.3, 80, 2.0
 _DENSE = 200
 # A level that keeps more than this share of the nodes has failed to coarsen.
 _LEAST_SHRINKING = 0.75
@@ -50,23 +59,36 @@ class Summary(NamedTuple):
 class Hierarchy:
     """The levels of one block. Only block 0 is sure to hold, and have `summaries` of, them all.
 
-    On a graph that expands, coarse levels are dense and seldom needed, so they wait for `deepen`. With
-    `modes`, the interpolation is fitted to them on every level. The `leading` nodes get the first slots.
+    Coarse levels are seldom needed on a graph that expands, where few rows are loose, or where the lightest
+    directions are local. There they wait for `deepen`, unless the smoother alone needs more iterations than
+    its `patience`. Without a `profile`, only the first is tested. With `modes`, the interpolation is fitted
+    to them on every level. The `leading` nodes get the first slots.
     """
 
     top: Level
 
-    def __init__(self, matrix: BlockMatrix, c: float, modes: Modes | None = None, leading: int = 0) -> None:
+    def __init__(
+        self,
+        matrix: BlockMatrix,
+        c: float,
+        modes: Modes | None = None,
+        profile: Profile | None = None,
+        leading: int = 0,
+    ) -> None:
         self._modes = modes
         self._leading = leading
+        self._loose = profile.tally.loose / profile.size if profile else 1.0
+        # The share of the rows' weight that ties them down is about one over the distance to such a tie.
+        self._distance = profile.size / max(profile.tally.row_sums, 1.0) if profile else math.inf
+        self.patience = _PATIENCE
         self.nodes = matrix.nodes
         self._c = c
         self.summaries: list[Summary] = []
-        self._order: Indices | None = None
         self._waiting: BlockMatrix | None = matrix
+        self._order: Indices | None = None
         self._smoothed = False
         self._deep = False
-        self.lightest = lightest_patch(matrix.own, matrix.diagonal)
+        self.lightest = lightest_patch(matrix.own, matrix.diagonal) if self._loose else FIRM
 
     @property
     def shallow(self) -> bool:
@@ -78,43 +100,57 @@ class Hierarchy:
         matrix = self._waiting
         assert matrix is not None
         self.lightest = yield from allreduce(block, self.lightest, min)
-        expands = survey.expands(matrix.own)
-        found = Trial(Kind.CONSTANT) if expands or self._modes else trial(matrix.own, matrix.diagonal)
+        firm = self._loose <= FEW_LOOSE
+        expands = not firm and survey.expands(matrix.own)
+        found = Trial(Kind.CONSTANT) if firm or expands or self._modes else trial(matrix.own, matrix.diagonal)
+        gain = math.sqrt(self.lightest) * self._distance
+        local = not self._modes and self._distance < _FAR and gain < _LEAST_GAIN * found.cycle
         mixed = bool(self._modes) or (found.kind is Kind.CONSTANT and found.ratio > 1)
-        votes = matrix.size * np.array([found.kind is Kind.NOTHING, found.kind is Kind.SMOOTHED, mixed])
+        votes: Any = matrix.size * np.array(
+            [found.kind is Kind.NOTHING, found.kind is Kind.SMOOTHED, mixed, local]
+        )
         counts = np.array([expands, matrix.size, _entries(matrix), *votes])
-        expanding, nodes, entries, useless, smoothed, mixed = (yield from allreduce(block, counts)).tolist()
-        self._smoothed = 2 * smoothed > nodes
-        hopeless = 2 * useless > nodes > _DENSE
-        waits = 2 * expanding > block.count
-        if not (waits or self._modes) and survey.scattered(matrix.own):
+        expanding, nodes, entries, *votes = (yield from allreduce(block, counts)).tolist()
+        useless, self._smoothed, mixed, local = (2 * vote > nodes for vote in votes)
+        self.patience += _ITERATIONS_PER_DISTANCE * self._distance if local else 0.0
+        enough = nodes > _DENSE and (useless or not self._loose)
+        expands = 2 * expanding > block.count
+        waits = expands or ((firm or local) and nodes > _DENSE)
+        if not (expands or firm or self._modes) and survey.scattered(matrix.own):
             matrix, self._order = survey.renumbered(matrix)
-        self._waiting = None if hopeless else matrix
-        if waits or (2 * mixed > nodes and not hopeless):
+        self._waiting = None if enough else matrix
+        given = self._c
+        if expands or (mixed and not enough):
             # The over-relaxation of a finite c does harm among positive links, and with no long paths.
             self._c = self._c or np.inf
-        if hopeless or waits:
-            self._crown(self._smoother(matrix, (yield from cut_weights(block, matrix)), 1))
+        if enough or waits:
+            # On its own and against local directions, the smoother does best as an incomplete factor.
+            c = 1.0 if local and not (given or enough or expands) else self._c
+            cut = yield from cut_weights(block, matrix)
+            self._crown(Level(matrix, sliced(matrix.own, self._leading), cut, c, 1))
             self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
-            return
-        del matrix
-        yield from self.deepen(block)
+        else:
+            del matrix
+            yield from self.deepen(block)
 
     def deepen(self, block: Block) -> Step[None]:
-        """Build all the levels."""
+        """Build all the levels. The slots of the finest stay as they are."""
         matrix = self._waiting
         assert matrix is not None
         self._waiting = None
         self.summaries = []
         nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
         modes, self._modes = self._modes, None
-        size = Summary(nodes, entries)
-        self._crown((yield from self._level(block, matrix, matrix.diagonal, modes, size, 1)))
+        self._crown(
+            (yield from self._level(block, matrix, matrix.diagonal, modes, Summary(nodes, entries), 1))
+        )
 
     def _crown(self, top: Level) -> None:
-        self.top, order, self._order = top, self._order, None
-        if order is not None:
-            top.renumber(order)
+        self.top = top
+        if self._order is not None:
+            top.renumber(self._order)
+        if not self.shallow:
+            self._order = None
 
     def _smoother(self, matrix: BlockMatrix, cut: Vector, steps: int, *below: Any) -> Level:
         leading = self._leading if matrix.nodes is self.nodes else 0

@@ -17,11 +17,12 @@ from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.equilibration import Form, Operator
 from distbp.gaussian.matrix.partitioning import THIN_BOUNDARY
 from distbp.gaussian.matrix.rows import Rows, Vector, read_only
+from distbp.gaussian.matrix.scan import FIRM
 from distbp.gaussian.matrix.sources import Sample, row_bytes
 from distbp.gaussian.methods.base import THIN, Attempt, Goal, Method
 from distbp.gaussian.methods.krylov import conjugate_gradients
 from distbp.gaussian.methods.multigrid import survey
-from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
+from distbp.gaussian.methods.multigrid.hierarchy import FEW_LOOSE, Hierarchy
 from distbp.gaussian.methods.multigrid.nodes import finest_modes, found_block_size
 from distbp.gaussian.methods.multigrid.trial import Kind, may_smooth, trial
 from distbp.gaussian.methods.panels import WIDTH
@@ -29,6 +30,7 @@ from distbp.gaussian.options import SolveOptions
 from distbp.runtime.block import Block, Step
 
 # The effort of a set-up and a solve, in iterations on a regular grid.
+_OF_SMOOTHER = 3  # its set-up alone
 _OF_DOMINANT = 15
 _OF_DIFFUSION = 24
 _OF_JUMPS = 37  # in the coefficients, along which aggregates stay small
@@ -65,6 +67,8 @@ class Multigrid(Method):
     def effort(cls, sample: Sample, profile: Profile, options: SolveOptions, enough: float) -> float:
         size, entries, rows, diagonal = sample
         magnitude, balance = profile.tally.row_magnitudes / size, profile.tally.row_sums / size
+        if profile.tally.loose <= FEW_LOOSE * size:
+            return _OF_SMOOTHER + 1.5 / math.sqrt(max(2 - magnitude, FIRM))
         if magnitude < _DOMINANT:
             return _OF_DOMINANT
         if magnitude + balance < _POSITIVE:
@@ -81,7 +85,7 @@ class Multigrid(Method):
         matrix = BlockMatrix.whole(rows, diagonal)
         if (options.block_size or alone(found_block_size(ALONE, matrix, matrix.nodes, profile))) > 1:
             return 2 * _OF_NODES
-        kind, ratio = trial(rows, diagonal)
+        kind, ratio, _ = trial(rows, diagonal)
         if kind is Kind.NOTHING:
             return 3 * math.sqrt(ratio)
         return _OF_SMOOTHED if kind is Kind.SMOOTHED else min(_OF_DIFFUSION + ratio**2 / 2, _OF_HOPELESS)
@@ -98,9 +102,8 @@ class Multigrid(Method):
     def set_up(self, block: Block, operator: Operator) -> Step[None]:
         # Conjugate gradients has long plateaus, which a small problem can sit out.
         self._grace = min(max(int(2e9 / max(operator.profile.entries, 1)), 200), 5000)
-        self._hierarchy = Hierarchy(
-            operator.form, float(self.options.c or 0), (yield from finest_modes(block, operator))
-        )
+        modes = (yield from finest_modes(block, operator)) if operator.profile.tally.loose else None
+        self._hierarchy = Hierarchy(operator.form, float(self.options.c or 0), modes, operator.profile)
         yield from self._hierarchy.build(block)
         self.complete = not self._hierarchy.shallow
 

@@ -75,10 +75,11 @@ def found_block_size(block: Block, matrix: BlockMatrix, nodes: Nodes, profile: P
         return 1
     sample = np.setdiff1d(windows(matrix.size, 12), matrix.boundary)
     sample = sample[matrix.diagonal[sample] > 0]
-    entries = matrix.own.to_scipy()[sample].tocoo()
-    rows, columns = (_callers(nodes, local) for local in (sample, entries.col))
-    relative = entries.data / matrix.diagonal[sample][entries.row]
-    counts = np.array([_evidence(size, rows, entries.row, columns, relative) for size in sizes])
+    entries = matrix.own.taken(sample)
+    row = entries.entry_rows()
+    rows, columns = (_callers(nodes, local) for local in (sample, entries.indices))
+    relative = entries.data / matrix.diagonal[sample][row]
+    counts = np.array([_evidence(size, rows, row, columns, relative) for size in sizes])
     for size, totals in zip(sizes, (yield from allreduce(block, counts)), strict=True):
         sampled, reached, possible, stored, crossing, *balanced = totals
         alike = (possible - reached) * stored < 0.4 * crossing * possible

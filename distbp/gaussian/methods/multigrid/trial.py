@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector, read_only, rows_of, spread_out
+from distbp.gaussian.matrix.rows import EPSILON, Rows, Vector, read_only, spread_out
 from distbp.gaussian.methods.multigrid.aggregation import aggregate
 from distbp.gaussian.methods.multigrid.interpolation import WEAK
 from distbp.gaussian.methods.multigrid.survey import windows
@@ -41,6 +41,13 @@ class Trial(NamedTuple):
 
     kind: Kind
     ratio: float = 1.0
+    kept: float = 0.0
+    """The number of aggregates over that of nodes."""
+
+    @property
+    def cycle(self) -> float:
+        """The work of a K-cycle over that on its finest level."""
+        return sum((2 * self.kept) ** depth for depth in range(4))
 
 
 def trial(rows: Rows, diagonal: Vector) -> Trial:
@@ -51,11 +58,11 @@ def trial(rows: Rows, diagonal: Vector) -> Trial:
     if positive < _POSITIVE or len(diagonal) < _PATCH_NODES // 8:
         return Trial(Kind.CONSTANT)
     ratios = [_ratios(rows, diagonal, root) for root in spread_out(len(diagonal), _PATCHES)]
-    alone, ratio = np.median(ratios, axis=0).tolist()
+    alone, ratio, kept = np.median(ratios, axis=0).tolist()
     if ratio > max(_USELESS * alone, _HOPELESS):
         return Trial(Kind.NOTHING, alone)
     cheap = links <= _MOST_LINKS and len(rows.data) <= _LONGEST_ROWS * len(diagonal)
-    return Trial(Kind.SMOOTHED if ratio > _ADEQUATE and cheap else Kind.CONSTANT, ratio)
+    return Trial(Kind.SMOOTHED if ratio > _ADEQUATE and cheap else Kind.CONSTANT, ratio, kept)
 
 
 def may_smooth(rows: Rows, diagonal: Vector) -> bool:
@@ -74,7 +81,7 @@ def link_counts(rows: Rows, diagonal: Vector) -> tuple[float, float, bool]:
     sample = sample[(diagonal[sample] > 0) & (lengths > 0) & (lengths <= _PATCH_NODES)]
     if not len(sample):
         return 0.0, 0.0, False
-    indptr, _, data = rows_of(rows.to_scipy(np.iinfo(np.int32).max)[sample])
+    indptr, _, data = rows.taken(sample)
     starts, own = indptr[:-1].astype(np.intp), diagonal[sample]
     positive = np.add.reduceat(np.maximum(data, 0.0), starts) / own - 1
     lowest = np.minimum(np.minimum.reduceat(data, starts), 0.0)
@@ -85,19 +92,19 @@ def link_counts(rows: Rows, diagonal: Vector) -> tuple[float, float, bool]:
     return positive.mean(), links.mean(), bool(lines > 0.7 * max(balanced.sum(), len(sample) / 4))
 
 
-def _ratios(rows: Rows, diagonal: Vector, root: int) -> tuple[float, float]:
-    """Return the ratio on the patch around `root` with no coarse space, and with that of its aggregates."""
+def _ratios(rows: Rows, diagonal: Vector, root: int) -> tuple[float, float, float]:
+    """Return the ratios around `root` with no coarse space and with aggregates, and `Trial.kept`."""
     from scipy.linalg import lapack
 
     nodes = np.sort(ball(rows.indptr, rows.indices, root, _PATCH_NODES)[:_PATCH_NODES])
     patch, own = rows.among(nodes), read_only(diagonal[nodes], np.float64)
     of, count = aggregate(patch, own, np.zeros(len(nodes)))
     roots = np.sqrt(own)
-    scaled = patch.to_scipy().toarray() / roots / roots[:, None]
+    scaled = patch.at_unit_diagonal(own)
     scaled.flat[:: len(nodes) + 1] += 1e4 * EPSILON
     factor, failed = lapack.dpotrf(scaled.T, overwrite_a=True, clean=False)
     if failed:
-        return 1.0, 1.0
+        return 1.0, 1.0, 0.0
     masses = np.bincount(of, own, count + 1)
     masses[count] = math.inf
     vectors, ratios = np.random.default_rng(0).standard_normal((len(nodes), 2)), np.ones(2)
@@ -106,4 +113,4 @@ def _ratios(rows: Rows, diagonal: Vector, root: int) -> tuple[float, float]:
         force = vectors / np.maximum(np.linalg.norm(vectors, axis=0), 1e-300)
         vectors = lapack.dpotrs(factor, force)[0]
         ratios = (force * vectors).sum(axis=0)
-    return ratios[0], ratios[1]
+    return ratios[0], ratios[1], count / len(nodes)
