@@ -32,9 +32,9 @@ from distbp.runtime.block import Block, Step
 # The effort of a set-up and a solve, in iterations on a regular grid.
 _OF_SMOOTHER = 3  # its set-up alone
 _OF_DOMINANT = 15
-_OF_DIFFUSION = 24
-_OF_JUMPS = 37  # in the coefficients, along which aggregates stay small
-_OF_THIN = _OF_SMOOTHED = 50
+_OF_DIFFUSION = 21
+_OF_JUMPS = 30  # in the coefficients, along which aggregates stay small
+_OF_THIN = _OF_SMOOTHED = 45
 _OF_NODES = 70  # with their rotations; twice that without
 _OF_HOPELESS = 2000
 # In a Laplacian the magnitudes of a row sum to twice the diagonal. Dominance lowers that, and positive links
