@@ -54,6 +54,7 @@ def run_tests(path, selection, **environment):
         ("partitioners", "fill_reducing or order_search or primitives or test_partition.py"),
         ("gaussian/test_elimination.py", "dense_algebra or any_partition or singular"),
         ("gaussian/test_columns.py", "match_dense_algebra or empty"),
+        ("gaussian/test_slices.py", "dense_formula or overflow or dominant"),
         ("discrete/test_marginals.py", "equal_enumeration"),
         ("discrete/test_max_product.py", ""),
         ("discrete/pairwise/test_most_probable.py", "enclose_the_optimum or (every_term and 21) or unequal"),

@@ -41,8 +41,9 @@ def checks() -> None:
     problem = distbp.gallery.poisson2d(110)
     A, b = problem
     distbp.solve(distbp.laplacian(abs(A)), b - b.mean(), workers=0)
-    A.data[1] *= 1 + 1e-15
-    distbp.solve(A, b, workers=0)
+    for gap in 1e-15, 1e-12:
+        A.data[1] *= 1 + gap
+        distbp.solve(A, b, workers=0)
     with TemporaryDirectory() as folder:
         distbp.solve(problem, checkpoint=f"{folder}/run", method="multilevel", workers=0)
 
@@ -60,7 +61,7 @@ EXERCISES = (
     exact,
     partial(solve, "shuffled2d", 70, method="multilevel"),
     partial(solve, "powerlaw", 10_000, method="multilevel"),
-    partial(solve, "elastic2d", 20, method="multilevel"),
+    partial(solve, "elastic3d", 8, method="multilevel"),
     partial(solve, "thinplate", 40, method="multilevel"),
     partial(solve, "poisson2d", 30, method="async-multilevel"),
     fields,

@@ -7,6 +7,7 @@ from scipy.sparse.linalg import cg, spsolve
 
 import distbp
 from distbp import gallery
+from distbp.gaussian.matrix.checks import check_matrix
 
 BEAM = gallery.elastic3d((30, 4, 4))
 A, B = BEAM
@@ -169,3 +170,21 @@ def test_a_large_matrix_that_is_symmetric_only_to_rounding(blocks):
         assert_right(solver.solve(B).x)
     with pytest.raises(distbp.InputError, match="not symmetric"):
         solve(A + 1e10 * stray, B, blocks=blocks)
+
+
+@pytest.mark.parametrize(("gap", "copied"), [(2e-16, False), (1e-12, True)])
+def test_only_an_asymmetry_that_a_method_could_tell_costs_a_copy(gap, copied):
+    skewed = sp.csr_array(A + gap * sp.triu(A, 1))
+    checked = check_matrix(skewed)
+    assert np.shares_memory(checked.rows.data, skewed.data) != copied
+    assert abs(checked.to_scipy() - checked.to_scipy().T).max() <= (0 if copied else 4e-16 * A.max())
+    assert np.array_equal(checked.given.own.data, skewed.data)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_wrong_entry_among_roundings_is_found(seed):
+    skewed = sp.csr_array(A + 2e-16 * sp.triu(A, 1))
+    places = np.flatnonzero(skewed.indices != skewed.tocoo().row)
+    skewed.data[np.random.default_rng(seed).choice(places)] += 1e-9 * A.max()
+    with pytest.raises(distbp.InputError, match="not symmetric"):
+        check_matrix(skewed)
