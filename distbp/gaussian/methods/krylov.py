@@ -38,7 +38,7 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
     run = _Iteration(block, hierarchy, goal)
     coordinator = Coordinator(block, goal.criteria)
     yield from run.restart(zero=goal.x0 is None)
-    iterations = 0
+    iterations, patience = 0, hierarchy.strategy.patience
     far = False
     while True:
         block.stats.residual = max(map(StopRule.residual, goal.rules, by_column(run.sums)))
@@ -52,11 +52,7 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
         if block.index:
             # Every block must know which columns have ended.
             run.judge(status.total)
-        if (
-            hierarchy.shallow
-            and status.forecast > hierarchy.patience
-            and iterations >= _TRIAL * hierarchy.patience
-        ):
+        if hierarchy.shallow and status.forecast > patience and iterations >= _TRIAL * patience:
             yield from hierarchy.deepen(block)
             yield from run.restart()
             far = False
@@ -124,7 +120,7 @@ class _Iteration:
     def __init__(self, block: Block, hierarchy: "Hierarchy", goal: Goal) -> None:
         self._block = block
         self._hierarchy = hierarchy
-        self._columns = [_Recurrence(rule, hierarchy.lightest) for rule in goal.rules]
+        self._columns = [_Recurrence(rule, hierarchy.strategy.lightest) for rule in goal.rules]
         self._b = packed(goal.b)
         self._x = aligned((hierarchy.top.matrix.size, *self._b.shape[1:]))
         self._x[:] = 0.0 if goal.x0 is None else hierarchy.top.inside(packed(goal.x0))

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distbp.gaussian.accuracy import lightest_patch
 from distbp.gaussian.matrix.blocks import BlockMatrix
 from distbp.gaussian.matrix.checks import Profile
 from distbp.gaussian.matrix.layout import Layout
 from distbp.gaussian.matrix.rows import Indices, Vector
-from distbp.gaussian.matrix.scan import FIRM
 from distbp.gaussian.methods.multigrid import distribution, survey
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation, aggregate
 from distbp.gaussian.methods.multigrid.coarsening import coarsen, cut_weights
@@ -22,18 +20,12 @@ from distbp.gaussian.methods.multigrid.fitted import Fitted
 from distbp.gaussian.methods.multigrid.interpolation import Averaged, Interpolation
 from distbp.gaussian.methods.multigrid.nodes import Modes, aggregate_nodes
 from distbp.gaussian.methods.multigrid.slices import sliced
-from distbp.gaussian.methods.multigrid.trial import Kind, Trial, trial
+from distbp.gaussian.methods.multigrid.strategy import Strategy, choose
 from distbp.gaussian.methods.panels import packed, unpacked
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
 from partitioners._core.interruption import poll
 
-FEW_LOOSE = 0.02
-"""With this share of loose rows, the smoother is first tried alone."""
-_PATIENCE = 40.0
-# Coarse levels shorten a run by about the root of a patch's least eigenvalue times the distance to a tie, and
-# must do so by this much times the cycle's work. Far from ties they always do.
-_LEAST_GAIN, _FAR, _ITERATIONS_PER_DISTANCE = 4.3, 80, 2.0
 _DENSE = 200
 # A level that keeps more than this share of the nodes has failed to coarsen.
 _LEAST_SHRINKING = 0.75
@@ -59,79 +51,46 @@ class Summary(NamedTuple):
 class Hierarchy:
     """The levels of one block. Only block 0 is sure to hold, and have `summaries` of, them all.
 
-    Coarse levels are seldom needed on a graph that expands, where few rows are loose, or where the lightest
-    directions are local. There they wait for `deepen`, unless the smoother alone needs more iterations than
-    its `patience`. Without a `profile`, only the first is tested. With `modes`, the interpolation is fitted
-    to them on every level. The `leading` nodes get the first slots.
+    The `strategy` may let coarse levels wait for `deepen`. With `modes`, the interpolation is fitted to them
+    on every level. The `leading` nodes get the first slots.
     """
 
+    strategy: Strategy
     top: Level
 
-    def __init__(
-        self,
-        matrix: BlockMatrix,
-        c: float,
-        modes: Modes | None = None,
-        profile: Profile | None = None,
-        leading: int = 0,
-    ) -> None:
+    def __init__(self, matrix: BlockMatrix, c: float, modes: Modes | None = None, leading: int = 0) -> None:
         self._modes = modes
         self._leading = leading
-        self._loose = profile.tally.loose / profile.size if profile else 1.0
-        # The share of the rows' weight that ties them down is about one over the distance to such a tie.
-        self._distance = profile.size / max(profile.tally.row_sums, 1.0) if profile else math.inf
-        self.patience = _PATIENCE
         self.nodes = matrix.nodes
         self._c = c
         self.summaries: list[Summary] = []
         self._waiting: BlockMatrix | None = matrix
         self._order: Indices | None = None
-        self._smoothed = False
         self._deep = False
-        self.lightest = lightest_patch(matrix.own, matrix.diagonal) if self._loose else FIRM
 
     @property
     def shallow(self) -> bool:
         """Whether the coarse levels are yet to be built."""
         return self._waiting is not None
 
-    def build(self, block: Block) -> Step[None]:
+    def build(self, block: Block, profile: Profile | None = None) -> Step[None]:
         """Build the finest level, and the others unless they can wait."""
         matrix = self._waiting
         assert matrix is not None
-        self.lightest = yield from allreduce(block, self.lightest, min)
-        firm = self._loose <= FEW_LOOSE
-        expands = not firm and survey.expands(matrix.own)
-        found = Trial(Kind.CONSTANT) if firm or expands or self._modes else trial(matrix.own, matrix.diagonal)
-        gain = math.sqrt(self.lightest) * self._distance
-        local = not self._modes and self._distance < _FAR and gain < _LEAST_GAIN * found.cycle
-        mixed = bool(self._modes) or (found.kind is Kind.CONSTANT and found.ratio > 1)
-        votes: Any = matrix.size * np.array(
-            [found.kind is Kind.NOTHING, found.kind is Kind.SMOOTHED, mixed, local]
-        )
-        counts = np.array([expands, matrix.size, _entries(matrix), *votes])
-        expanding, nodes, entries, *votes = (yield from allreduce(block, counts)).tolist()
-        useless, self._smoothed, mixed, local = (2 * vote > nodes for vote in votes)
-        self.patience += _ITERATIONS_PER_DISTANCE * self._distance if local else 0.0
-        enough = nodes > _DENSE and (useless or not self._loose)
-        expands = 2 * expanding > block.count
-        waits = expands or ((firm or local) and nodes > _DENSE)
-        if not (expands or firm or self._modes) and survey.scattered(matrix.own):
+        self.strategy = strategy = yield from choose(block, matrix, profile, bool(self._modes))
+        size = yield from _size(block, matrix)
+        if strategy.renumbers and survey.scattered(matrix.own):
             matrix, self._order = survey.renumbered(matrix)
-        self._waiting = None if enough else matrix
-        given = self._c
-        if expands or (mixed and not enough):
-            # The over-relaxation of a finite c does harm among positive links, and with no long paths.
-            self._c = self._c or np.inf
-        if enough or waits:
-            # On its own and against local directions, the smoother does best as an incomplete factor.
-            c = 1.0 if local and not (given or enough or expands) else self._c
-            cut = yield from cut_weights(block, matrix)
-            self._crown(Level(matrix, sliced(matrix.own, self._leading), cut, c, 1))
-            self.summaries = [Summary(nodes, entries, block.count, 1, "smoother alone")]
-        else:
+        self._waiting = matrix
+        if not strategy.patience or size.nodes <= _DENSE:
             del matrix
             yield from self.deepen(block)
+            return
+        if strategy.patience == math.inf:
+            self._waiting = None
+        cut = yield from cut_weights(block, matrix)
+        self._crown(Level(matrix, sliced(matrix.own, self._leading), cut, self._c or strategy.c_alone, 1))
+        self.summaries = [size._replace(blocks=block.count, kind="smoother alone")]
 
     def deepen(self, block: Block) -> Step[None]:
         """Build all the levels. The slots of the finest stay as they are."""
@@ -139,11 +98,9 @@ class Hierarchy:
         assert matrix is not None
         self._waiting = None
         self.summaries = []
-        nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
+        size = yield from _size(block, matrix)
         modes, self._modes = self._modes, None
-        self._crown(
-            (yield from self._level(block, matrix, matrix.diagonal, modes, Summary(nodes, entries), 1))
-        )
+        self._crown((yield from self._level(block, matrix, matrix.diagonal, modes, size, 1)))
 
     def _crown(self, top: Level) -> None:
         self.top = top
@@ -154,7 +111,7 @@ class Hierarchy:
 
     def _smoother(self, matrix: BlockMatrix, cut: Vector, steps: int, *below: Any) -> Level:
         leading = self._leading if matrix.nodes is self.nodes else 0
-        return Level(matrix, sliced(matrix.own, leading), cut, self._c, steps, *below)
+        return Level(matrix, sliced(matrix.own, leading), cut, self._c or self.strategy.c, steps, *below)
 
     def apply(self, block: Block, r: Vector) -> Step[Vector]:
         """Return one fixed cycle applied to up to a panel of columns."""
@@ -215,7 +172,7 @@ class Hierarchy:
         """Build the solver of a coarse level, which has `carried` down its mass, or else a table of modes."""
         mass, modes = (carried, None) if carried.ndim == 1 else (np.ones(matrix.size), Modes.coarse(carried))
         matrix = replace(matrix, diagonal=positive(matrix.diagonal, mass, mass))
-        nodes, entries = (yield from allreduce(block, np.array([matrix.size, _entries(matrix)]))).tolist()
+        nodes, entries, *_ = yield from _size(block, matrix)
         holders = 1 if gather or nodes <= _DENSE else distribution.holders(block.count, nodes, entries)
         if holders < block.count:
             build = partial(self._coarse_solver, visits=visits, gather=False, twice=twice)
@@ -235,13 +192,18 @@ class Hierarchy:
 
     def _smoothing(self, block: Block, matrix: BlockMatrix, size: Summary) -> Step[tuple[float, ...]]:
         """Return the weights with which to smooth a level's interpolation; none leaves it constant."""
-        if not (self._smoothed or self._deep) or size.entries > _SMOOTH_UP_TO * size.nodes:
+        if not (self.strategy.smoothed or self._deep) or size.entries > _SMOOTH_UP_TO * size.nodes:
             return ()
         longest = sum(int(np.diff(rows.indptr).max(initial=0)) for rows in (matrix.own, matrix.coupling))
         if (yield from allreduce(block, longest, max)) > _LONGEST_SMOOTHED_ROW:
             return ()
-        return (0.6, 0.9) if self._smoothed and size.entries <= _SMOOTH_TWICE_UP_TO * size.nodes else (0.7,)
+        return (
+            (0.6, 0.9)
+            if self.strategy.smoothed and size.entries <= _SMOOTH_TWICE_UP_TO * size.nodes
+            else (0.7,)
+        )
 
 
-def _entries(matrix: BlockMatrix) -> int:
-    return len(matrix.own.data) + len(matrix.coupling.data)
+def _size(block: Block, matrix: BlockMatrix) -> Step[Summary]:
+    own = np.array([matrix.size, len(matrix.own.data) + len(matrix.coupling.data)])
+    return Summary(*(yield from allreduce(block, own)).tolist())

@@ -22,8 +22,9 @@ from distbp.gaussian.matrix.sources import Sample, row_bytes
 from distbp.gaussian.methods.base import THIN, Attempt, Goal, Method
 from distbp.gaussian.methods.krylov import conjugate_gradients
 from distbp.gaussian.methods.multigrid import survey
-from distbp.gaussian.methods.multigrid.hierarchy import FEW_LOOSE, Hierarchy
+from distbp.gaussian.methods.multigrid.hierarchy import Hierarchy
 from distbp.gaussian.methods.multigrid.nodes import finest_modes, found_block_size
+from distbp.gaussian.methods.multigrid.strategy import FEW_LOOSE
 from distbp.gaussian.methods.multigrid.trial import Kind, may_smooth, trial
 from distbp.gaussian.methods.panels import WIDTH
 from distbp.gaussian.options import SolveOptions
@@ -40,6 +41,8 @@ _OF_HOPELESS = 2000
 # In a Laplacian the magnitudes of a row sum to twice the diagonal. Dominance lowers that, and positive links
 # raise it.
 _DOMINANT, _POSITIVE = 1.7, 2.05
+# With no more entries a row, the rows must wait for each other.
+_FOREST = 3
 
 
 class Multigrid(Method):
@@ -67,7 +70,7 @@ class Multigrid(Method):
     def effort(cls, sample: Sample, profile: Profile, options: SolveOptions, enough: float) -> float:
         size, entries, rows, diagonal = sample
         magnitude, balance = profile.tally.row_magnitudes / size, profile.tally.row_sums / size
-        if profile.tally.loose <= FEW_LOOSE * size:
+        if profile.tally.loose <= FEW_LOOSE * size and entries > _FOREST * size:
             return _OF_SMOOTHER + 1.5 / math.sqrt(max(2 - magnitude, FIRM))
         if magnitude < _DOMINANT:
             return _OF_DOMINANT
@@ -103,8 +106,8 @@ class Multigrid(Method):
         # Conjugate gradients has long plateaus, which a small problem can sit out.
         self._grace = min(max(int(2e9 / max(operator.profile.entries, 1)), 200), 5000)
         modes = (yield from finest_modes(block, operator)) if operator.profile.tally.loose else None
-        self._hierarchy = Hierarchy(operator.form, float(self.options.c or 0), modes, operator.profile)
-        yield from self._hierarchy.build(block)
+        self._hierarchy = Hierarchy(operator.form, float(self.options.c or 0), modes)
+        yield from self._hierarchy.build(block, operator.profile)
         self.complete = not self._hierarchy.shallow
 
     def solve(self, block: Block, goal: Goal) -> Step[Attempt]:

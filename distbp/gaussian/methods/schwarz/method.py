@@ -151,7 +151,7 @@ def _subdomain(block: Block, matrix: BlockMatrix, c: float) -> Step[Subdomain]:
     near = {0, *range(len(asked))}
     for halo in (region.outer, aggregates):
         near.update(halo.sent, halo.received)
-    lightest = yield from allreduce(block, local.hierarchy.lightest, min)
+    lightest = yield from allreduce(block, local.hierarchy.strategy.lightest, min)
 
     # A tick is a block's mean share of a synchronous iteration.
     own_share = local.iteration_work * matrix.size / max(region.matrix.size, 1)
