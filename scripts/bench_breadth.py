@@ -7,23 +7,22 @@ the one before: 10 is linear. A size counts unknowns, or a discrete model's vari
 """
 
 import argparse
-import math
-import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from measuring import best_of, print_table, timed
 
 # isort: split
-import networkx as nx
 import numpy as np
 import scipy.io
 import scipy.sparse
+from breadth_inputs import LABELS, Inputs
 
 import distbp
 import partitioners
@@ -32,110 +31,6 @@ from partitioners._core.jit import compile_seconds
 
 LINEAR_SIZES = (100, 60_000, 600_000)
 DISCRETE_SIZES = (30, 3_000, 30_000)
-LABELS = 16
-
-
-class Inputs:
-    """The problems and files of one size, each made on first use. No solver was tuned to them."""
-
-    def __init__(self, folder: Path, n: int) -> None:
-        self.folder, self.n = folder, n
-        rows = round(math.sqrt(n / 1.5))
-        self.shape = rows, n // rows
-        self.size = "x".join(map(str, self.shape))
-        self.rng = np.random.default_rng(n)
-
-    def path(self, name: str) -> str:
-        return str(self.folder / f"{self.n}-{name}")
-
-    def file(self, name: str) -> str:
-        """Return the path of an input file, writing it if need be."""
-        path = self.path(name)
-        if not os.path.exists(path):
-            WRITERS[name.partition(".")[0]](self, path)
-        return path
-
-    @cached_property
-    def A(self) -> Any:
-        """A grid with random weights, held at a few nodes."""
-        W = abs(scipy.sparse.triu(gallery.poisson2d(self.shape).matrix(), 1))
-        W.data = self.rng.lognormal(size=W.nnz)
-        return distbp.gaussian_field(W + W.T, 0.01 + (self.rng.random(W.shape[0]) < 0.1))
-
-    @cached_property
-    def b(self) -> np.ndarray:
-        return self.rng.standard_normal(self.A.shape[0])
-
-    @cached_property
-    def solver(self) -> Any:
-        return distbp.Solver(self.A, method="multilevel", workers=0)
-
-    @cached_property
-    def graph(self) -> nx.Graph:
-        return nx.grid_2d_graph(*self.shape)
-
-    @cached_property
-    def loopy(self) -> Any:
-        return gallery.grid_network(self.shape, 3, seed=7)
-
-    @cached_property
-    def narrow(self) -> Any:
-        """A network that exact inference handles at any length."""
-        return gallery.grid_network((5, self.n // 5), 3, seed=7)
-
-    @cached_property
-    def evidence(self) -> dict[int, int]:
-        return dict.fromkeys(range(0, 9 * self.n // 10, 17), 1)
-
-    @cached_property
-    def inference(self) -> Any:
-        return distbp.Inference(self.narrow, workers=0)
-
-    @cached_property
-    def marginals(self) -> Any:
-        return distbp.marginals(self.narrow, workers=0)
-
-    @cached_property
-    def costs(self) -> np.ndarray:
-        truth = np.indices(self.shape).sum(axis=0) // 8 % LABELS
-        return np.abs(np.arange(LABELS) - self.rng.normal(truth, 2)[..., None]).astype(np.float32)
-
-
-def write_named(model: Any, path: str) -> None:
-    """Write a network of three-state variables as BIF or XMLBIF."""
-    variables, tables = [], []
-    for f in range(model.n_factors):
-        (*parents, child), table = [f"v{v}" for v in model.scope(f)], model.table(f).round(6)
-        if path.endswith(".bif"):
-            variables.append(f"variable {child} {{\n  type discrete [ 3 ] {{ s0, s1, s2 }};\n}}\n")
-            rows = "".join(
-                f"  {'(' + ', '.join(f's{s}' for s in at) + ')' if at else 'table'} "
-                f"{', '.join(map(str, table[at].tolist()))};\n"
-                for at in np.ndindex(table.shape[:-1])
-            )
-            tables.append(
-                f"probability ( {child}{' | ' * bool(parents)}{', '.join(parents)} ) {{\n{rows}}}\n"
-            )
-        else:
-            outcomes = "".join(f"<OUTCOME>s{s}</OUTCOME>" for s in range(3))
-            variables.append(f"<VARIABLE><NAME>{child}</NAME>{outcomes}</VARIABLE>\n")
-            given = "".join(f"<GIVEN>{parent}</GIVEN>" for parent in parents)
-            values = " ".join(map(str, table.ravel().tolist()))
-            tables.append(f"<DEFINITION><FOR>{child}</FOR>{given}<TABLE>{values}</TABLE></DEFINITION>\n")
-    text = "".join(variables + tables)
-    Path(path).write_text(text if path.endswith(".bif") else f"<BIF><NETWORK>\n{text}</NETWORK></BIF>\n")
-
-
-WRITERS: dict[str, Callable[[Inputs, str], Any]] = {
-    "A": lambda x, path: distbp.write_matrix(path, x.A),
-    "b": lambda x, path: distbp.write_vector(path, x.b),
-    "sheet": lambda x, path: distbp.write_vector(path, np.c_[: len(x.b), x.b], ["node", "b"]),
-    "parts": lambda x, path: distbp.write_vector(path, np.arange(len(x.b)) % 8),
-    "costs": lambda x, path: np.save(path, x.costs),
-    "model": lambda x, path: distbp.write_model(path, x.narrow),
-    "named": lambda x, path: write_named(x.narrow, path),
-    "case": lambda x, path: distbp.write_evidence(path, x.evidence),
-}
 
 # A case makes its inputs and returns the call to time.
 Case = Callable[[Inputs], Callable[[], Any]]
@@ -163,6 +58,20 @@ def sharding(x: Inputs) -> Callable[[], Any]:
     return lambda: distbp.write_shards(tempfile.mkdtemp(dir=x.folder), A, b, blocks=4)
 
 
+def elasticity(x: Inputs) -> Callable[[], Any]:
+    side = round((x.n / 12) ** (1 / 3))
+    beam = gallery.elastic3d((4 * side, side, side))
+    return here(distbp.solve, *beam, coordinates=beam.coordinates(np.arange(beam.n // 3)))
+
+
+class Averaging(distbp.Algorithm):
+    def beliefs(self, incoming: np.ndarray) -> np.ndarray:
+        return self.data[0] + np.bincount(self.graph.source, incoming, len(self.data[0]))
+
+    def update(self, incoming: np.ndarray) -> np.ndarray:
+        return 0.1 * (self.beliefs(incoming)[self.graph.source] - incoming)
+
+
 LINEAR: dict[str, Case] = {
     **each(
         "gallery",
@@ -172,7 +81,8 @@ LINEAR: dict[str, Case] = {
     **each(
         "write_matrix", ("A.mtx", "A.npz"), lambda x, name: partial(distbp.write_matrix, x.path(name), x.A)
     ),
-    **reading(distbp.read_matrix, "A.mtx", "A.mtx.gz", "A.npz"),
+    **reading(distbp.read_matrix, "A.mtx", "A.mtx.gz", "A.mtx.xz", "A.mtx.bz2", "A.npz"),
+    **reading(distbp.read_matrix, "matlab.mat", "boeing.rb", "petsc.bin", "metis.graph"),
     "(SciPy's mmread, to CSR)": lambda x: partial(
         lambda path: scipy.io.mmread(path).tocsr(), x.file("A.mtx")
     ),
@@ -181,16 +91,32 @@ LINEAR: dict[str, Case] = {
         ("b.mtx", "b.csv", "b.json", "b.npy"),
         lambda x, name: partial(distbp.write_vector, x.path(name), x.b),
     ),
-    **reading(distbp.read_vector, "b.mtx", "b.txt", "sheet.csv", "b.npy"),
+    **reading(distbp.read_vector, "b.mtx", "b.txt", "sheet.csv", "table.txt", "b.npy"),
     **reading(distbp.read_partition, "parts.txt"),
     "write_shards": sharding,
     "solve": lambda x: here(distbp.solve, x.A, x.b),
     "solve, exact": lambda x: here(distbp.solve, x.A, x.b, method="exact"),
     "solve, min-sum to 1e-2": lambda x: here(distbp.solve, x.A, x.b, method="min-sum", rtol=1e-2),
+    "solve, async on 4 blocks": lambda x: here(distbp.solve, x.A, x.b, schedule="async", blocks=4),
+    "solve, 16 columns": lambda x: here(distbp.solve, x.A, x.rng.random((len(x.b), 16))),
+    "solve, Dirichlet rows": lambda x: here(distbp.solve, x.dirichlet, x.b),
+    "solve, elasticity": elasticity,
+    "Solver.update and log_det": lambda x: lambda: (x.factor.update(x.A), x.factor.log_det()),
+    "Solver.update and trace": lambda x: lambda: (x.factor.update(x.A), x.factor.trace(x.A)),
+    "Solver.sample, 10": lambda x: partial(x.factor.sample, 10),
     "Solver.solve": lambda x: partial(x.solver.solve, x.b),
     "preconditioner @ b": lambda x: partial(x.solver.aspreconditioner().matvec, x.b),
     "variances": lambda x: here(distbp.variances, x.A),
-    "posterior": lambda x: here(distbp.posterior, x.A, np.arange(0, len(x.b), 9), x.b[::9], noise_std=0.5),
+    "variances, zero sum": lambda x: here(
+        distbp.variances, distbp.laplacian(x.W), constraints=np.ones(len(x.b))
+    ),
+    "posterior": lambda x: x.posterior,
+    "posterior and log_likelihood": lambda x: lambda: x.posterior().log_likelihood,
+    "Posterior.predict": lambda x: partial(x.posterior().predict, x.W[::10]),
+    "Mesh": lambda x: partial(distbp.Mesh, x.rng.random((x.n, 2))),
+    "Mesh.precision": lambda x: partial(x.mesh.precision, 0.1),
+    "Mesh.projector": lambda x: partial(x.mesh.projector, 0.4 + 0.2 * x.rng.random((x.n // 10, 2))),
+    "pass_messages, to its fixed point": lambda x: here(distbp.pass_messages, Averaging, x.W, x.b),
     "diagnose, matrix": lambda x: partial(distbp.diagnose, x.A),
     "covers.double_cover": lambda x: partial(covers.double_cover, x.A),
     "covers.random_cover": lambda x: partial(covers.random_cover, x.A, 3),
@@ -199,6 +125,13 @@ LINEAR: dict[str, Case] = {
     "most_probable, grid, 5 sweeps": lambda x: here(
         distbp.most_probable, distbp.grid_model(x.costs, SMOOTH), maxiter=5
     ),
+    "most_probable, two labels": lambda x: here(
+        distbp.most_probable, distbp.grid_model(x.costs[..., 7:9], distbp.Potts(0.8))
+    ),
+    "marginals, grid, 5 sweeps of bp": lambda x: here(
+        distbp.marginals, distbp.grid_model(x.costs[..., :3], SMOOTH), method="bp", maxiter=5
+    ),
+    "PairwiseModel.energy": lambda x: partial(distbp.grid_model(x.costs, SMOOTH).energy, x.costs.argmin(-1)),
     "plots.field": lambda x: drawing(x, plots.field, x.b, x.shape),
     "plots.partition": lambda x: drawing(x, plots.partition, np.arange(len(x.b)) % 8, x.A),
 }
@@ -206,8 +139,15 @@ LINEAR: dict[str, Case] = {
 DISCRETE: dict[str, Case] = {
     "gallery random_network": lambda x: partial(gallery.random_network, x.n),
     "gallery sampled_evidence": lambda x: partial(gallery.sampled_evidence, x.narrow, 5),
-    "write_model": lambda x: partial(distbp.write_model, x.path("model.uai"), x.narrow),
-    **reading(distbp.read_model, "model.uai", "named.bif", "named.xml"),
+    **each(
+        "write_model",
+        ("model.uai", "model.bif"),
+        lambda x, name: partial(distbp.write_model, x.path(name), x.narrow),
+    ),
+    **reading(
+        distbp.read_model, "model.uai", "model.bif", "named.xml", "named.net", "named.xdsl", "chain.wcsp"
+    ),
+    "read_cases": lambda x: partial(distbp.read_cases, x.file("cases.csv"), x.small),
     "read_evidence": lambda x: partial(distbp.read_evidence, x.file("case.evid"), x.narrow),
     **each(
         "write_marginals",
@@ -222,6 +162,18 @@ DISCRETE: dict[str, Case] = {
     "marginals, MC(5)": lambda x: here(
         distbp.marginals, x.loopy, x.evidence, method="mini-clustering", ibound=5
     ),
+    "marginals, one query": lambda x: here(distbp.marginals, x.narrow, x.evidence, query=[x.n // 2]),
+    "marginals, as many cases": lambda x: here(distbp.marginals, x.small, cases=x.cases, query=[3]),
+    "marginals, noisy-OR, bp": lambda x: here(
+        distbp.marginals, x.structured(distbp.NoisyOr([0.5] * 6, leak=0.01)), method="bp", maxiter=10
+    ),
+    "marginals, parity, bp": lambda x: here(
+        distbp.marginals, x.structured(distbp.Parity()), method="bp", maxiter=10
+    ),
+    "sample, 100": lambda x: here(distbp.sample, x.narrow, 100, x.evidence),
+    "most_probable, marginal": lambda x: here(distbp.most_probable, x.narrow, x.evidence, query=[1, 2, 3]),
+    "Model.energy": lambda x: partial(x.narrow.energy, np.zeros(x.narrow.n_variables, int)),
+    "Inference.most_probable": lambda x: partial(x.inference.most_probable, x.evidence),
     "Inference.marginals": lambda x: partial(x.inference.marginals, x.evidence),
     "Marginals.to_dict": lambda x: x.marginals.to_dict,
     "most_probable, network": lambda x: here(distbp.most_probable, x.narrow, x.evidence),
@@ -232,14 +184,19 @@ DISCRETE: dict[str, Case] = {
     "plots.marginals": lambda x: drawing(x, plots.marginals, x.marginals),
 }
 
+LOCAL_NODES = "--hosts localhost,localhost --shell 'sh -c' --cpus 1 --no-compile --python {python}"
 # A word that starts with < names an input file, and one with > an output.
 COMMANDS = {
     "solve <A.mtx -b <b.mtx -o >x.mtx": LINEAR_SIZES,
     "variances <A.mtx -o >v.mtx": LINEAR_SIZES,
+    "variances <A.mtx --constraints <ones.mtx -o >v.mtx": LINEAR_SIZES,
+    "scale <study.toml --output >study": LINEAR_SIZES,
+    f"launch {LOCAL_NODES} -- solve <A.mtx": LINEAR_SIZES,
     "diagnose <A.mtx": LINEAR_SIZES,
     "partition <A.mtx --blocks 8 -o >p.txt": LINEAR_SIZES,
     "map <costs.npy --pairwise linear --cap 3 --maxiter 5 -o >l.npy": LINEAR_SIZES,
     "marginals <model.uai -e <case.evid -o >m.MAR": DISCRETE_SIZES,
+    "marginals <small.uai --cases <cases.csv --query 3 -o >m.csv": DISCRETE_SIZES,
     "map <model.uai -e <case.evid -o >m.MAP": DISCRETE_SIZES,
     "diagnose <model.uai": DISCRETE_SIZES,
 }
@@ -256,8 +213,8 @@ def time_function(case: Case, inputs: Inputs) -> float:
 
 def time_command(line: str, inputs: Inputs) -> float:
     """Return the time of a whole process that does not compile."""
-    places = {"<": inputs.file, ">": inputs.path}
-    words = [places[word[0]](word[1:]) if word[0] in places else word for word in line.split()]
+    places = {"<": inputs.file, ">": inputs.path, "{": lambda _: sys.executable}
+    words = [places[word[0]](word[1:]) if word[0] in places else word for word in shlex.split(line)]
     command = [sys.executable, "-m", "distbp", *words]
     seconds, done = timed(lambda: subprocess.run(command, capture_output=True, text=True))
     if done.returncode:
@@ -266,7 +223,7 @@ def time_command(line: str, inputs: Inputs) -> float:
 
 
 def plain(line: str) -> str:
-    return line.replace("<", "").replace(">", "")
+    return line.replace(LOCAL_NODES, "(two local nodes)").replace("<", "").replace(">", "")
 
 
 def row(name: str, times: Sequence[float]) -> list[Any]:
