@@ -4,6 +4,7 @@ SciPy's reader takes only real unsymmetric matrices whose fields do not touch.
 """
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -96,10 +97,17 @@ def _formats(path: PathLike, line: int, text: str, count: int) -> list[_Format]:
 
 
 def _section(path: PathLike, line: int, lines: list[str], form: _Format, count: int) -> Numbers:
-    widths = [min(form.per_line, count - k * form.per_line) for k in range(len(lines))]
-    lines = [_fields(text, form.width, fields) for text, fields in zip(lines, widths, strict=True)]
-    text = _BARE_EXPONENT.sub(r"E\g<0>", "\n".join(lines))
-    numbers = parse_numbers(text, path, line)
+    widths = np.minimum(form.per_line, count - form.per_line * np.arange(len(lines)))
+    text, numbers = "\n".join(lines), None
+    with suppress(InputError):
+        numbers = parse_numbers(text, path, line)
+    # In most files the fields do not touch, and need not be cut apart line by line.
+    if numbers is None or not np.array_equal(numbers.ends[: len(lines)], np.cumsum(widths)):
+        lines = [
+            _fields(text, form.width, fields) for text, fields in zip(lines, widths.tolist(), strict=True)
+        ]
+        text = _BARE_EXPONENT.sub(r"E\g<0>", "\n".join(lines))
+        numbers = parse_numbers(text, path, line)
     if len(numbers.values) != count:
         cause = f"expected {count:,} numbers from here, found {len(numbers.values):,}; is the file cut short?"
         raise fault(path, line, cause)
