@@ -161,13 +161,31 @@ def compare(peers: Peers, arguments: argparse.Namespace, systems: Iterable[tuple
         seconds, result = best_of(arguments.repeats, solve)
         figures = peers.run(A, b, arguments.peers, seconds, arguments.repeats, points=points)
         best = fastest(figures)
-        ratios += [best / seconds] if best else []
+        if best:
+            ratios.append(best / seconds)
+            arguments.bars[f"{name}, against {next(p for p in figures if figures[p] == best)}"] = ratios[-1]
         own = seconds, checked(A, b, result).method, result.iterations
         rows.append([name, *own, *figures.values(), best / seconds if best else "-"])
     print_table(["system", "distbp", "method", "iterations", *arguments.peers, "best peer / distbp"], rows)
     if ratios:
         mean, least = geometric_mean(ratios), min(ratios)
         print(f"Geometric mean {mean:.2f}x, least {least:.2f}x.\n")
+
+
+def draw(bars: dict[str, float], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 0.9 + 0.23 * len(bars)), layout="constrained")
+    ax = figure.subplots()
+    names = sorted(bars, key=bars.__getitem__)
+    drawn = ax.barh(
+        names, [bars[name] for name in names], color=["C0" if bars[n] >= 1 else "C3" for n in names]
+    )
+    ax.bar_label(drawn, fmt="%.1f", padding=3)
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.set(xlabel="the best peer's time over distbp's, on one core")
+    ax.margins(x=0.07, y=0.01)
+    distbp.plots.save(figure, path)
 
 
 def families(peers: Peers, arguments: argparse.Namespace) -> None:
@@ -290,7 +308,8 @@ def main() -> None:
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--files", nargs="+", type=Path, default=[], help="systems, or folders of them")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    arguments = parser.parse_args()
+    parser.add_argument("--plot", type=Path, help="draw the ratios of the families and the files")
+    arguments = parser.parse_args(namespace=argparse.Namespace(bars={}))
     for family in arguments.families if arguments.parts != ["files"] else ():
         distbp.solve(*system(family, 100_000))
     with tempfile.TemporaryDirectory() as folder:
@@ -298,6 +317,8 @@ def main() -> None:
         for part in (families, files, workers, growth, blocks, columns):
             if part.__name__ in arguments.parts:
                 part(peers, arguments)
+    if arguments.plot:
+        draw(arguments.bars, arguments.plot)
 
 
 if __name__ == "__main__":
