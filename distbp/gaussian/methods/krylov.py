@@ -48,7 +48,7 @@ def conjugate_gradients(block: Block, hierarchy: "Hierarchy", goal: Goal) -> Ste
         if status.save:
             block.save(status.iteration, goal.snapshot(run.solution()))
         if status.reason:
-            return run.solution(), status
+            return run.last_solution(), status
         if block.index:
             # Every block must know which columns have ended.
             run.judge(status.total)
@@ -131,6 +131,13 @@ class _Iteration:
     def solution(self) -> Vector:
         """Return the iterate in the block's own order."""
         return unpacked(self._hierarchy.top.outside(self._x), len(self._columns))
+
+    def last_solution(self) -> Vector:
+        """Return the same in the iterate's own memory, after which the iteration cannot go on."""
+        top = self._hierarchy.top
+        x = top.outside(self._x, top.scratch(self._x))
+        self._x[: len(x)] = x
+        return unpacked(self._x[: len(x)], len(self._columns))
 
     def restart(self, zero: bool = False) -> Step[None]:
         """Begin again from the true residual."""

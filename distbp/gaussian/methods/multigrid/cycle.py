@@ -115,9 +115,14 @@ class Level:
         passes.enter(self.slices.place, read_only(values, np.float64), out)
         return out
 
-    def outside(self, values: Vector) -> Vector:
+    def outside(self, values: Vector, out: Vector | None = None) -> Vector:
         """Undo `inside`."""
-        return values.take(self.slices.place, axis=0) if len(self.slices.place) else values
+        place = self.slices.place
+        if not len(place):
+            return values
+        out = np.empty((len(place), *values.shape[1:])) if out is None else out[: len(place)]
+        passes.leave(place, values, out)
+        return out
 
     def scratch(self, like: Vector) -> Vector:
         """Return a vector for the columns of `like`, in memory that the next pass overwrites."""

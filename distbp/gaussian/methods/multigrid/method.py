@@ -61,10 +61,10 @@ class Multigrid(Method):
     def memory(cls, sample: Sample) -> float:
         size, entries, rows, diagonal = sample
         if rows is None or diagonal is None:
-            return 84 * size + 8 * entries
+            return 100 * size + 8 * entries
         smoothed = may_smooth(rows, read_only(diagonal, np.float64)) or entries > 20 * size
         renumbering = survey.scattered(rows) * (row_bytes(size, entries) + 4 * size)
-        return 84 * size + (28 if smoothed else 8) * entries + renumbering
+        return 100 * size + (28 if smoothed else 8) * entries + renumbering
 
     @classmethod
     def effort(cls, sample: Sample, profile: Profile, options: SolveOptions, enough: float) -> float:

@@ -241,6 +241,14 @@ def enter(place: Indices, values: Vector, out: Vector) -> None:
 
 
 @_pass
+def leave(place: Indices, values: Vector, out: Vector) -> None:
+    """Undo `enter`."""
+    source, target = by_row((values, out))
+    for i in range(len(place)):
+        target[i] = source[place[i]]
+
+
+@_pass
 def combine(place: Indices, state: State, weights: Vector, out: Vector) -> None:
     """Write a coarse level's correction for each node: the sum of p and z with the two `weights`."""
     size = len(out)
