@@ -8,11 +8,11 @@ import numpy as np
 import distbp
 
 
-def _cliques(count: int, size: int = 2) -> "distbp.Model":
-    """Return a model with a table on every `size` of its variables, whose first states clash."""
+def _cliques(count: int, size: int = 2, zeros: bool = False) -> "distbp.Model":
+    """Return a model with a table on every `size` of its variables. With `zeros` their first states clash."""
     scopes = np.array(list(combinations(range(count), size)))
     tables = np.random.default_rng(0).uniform(0.1, 1, (len(scopes), *[3] * size))
-    tables.reshape(len(scopes), -1)[:, 0] = 0
+    tables.reshape(len(scopes), -1)[:, 0] *= not zeros
     return distbp.Model.from_arrays(np.full(count, 3), [(scopes, tables)])
 
 
@@ -43,8 +43,8 @@ def max_product() -> None:
     distbp.most_probable(_cliques(4), workers=0)
 
 
-def search() -> None:
-    distbp.most_probable(_cliques(18, 3), callback=lambda progress: progress.iteration > 1, workers=0)
+def search(zeros: bool = False) -> None:
+    distbp.most_probable(_cliques(18, 3, zeros), callback=lambda progress: progress.iteration > 1, workers=0)
 
 
 def join_graphs() -> None:
@@ -62,7 +62,7 @@ def refinement() -> None:
     from distbp.discrete.model.simplify import reduce_model
     from partitioners.ordering.annealing import Annealer
 
-    model = _cliques(6)
+    model = _cliques(6, zeros=True)
     factors = reduce_model(model, resolve_evidence(model, None)).factors
     tables, _ = MiniBuckets(factors, 3).tighten(2)
     sampler = Sampler(factors, tables, Queries.of(factors, np.empty(0, np.int64)))
@@ -84,6 +84,7 @@ def factor_graphs() -> None:
 EXERCISES = (
     max_product,
     search,
+    partial(search, zeros=True),
     join_graphs,
     refinement,
     partial(min_sum, 2),
