@@ -12,7 +12,7 @@ from partitioners._core.breadth_first import LevelOrder, search
 from partitioners._core.interruption import haltable, poll
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at
-from partitioners._core.segments import owners
+from partitioners._core.segments import owners, read_only
 from partitioners.metis import dissection_ranks, metis
 
 # Minimum degree is as good as dissection on parts this far down, or this small.
@@ -33,7 +33,7 @@ def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -
     """
     stages = stages.copy()
     scratch = np.zeros(len(stages), np.int8), *np.empty((3, len(stages) + 1), np.int32)
-    haltable(_cut_levels, indptr, indices, stages, *scratch, long=len(stages) > _LARGE)
+    haltable(_cut_levels, read_only(indptr), read_only(indices), stages, *scratch, long=len(stages) > _LARGE)
     return stages
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from partitioners._core.interruption import haltable
 from partitioners._core.jit import kernel
 from partitioners._core.pointers import at, record
+from partitioners._core.segments import read_only
 
 LAST = np.iinfo(np.int16).max - 1
 """The stage of nodes that form one final cluster, and are hidden from the ordering."""
@@ -59,7 +60,7 @@ def minimum_degree(
     nodes = np.empty(size, _NODE)
     pools = np.empty((2, len(indices) + len(indices) // 2 + size), np.int32)
     parent, pivots, border, cluster, *scratch = np.empty((7, size + 2), np.int32)
-    _load(indptr, indices, stages, nodes, pools)
+    _load(read_only(indptr), read_only(indices), stages, nodes, pools)
     queue = np.argsort(stages, kind="stable")
     arguments = nodes, pools, stages, queue, float(work_limit), cluster, pivots, border, *scratch
     count, work = haltable(_eliminate, *arguments, long=len(indices) > _LONG_FROM)

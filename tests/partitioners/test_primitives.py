@@ -11,6 +11,7 @@ from partitioners._core.segments import unsigned
 
 def random_graph(n, edges, seed):
     half = sp.random_array((n, n), density=min(1, edges / n**2), rng=seed)
+    half.data = np.ceil(64 * half.data)  # so that sums are exact in single precision too
     matrix = (half + half.T).tocsr()
     return matrix, Graph(unsigned(matrix.indptr), unsigned(matrix.indices), matrix.data)
 
@@ -32,6 +33,8 @@ def test_contraction_is_the_galerkin_product(with_diagonal):
     of = np.random.default_rng(2).integers(0, 9 + with_diagonal, 60).astype(np.uint32)  # 9 is left out
     starts, members = group_by(of, 10)
     diagonal = np.empty(9) if with_diagonal else None
+    # Multigrid contracts in double precision, and the partitioners in single.
+    graph = graph if with_diagonal else graph._replace(weights=graph.weights.astype(np.float32))
     indptr, indices, weights = contract(graph, Aggregates(of, starts[:-1], members), diagonal)
     P = np.eye(10)[of, :9]
     expected = P.T @ matrix @ P

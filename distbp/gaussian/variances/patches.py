@@ -24,7 +24,7 @@ _FLOPS_PER_ENTRY = 3000
 def _aggregations(matrix: BlockMatrix, total: int) -> list[np.ndarray]:
     """Return the patch of each node after 0, 1, 2, ... rounds of matching along the strongest couplings."""
     R = alone(correlations(ALONE, BlockMatrix.whole(matrix.own, matrix.diagonal))).own.to_scipy()
-    graph = Graph(unsigned(R.indptr).copy(), unsigned(R.indices).copy(), np.abs(R.data).astype(np.float32))
+    graph = Graph(unsigned(R.indptr), unsigned(R.indices), np.abs(R.data).astype(np.float32))
     patches = [np.arange(matrix.size, dtype=np.uint32)]
     while 2 ** len(patches) <= min(_LARGEST, total / _FEWEST):
         poll()
