@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -108,14 +108,12 @@ def _notices() -> Iterator[None]:
     def show(message: Any, *_: Any, **__: Any) -> None:
         notify(f"warning: {message}")
 
-    handler = _Notice()
-    level = _COMPILER.level
-    _COMPILER.setLevel(logging.INFO)
-    _COMPILER.addHandler(handler)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show
-            yield
-    finally:
-        _COMPILER.removeHandler(handler)
-        _COMPILER.setLevel(level)
+    with ExitStack() as exits, warnings.catch_warnings():
+        warnings.showwarning = show
+        exits.callback(_COMPILER.setLevel, _COMPILER.level)
+        _COMPILER.setLevel(logging.INFO)
+        handler = _Notice()
+        for logger in _COMPILER, logging.getLogger("distbp"):
+            logger.addHandler(handler)
+            exits.callback(logger.removeHandler, handler)
+        yield

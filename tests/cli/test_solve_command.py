@@ -1,4 +1,6 @@
+import errno
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -115,3 +117,13 @@ def test_diagnose_gives_words_or_fields(system, capsys):
     assert "walk-summable      yes" in capsys.readouterr().out
     found = as_json(capsys, "diagnose", "--problem", "thinplate", "--size", "12x12")
     assert (found["positive_definite"], found["walk_summable"], found["c"] > 1) == (True, False, True)
+
+
+def test_a_checkpoint_that_cannot_be_written_is_mentioned(tmp_path, monkeypatch, capsys):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(zipfile, "ZipFile", full)
+    line = f"solve --problem poisson2d --size 20x20 --method min-sum --maxiter 3 --checkpoint {tmp_path}/run"
+    assert main(line.split()) == 3
+    assert "No space left on device" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import NDArray
 
+from partitioners._core import segments
 from partitioners._core.segments import owners, spans
 
 Vector = NDArray[np.float64]
@@ -22,9 +23,7 @@ def read_only(array: NDArray[Any], dtype: type) -> NDArray[Any]:
     """
     if dtype is np.uint32 and array.dtype == np.int32:
         array = array.view(np.uint32)
-    view: NDArray[Any] = np.ascontiguousarray(array, dtype=dtype).view()
-    view.flags.writeable = False
-    return view
+    return segments.read_only(np.ascontiguousarray(array, dtype=dtype))
 
 
 class Rows(NamedTuple):
