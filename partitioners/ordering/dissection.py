@@ -16,7 +16,7 @@ from partitioners._core.segments import owners, read_only
 from partitioners.metis import dissection_ranks, metis
 
 # Minimum degree is as good as dissection on parts this far down, or this small.
-_DEPTH = 6
+_DEPTH, _BOX_DEPTH = 6, 9
 _SMALLEST_PART = 200
 _METIS_BLOCKS = 8
 # A whole order is cut into this many stages, within which minimum degree finds the supernodes.
@@ -35,6 +35,43 @@ def by_level_sets(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -
     scratch = np.zeros(len(stages), np.int8), *np.empty((3, len(stages) + 1), np.int32)
     haltable(_cut_levels, read_only(indptr), read_only(indices), stages, *scratch, long=len(stages) > _LARGE)
     return stages
+
+
+def by_boxes(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray | None:
+    """Separate the nodes of stage 0 along the axes, if they seem a grid in C order with a box for a stencil.
+
+    Level sets bend round corners there, and are longer.
+    """
+    size = len(stages)
+    rows = (int(size * share) for share in (0.1**0.5, 0.3**0.5, 0.5**0.5))
+    node = max(rows, key=lambda row: indptr[row + 1] - indptr[row])
+    offsets = indices[indptr[node] : indptr[node + 1]].astype(np.int64) - node
+    strides, reaches = [], []
+    while len(offsets) > 2:
+        # The offsets along the fastest axis form runs, whose middles are those along the other axes.
+        steps = np.diff(offsets)
+        run = int(np.argmax(np.append(steps, 0) != steps[0])) + 1
+        if run < 3 or not run % 2 or len(offsets) % run or steps[0] <= 0:
+            return None
+        strides.append(int(steps[0]))
+        reaches.append(run // 2)
+        offsets = offsets[run // 2 :: run]
+    sides, rests = np.divmod([*strides[1:], size], strides or 1)
+    if len(strides) < 2 or strides[0] != 1 or offsets.tolist() != [0] or rests.any():
+        return None
+    heights = np.zeros(sides[::-1], np.int16)
+    _halve(heights, reaches[::-1], _BOX_DEPTH)
+    return np.where(stages, stages, heights.ravel())
+
+
+def _halve(box: np.ndarray, reaches: list[int], height: int) -> None:
+    axis = max(range(box.ndim), key=lambda k: box.shape[k] / reaches[k])
+    if height and box.size >= _SMALLEST_PART:
+        along = box.swapaxes(0, axis)
+        start = max(len(along) - reaches[axis], 0) // 2
+        along[start : start + reaches[axis]] = height
+        for half in along[:start], along[start + reaches[axis] :]:
+            _halve(half.swapaxes(0, axis), reaches, height - 1)
 
 
 def by_metis(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.ndarray:
@@ -96,10 +133,13 @@ def level_blocks(indptr: np.ndarray, indices: np.ndarray, count: int) -> np.ndar
 
 def looks_like_lattice(indptr: np.ndarray) -> bool:
     """Say whether the graph is large, and nearly all its nodes have the same number of neighbours."""
-    if len(indptr) < _LARGE:
-        return False
+    return len(indptr) >= _LARGE and regularity(indptr) > 0.8
+
+
+def regularity(indptr: np.ndarray) -> float:
+    """Return the share of the nodes that have the most neighbours, unless those are as few as in a chain."""
     degrees = np.diff(indptr)
-    return bool(degrees.max() > 3 and np.count_nonzero(degrees == degrees.max()) > 0.8 * len(degrees))
+    return np.count_nonzero(degrees == degrees.max()) / len(degrees) if degrees.max(initial=0) > 3 else 0.0
 
 
 def _cover(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -5,7 +5,14 @@ import math
 import numpy as np
 
 from partitioners._core.segments import select
-from partitioners.ordering.dissection import by_level_sets, by_metis, by_vertex_separators, looks_like_lattice
+from partitioners.ordering.dissection import (
+    by_boxes,
+    by_level_sets,
+    by_metis,
+    by_vertex_separators,
+    looks_like_lattice,
+    regularity,
+)
 from partitioners.ordering.minimum_degree import KEPT, LAST, AssemblyTree, minimum_degree
 
 # What trying an order costs, in the floating-point operations that take as long: fixed, and per entry.
@@ -13,6 +20,7 @@ _MINIMUM_DEGREE_COST = 0.0, 800.0
 _LEVEL_SETS_COST = 2e7, 1200.0
 _METIS_COST = 2e8, 3000.0
 _SEPARATORS_COST = 2e9, 12_000.0
+_BOXES_FROM = 3000
 # A hub has at least this many neighbours, and this many times the mean.
 _HUB_DEGREE, _HUB_RATIO = 100, 10
 
@@ -48,14 +56,22 @@ def fill_reducing(
         best = found if found and found.work < limit else best
         return found is not None and best is found
 
-    if looks_like_lattice(indptr) and pays(_LEVEL_SETS_COST, 1.0):
+    boxes = by_boxes(indptr, indices, stages) if len(stages) >= _BOXES_FROM else None
+    if boxes is not None and regularity(indptr) > 0.5:
+        if not improves(boxes):
+            return None
+        lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))
+    elif looks_like_lattice(indptr) and pays(_LEVEL_SETS_COST, 1.0):
         if not improves(by_level_sets(indptr, indices, stages)):
             return None
         lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))
     else:
         improves(stages)
         by_degree = best.work if best else math.inf
-        lattice = pays(_LEVEL_SETS_COST, 0.4) and improves(by_level_sets(indptr, indices, stages))
+        worth_trying = regularity(indptr) > 0.5 or not pays(_SEPARATORS_COST, 0.3)
+        lattice = (
+            worth_trying and pays(_LEVEL_SETS_COST, 0.4) and improves(by_level_sets(indptr, indices, stages))
+        )
         lattice = lattice and best is not None and best.work < 0.55 * by_degree
     # Where level sets win by far, METIS seldom does better.
     if pays(_SEPARATORS_COST, 0.03 if lattice else 0.3):

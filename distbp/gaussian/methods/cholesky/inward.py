@@ -12,6 +12,7 @@ from distbp.gaussian.methods.cholesky.blas import PLAIN, TRANSPOSED
 from distbp.gaussian.methods.cholesky.tiles import subtract_product, subtract_square
 from distbp.gaussian.methods.cholesky.tree import Storage, SupernodeTree
 from partitioners._core.jit import kernel
+from partitioners._core.lanes import load, store
 from partitioners._core.pointers import at, record
 
 # The matrix is scaled to a diagonal near 1, so a smaller pivot is nothing but rounding.
@@ -19,6 +20,7 @@ LEAST_PIVOT = 2.0**-48
 # Correlations decay exponentially with distance, and arithmetic on subnormal numbers is slow.
 _NEGLIGIBLE = 1e-100
 _STRIP = 8
+_RUN = (0.0,) * 8
 _BLAS_FROM = 600
 
 
@@ -83,8 +85,17 @@ def _add_columns(
     # Add the message's columns from j on whose places are below `stop`, at their places less `shift`.
     while j < size and places[j] < stop and not halt[0]:
         column, source = at(target, (places[j] - shift) * lead - shift), at(message, j * size)
-        for i in range(j, size):
-            column[places[i]] += source[i]
+        i = j
+        while i < size:
+            # Most of a large message goes to runs of consecutive places.
+            if i + len(_RUN) <= size and places[i + len(_RUN) - 1] - places[i] == len(_RUN) - 1:
+                store(column, places[i], load(_RUN, column, places[i]) + load(_RUN, source, i))
+                i += len(_RUN)
+            else:
+                stop_at = min(size, (i | len(_RUN) - 1) + 1)
+                while i < stop_at:
+                    column[places[i]] += source[i]
+                    i += 1
         j += 1
     return j
 

@@ -12,9 +12,10 @@ from distbp.gaussian.matrix.equilibration import Operator
 from distbp.gaussian.matrix.rows import Indices, Rows, Vector, read_only
 from distbp.gaussian.matrix.sources import Nodes
 from distbp.gaussian.methods.multigrid.aggregation import Aggregation
-from distbp.gaussian.methods.multigrid.survey import windows
+from distbp.gaussian.methods.multigrid.survey import scattered, windows
 from distbp.runtime.block import Block, Step
 from distbp.runtime.collectives import allreduce
+from partitioners._core.breadth_first import ball
 from partitioners._core.contraction import FREE
 from partitioners._core.grouping import group_by
 from partitioners._core.jit import kernel
@@ -115,7 +116,14 @@ def aggregate_nodes(matrix: BlockMatrix, modes: Modes) -> Aggregation:
     links = _Links(np.empty(count + 1, np.uint32), np.zeros(count), np.full(count, FREE))
     of = np.full((2, count), FREE)
     size = _gather(matrix.own, 1 / matrix.diagonal, modes.starts, node_of, links, of)
-    return Aggregation(np.repeat(np.minimum(of[1], np.uint32(size)), lengths), size)
+    numbers = np.repeat(np.minimum(of[1], np.uint32(size)), lengths)
+    if scattered(matrix.own):
+        # Aggregates that follow each other should read the same rows, while those are in the cache.
+        near = ball(matrix.own.indptr, matrix.own.indices, 0, matrix.size)
+        met = np.full(size + 1, matrix.size)
+        met[numbers[near]] = np.arange(len(near))
+        numbers = np.append(np.argsort(np.argsort(met[:-1])), size).astype(np.uint32)[numbers]
+    return Aggregation(numbers, size)
 
 
 def fit(mass: Vector, vectors: Vector, aggregates: Aggregation, columns: int) -> tuple[Vector, Vector]:
