@@ -59,6 +59,8 @@ def by_boxes(indptr: np.ndarray, indices: np.ndarray, stages: np.ndarray) -> np.
     sides, rests = np.divmod([*strides[1:], size], strides or 1)
     if len(strides) < 2 or strides[0] != 1 or offsets.tolist() != [0] or rests.any():
         return None
+    if regularity(indptr) < 0.5:
+        return None
     heights = np.zeros(sides[::-1], np.int16)
     _halve(heights, reaches[::-1], _BOX_DEPTH)
     return np.where(stages, stages, heights.ravel())

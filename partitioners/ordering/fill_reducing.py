@@ -57,7 +57,7 @@ def fill_reducing(
         return found is not None and best is found
 
     boxes = by_boxes(indptr, indices, stages) if len(stages) >= _BOXES_FROM else None
-    if boxes is not None and regularity(indptr) > 0.5:
+    if boxes is not None:
         if not improves(boxes):
             return None
         lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))

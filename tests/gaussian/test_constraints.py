@@ -213,3 +213,13 @@ def test_dense_and_precise_observations_make_a_walk_proper_and_count_in_the_like
     p = distbp.posterior(Q, H, y, noise_std=noise, constraints=(C, e), memory_limit=1.5e6)
     np.testing.assert_allclose(p.log_likelihood, likelihood(Q, C, e, np.zeros(120), H, y, noise), atol=1e-6)
     np.testing.assert_allclose(p.predict(H)[1], noise, rtol=0.1)
+
+
+@pytest.mark.parametrize("size", range(210, 400, 12))
+def test_an_improper_posterior_is_named_even_where_the_solve_that_checks_it_stalls(size):
+    noise = np.random.default_rng(size).uniform(0.2, 1, size)
+    H = np.c_[np.eye(size), np.ones(size)]
+    with pytest.raises(distbp.InputError, match="improper"):
+        distbp.posterior(
+            block_diag(0.3 * walk(size, 2), [[0]]), H, noise, noise_std=noise, method="multilevel"
+        )

@@ -2,10 +2,14 @@ import networkx as nx
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.sparse.csgraph import connected_components, laplacian
 
 from distbp import InputError
 from distbp.gaussian.matrix.checks import check_matrix, check_vectors
+from distbp.gaussian.matrix.mirror import symmetric_part
+from distbp.gaussian.matrix.rows import rows_of
 
 SPD = np.array([[4.0, -1, 0], [-1, 4, 2], [0, 2, 5]])
 
@@ -147,3 +151,20 @@ def test_entries_whose_row_sum_overflows_are_still_finite():
 @pytest.mark.parametrize("dtype", [">f8", ">f4", ">f2", ">i4"])
 def test_the_other_byte_order(dtype):
     assert (check_matrix(SPD.astype(dtype)).to_scipy().toarray() == SPD).all()
+
+
+@given(st.integers(0, 10_000), st.sampled_from([1e-16, 1e-12]))
+def test_the_symmetric_part_of_rows_that_lack_mirror_images(seed, noise):
+    rng = np.random.default_rng(seed)
+    links = np.triu(rng.normal(size=(12, 12)) * (rng.random((12, 12)) < 0.3), 1)
+    dense = links + links.T + np.eye(12) + noise * (rng.random((12, 12)) < 0.2)
+    part, given_rows = (
+        rows.to_scipy() for rows in symmetric_part(rows_of(sp.csr_array(dense)), np.ones(12), 1e-11)
+    )
+    stored = sp.csr_array((np.ones(part.nnz), part.indices, part.indptr))
+    assert stored.has_canonical_format
+    assert np.array_equal(stored.toarray() > 0, (dense != 0) | (dense.T != 0))
+    assert np.array_equal(given_rows.toarray(), dense)
+    np.testing.assert_allclose(part.toarray(), (dense + dense.T) / 2, rtol=0, atol=1e-15)
+    dense[tuple(rng.permutation(12)[:2])] += 1e-9
+    assert symmetric_part(rows_of(sp.csr_array(dense)), np.ones(12), 1e-11) is None

@@ -1,12 +1,15 @@
 """Orders against elimination done on a dense Boolean matrix."""
 
 import sys
+from functools import reduce
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
+from distbp import gallery
 from partitioners.ordering import dissection
+from partitioners.ordering.dissection import by_boxes
 from partitioners.ordering.fill_reducing import fill_reducing
 from partitioners.ordering.minimum_degree import KEPT, minimum_degree
 
@@ -130,3 +133,29 @@ def test_the_search_gives_up_beyond_the_work_limit():
     work = fill_reducing(*graph).work
     assert fill_reducing(*graph, work_limit=work / 2) is None
     assert fill_reducing(*graph, work_limit=2 * work).work == work
+
+
+def box_stencil(shape, reach):
+    lines = (
+        sp.diags_array([1.0] * (2 * reach + 1), offsets=range(-reach, reach + 1), shape=(n, n)) for n in shape
+    )
+    graph = sp.csr_array(reduce(sp.kron, lines))
+    graph.eliminate_zeros()
+    return graph
+
+
+@pytest.mark.parametrize(("shape", "reach"), [((70, 53), 1), ((45, 81), 2), ((13, 17, 19), 1)])
+def test_boxes_separate_a_grid_whose_stencil_is_one(shape, reach):
+    graph = box_stencil(shape, reach)
+    pattern = graph.indptr.view(np.uint32), graph.indices.view(np.uint32)
+    stages = by_boxes(*pattern, np.zeros(graph.shape[0], np.int16))
+    rest = stages < stages.max()
+    assert (~rest).sum() == reach * graph.shape[0] // max(shape)
+    assert sp.csgraph.connected_components(graph[rest][:, rest])[0] == 2
+    assert minimum_degree(*pattern, stages).work < minimum_degree(*pattern, 0 * stages).work
+
+
+@pytest.mark.parametrize("family", ["poisson2d", "thinplate", "mesh", "shuffled2d"])
+def test_other_graphs_have_no_boxes(family):
+    graph = gallery.linear_problem(family, 60).matrix()
+    assert by_boxes(graph.indptr, graph.indices, np.zeros(graph.shape[0], np.int16)) is None

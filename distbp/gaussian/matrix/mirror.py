@@ -31,22 +31,21 @@ def symmetric_part(rows: Rows, diagonal: Vector, tolerance: float) -> tuple[Rows
 
     Returns None if an entry and its mirror image differ by more than `tolerance`, at a unit diagonal.
     """
-    mean, lacking = np.empty(len(rows.data)), np.empty((len(rows.data), 2), np.uint32)
-    count, gap = _average(rows, diagonal**-0.5, tolerance, rows.indptr.copy(), mean, lacking)
+    scale, lacking = diagonal**-0.5, np.empty((len(rows.data), 3), np.uint32)
+    count, gap = _pair_up(rows, scale, tolerance, rows.indptr.copy(), lacking, np.empty(0))
     if not gap <= tolerance:
         return None
-    # An entry that cancelled exactly on one side was not stored there.
-    places, alone = lacking[:count].T.astype(np.intp)
-    i, j = rows.indices[alone], np.searchsorted(rows.indptr, alone, side="right") - 1
-    order = np.lexsort((j, i))
-    added = 0.0 if gap <= _HARMLESS else mean[alone[order]]
-    part = rows if gap <= _HARMLESS else rows.with_values(mean)
-    del mean, lacking
+    part = rows
     if count:
+        # An entry that cancelled exactly on one side was not stored there.
+        i, j, places = lacking[np.lexsort(lacking[:count, 1::-1].T)].T.astype(np.intp)
         indptr = rows.indptr + np.cumsum(np.bincount(i + 1, minlength=len(rows.indptr)))
-        places = places[order]
-        part = Rows.of(indptr, np.insert(rows.indices, places, j[order]), np.insert(part.data, places, added))
-    return part, part if gap <= _HARMLESS else rows
+        part = Rows.of(indptr, np.insert(rows.indices, places, j), np.insert(rows.data, places, 0.0))
+    if gap <= _HARMLESS:
+        return part, part
+    mean = part.data.copy()
+    _pair_up(part, scale, tolerance, part.indptr.copy(), lacking, mean)
+    return part.with_values(mean), rows
 
 
 @kernel(fastmath=False, allocates=False)
@@ -69,31 +68,41 @@ def _skew_product(rows: Rows, v: Vector, out: Vector) -> bool:
 
 
 @kernel(fastmath=False, allocates=False)
-def _average(
-    rows: Rows, scale: Vector, tolerance: float, cursors: Indices, mean: Vector, lacking: Any
+def _pair_up(
+    rows: Rows, scale: Vector, tolerance: float, cursors: Indices, lacking: Any, mean: Vector
 ) -> tuple[int, float]:
-    # Row j meets its mirror images in the order of its columns, so a cursor finds them without a search.
-    # `lacking` gets the place where one is missing, and that of the entry. Returns their number, and the
-    # widest gap.
+    # Row j meets the mirror images of its lower entries in their order, so a cursor finds them without a
+    # search, and passes over those that have none. `lacking` gets the row, column and place of each missing
+    # image, and `mean`, unless empty, that of each pair. Returns the number missing, and the widest gap.
     indptr, indices, data = rows
     count, widest = 0, 0.0
-    for i in range(len(scale)):
-        for k in range(indptr[i], indptr[i + 1]):
-            j = np.uint64(indices[k])
+    for i in range(np.uint64(len(scale))):
+        for k in range(cursors[i], indptr[i + _ONE]):
+            j, mirror = np.uint64(indices[k]), 0.0
             place, stop = np.uint64(cursors[j]), indptr[j + _ONE]
-            while place < stop and indices[place] < i:
+            while j > i and place < stop and indices[place] < i:
+                widest = max(widest, abs(data[place]) * scale[j] * scale[indices[place]])
+                count = _note(rows, np.uint64(indices[place]), j, lacking, count)
                 place += _ONE
-            mirror = 0.0
-            if place < stop and indices[place] == i:
+            if j > i and place < stop and indices[place] == i:
                 mirror = data[place]
+                if len(mean):
+                    mean[k] = mean[place] = data[k] * 0.5 + mirror * 0.5
                 place += _ONE
-            else:
-                lacking[count, 0], lacking[count, 1] = place, k
-                count += 1
+            elif j != i:
+                count = _note(rows, j, i, lacking, count)
             cursors[j] = place
-            gap = abs(data[k] - mirror) * scale[i] * scale[j]
-            if gap > tolerance:
-                return count, gap
-            widest = max(widest, gap)
-            mean[k] = data[k] * 0.5 + mirror * 0.5
+            widest = max(widest, abs(data[k] - mirror) * scale[i] * scale[j] * (j != i))
+        if widest > tolerance:
+            break
     return count, widest
+
+
+@kernel(allocates=False, internal=True)
+def _note(rows: Rows, i: Any, j: Any, lacking: Any, count: int) -> int:
+    low, high = np.int64(rows.indptr[i]), np.int64(rows.indptr[i + _ONE])
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if rows.indices[middle] < j else (low, middle)
+    lacking[count, 0], lacking[count, 1], lacking[count, 2] = i, j, low
+    return count + 1

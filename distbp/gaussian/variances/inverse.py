@@ -40,10 +40,9 @@ class Inverse:
 
     def require_definite(self, roundings: float = LEAST_ROUNDINGS) -> None:
         """Raise `SingularError` if a solve for a random vector finds a direction of next to no energy."""
-        if self._solve(None, 1e-6).curvature < roundings:
-            raise SingularError
+        self._solve(None, 1e-6, roundings)
 
-    def _solve(self, b: Vector | None, rtol: float) -> Outcome:
+    def _solve(self, b: Vector | None, rtol: float, roundings: float = 0.0) -> Outcome:
         call = self._run.options
         options = SolveOptions(rtol=rtol, cluster=call.cluster, memory_limit=call.memory_limit)
         try:
@@ -51,6 +50,9 @@ class Inverse:
                 outcome = self._driver.solve(b, None, quiet, gather=b is not None, probe=b is None)
         except InconsistentError:
             raise SingularError from None
+        # Such a direction is evidence however the solve ended, and is just what makes one stall.
+        if outcome.curvature < roundings:
+            raise SingularError
         if outcome.reason not in (Reason.CONVERGED, Reason.FLOAT64_LIMIT):
             raise (LimitReached if self._run.spent() else NotConvergedError)(
                 f"a solve that checks or conditions the field did not finish ({outcome.reason}); allow more "

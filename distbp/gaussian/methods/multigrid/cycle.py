@@ -27,6 +27,8 @@ _OVER_CORRECTION = 1.5
 _FIXED_OVER_CORRECTION = 1.8
 # With less than this share of its energy left, a second direction only repeats the first.
 _PARALLEL = 1e-8
+# Vectors begin this many cache lines further apart than they need, so as not to compete for the same sets.
+_STAGGER = 9
 
 
 class CoarseSolver(Protocol):
@@ -238,8 +240,8 @@ class Level:
     def _allocate(self, shape: tuple[int, ...]) -> None:
         if self.state is _NO_STATE or self.state.z.shape != shape:
             self.state = self._folded_state = _NO_STATE
-            shapes = [shape] * 5 + [(self._coarse_size + 1, *shape[1:])]
-            self.state = passes.State(*map(aligned, shapes))
+            vectors = aligned((5, (shape[0] // WIDTH + _STAGGER) * WIDTH, *shape[1:]))[:, : shape[0]]
+            self.state = passes.State._make([*vectors, aligned((self._coarse_size + 1, *shape[1:]))])
             self._folds = len(shape) == 1 and self.slices.height > 1
             self._folded_state = passes.State._make([*map(self._folded, self.state[:5]), self.state.coarse])
             shift, indptr, *rest = self._smoother

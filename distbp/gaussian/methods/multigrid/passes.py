@@ -7,6 +7,7 @@ aggregates, the prolongation and every inner product, is one pass in and one pas
 
 The trick is from Eisenstat (1981), "Efficient implementation of a class of preconditioned conjugate gradient
 methods". The vectors of a call are all single columns or all panels, and so are its `weights` and `sums`.
+An inward pass reads each row backwards too, so that the processor sees one stream and fetches ahead.
 Single columns may be folded together with the matrix, so that a step takes a whole slice of rows.
 """
 
@@ -66,7 +67,9 @@ def split_upper(
         slot = np.uint64(place[i]) if out.shift else i
         _, filled, height = _entries(out.indptr, out.shift, slot)
         squares = incoming = 0.0
-        for k in range(indptr[i], indptr[i + _ONE]):
+        k = np.uint64(indptr[i + _ONE])
+        while k > indptr[i]:
+            k -= _ONE
             j, square = indices[k], data[k] * data[k]
             # The entries that are not U's go to the first place, which spares a branch.
             later = np.uint64(j > i)
@@ -115,10 +118,10 @@ def inward_first(smoother: Smoother, state: State, residual: Vector) -> None:
     for step in range(len(residual)):
         i = np.uint64(len(residual) - 1 - step)
         start, stop, stride = _entries(indptr, shift, i)
-        total, k = r[i], start
-        while k < stop:
+        total, k = r[i], stop
+        while k > start:
+            k -= stride
             total -= data[k] * gather(y, indices[k])
-            k += stride
         y[i] = value = total * inverse[i]
         p[i] = q[i] = z[i] = 0.0
         if restrict:
@@ -155,14 +158,14 @@ def inward(smoother: Smoother, state: State, scale: Vector, weights: Vector, x: 
     for step in range(len(state.p)):
         i = np.uint64(len(state.p) - 1 - step)
         start, stop, stride = _entries(indptr, shift, i)
-        total, k = s[i], start
+        total, k = s[i], stop
         later = 0.0
-        while k < stop:
+        while k > start:
+            k -= stride
             j, entry = indices[k], data[k]
             total -= entry * gather(s, j)
             if watched:
                 later += entry * gather(y, j)
-            k += stride
         weight = inverse[i]
         change = z[i]
         s[i] = total = total * weight
