@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from array import array
+from contextlib import suppress
 from functools import partial
 from subprocess import PIPE, Popen
 from typing import Any
@@ -78,11 +79,18 @@ def _call(name: str, long: bool, arrays: list[Any], *settings: Any) -> Any:
     if not long:
         return getattr(metis_call, name)(arrays, *settings)
     plain = [None if values is None else array(values.dtype.char, values.tobytes()) for values in arrays]
-    request = pickle.dumps((name, plain, *settings))
     command = [sys.executable, "-P", metis_call.__file__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment) as child:
-        answer, complaint = supervised(partial(child.communicate, request), child.kill)
+
+        def exchange() -> tuple[bytes, bytes]:
+            # `communicate` would write a few kilobytes at a time. The child is silent until it has read all.
+            assert child.stdin
+            with suppress(BrokenPipeError):
+                pickle.dump((name, plain, *settings), child.stdin)
+            return child.communicate()
+
+        answer, complaint = supervised(exchange, child.kill)
     if child.returncode:
         raise RuntimeError(
             f"METIS ended with status {child.returncode}. {complaint.decode(errors='replace')}"
