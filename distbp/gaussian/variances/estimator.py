@@ -74,7 +74,7 @@ def estimate(source: Source, options: VarianceOptions, run: Run, kriged: Kriged 
     """
     name = first_taking(frozenset(), direct=False)
     assert name
-    seconds = _FEWEST_SAMPLES * method_class(name).seconds_per_entry * source.entries / 4
+    seconds = _FEWEST_SAMPLES * method_class(name).seconds_per_entry * source.entries / 1.5
     with closing(Deployment(name, source, options.for_solver(), seconds)) as field:
         load_proper(field, run)
         needed = field.memory() + _BYTES_PER_ENTRY * source.entries + _BYTES_PER_NODE * source.size

@@ -49,7 +49,7 @@ class Multigrid(Method):
     """Message passing on a hierarchy of Galerkin coarse matrices."""
 
     form = Form.DEFINITE
-    seconds_per_entry = 1.6e-7
+    seconds_per_entry = 6e-8
     lends_product = True
     width = WIDTH
     narrowest = 4

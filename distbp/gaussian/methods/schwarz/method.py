@@ -52,7 +52,7 @@ class Schwarz(Multigrid):
     methods are the same.
     """
 
-    seconds_per_entry = 2 * Multigrid.seconds_per_entry
+    seconds_per_entry = 5 * Multigrid.seconds_per_entry
     lends_product = False
     width = 1
     panel_bytes = 0
