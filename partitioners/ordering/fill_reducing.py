@@ -56,13 +56,11 @@ def fill_reducing(
         best = found if found and found.work < limit else best
         return found is not None and best is found
 
-    boxes = by_boxes(indptr, indices, stages) if len(stages) >= _BOXES_FROM else None
-    if boxes is not None:
-        if not improves(boxes):
-            return None
-        lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))
-    elif looks_like_lattice(indptr) and pays(_LEVEL_SETS_COST, 1.0):
-        if not improves(by_level_sets(indptr, indices, stages)):
+    dissected = by_boxes(indptr, indices, stages) if len(stages) >= _BOXES_FROM else None
+    if dissected is None and looks_like_lattice(indptr) and pays(_LEVEL_SETS_COST, 1.0):
+        dissected = by_level_sets(indptr, indices, stages)
+    if dissected is not None:
+        if not improves(dissected):
             return None
         lattice = not (pays(_MINIMUM_DEGREE_COST, 0.02) and improves(stages))
     else:

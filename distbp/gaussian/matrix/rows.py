@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from numpy.typing import NDArray
 
 from partitioners._core import segments
-from partitioners._core.segments import owners, spans
+from partitioners._core.segments import owners, select
 
 Vector = NDArray[np.float64]
 Indices = NDArray[np.uint32]
@@ -56,10 +56,8 @@ class Rows(NamedTuple):
 
     def taken(self, nodes: NDArray[Any]) -> "Rows":
         """Return a copy of a few rows."""
-        starts = self.indptr[nodes].astype(np.intp)
-        lengths = self.indptr[nodes + 1] - starts
-        places = spans(starts, lengths)
-        return Rows.of(np.append(0, np.cumsum(lengths)), self.indices[places], self.data[places])
+        indptr, indices = select(self.indptr, self.indices, nodes)
+        return Rows.of(indptr, indices, select(self.indptr, self.data, nodes)[1])
 
     def among(self, nodes: NDArray[Any]) -> "Rows":
         """Return the rows and columns of the sorted `nodes`, in time that does not grow with the matrix."""

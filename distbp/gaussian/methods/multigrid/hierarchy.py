@@ -78,7 +78,7 @@ class Hierarchy:
         matrix = self._waiting
         assert matrix is not None
         self.strategy = strategy = yield from choose(block, matrix, profile, bool(self._modes))
-        size = yield from _size(block, matrix)
+        self._finest = size = yield from _size(block, matrix)
         if strategy.renumbers and survey.scattered(matrix.own):
             matrix, self._order = survey.renumbered(matrix)
         self._waiting = matrix
@@ -98,9 +98,8 @@ class Hierarchy:
         assert matrix is not None
         self._waiting = None
         self.summaries = []
-        size = yield from _size(block, matrix)
         modes, self._modes = self._modes, None
-        self._crown((yield from self._level(block, matrix, matrix.diagonal, modes, size, 1)))
+        self._crown((yield from self._level(block, matrix, matrix.diagonal, modes, self._finest, 1)))
 
     def _crown(self, top: Level) -> None:
         self.top = top
